@@ -1,0 +1,121 @@
+"""Frozen settings. Each field is at once a keyword of `LLM`, a command-line flag and a key of Serve's `args`."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import msgspec
+
+from engine.errors import ConfigError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_DEPTH = 4
+
+
+def setting(
+    default: Any,
+    help: str,
+    *,
+    aliases: tuple[str, ...] = (),
+    choices: tuple[str, ...] = (),
+    minimum: float | None = None,
+) -> Any:
+    """Declare a field together with what its flag and its validation need."""
+    return field(default=default, metadata={"help": help, "aliases": aliases, "choices": choices, "minimum": minimum})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Checks every field's type, choices and minimum. Choices are read in any case."""
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            given = getattr(self, each.name)
+            try:
+                value = msgspec.convert(given, each.type)
+            except msgspec.ValidationError as error:
+                raise ConfigError(f"{flag(each.name)} cannot be {given!r}: {error}") from None
+            choices, minimum = each.metadata["choices"], each.metadata["minimum"]
+            if value is not None and choices:
+                value = value.lower()
+                if value not in choices:
+                    raise ConfigError(f"{flag(each.name)} cannot be {given!r}; use one of {', '.join(choices)}")
+            if value is not None and minimum is not None and not value >= minimum:
+                raise ConfigError(f"{flag(each.name)} must be at least {minimum}, not {given}")
+            object.__setattr__(self, each.name, value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig(Settings):
+    """Everything that one engine needs to know. `None` leaves the choice to the engine."""
+
+    model: str = setting(DEFAULT_MODEL, "Hugging Face name or folder of the model.", aliases=("model_path",))
+    dtype: str = setting(
+        "auto",
+        "Type of weights and KV. auto: the checkpoint's 16-bit type on a GPU, float32 on a CPU.",
+        choices=("auto", "float32", "bfloat16", "float16"),
+    )
+    device: str = setting("auto", "auto takes a GPU if there is one.", choices=("auto", "cuda", "cpu"))
+    context_length: int | None = setting(
+        None, "Most tokens of prompt plus output. Default: the model's own limit, if the KV pool holds it.", minimum=2
+    )
+    load_format: str = setting(
+        "auto", "dummy makes random weights from config.json alone, for timing.", choices=("auto", "dummy")
+    )
+    disable_cuda_graph: bool = setting(False, "Launch kernels one by one, for debugging.")
+
+    speculative_algorithm: str | None = setting(
+        None, "Draft method. Default: eagle3 if a draft is given or bundled, else none.", choices=("none", "eagle3")
+    )
+    speculative_draft_model_path: str | None = setting(
+        None, "Hugging Face name or folder of the draft.", aliases=("speculative_draft_model",)
+    )
+    speculative_num_steps: int | None = setting(
+        None, f"Tokens drafted a round. Default: {DEFAULT_DEPTH}.", minimum=1
+    )
+    speculative_eagle_topk: int = setting(1, "Children of each draft token. Only 1, a chain, is supported.", minimum=1)
+    speculative_num_draft_tokens: int | None = setting(
+        None, "Rows verified a round, counting the root: the number of steps plus one.", minimum=2
+    )
+
+    mem_fraction_static: float = setting(0.85, "Share of the GPU's memory for weights, KV and working space.")
+    max_total_tokens: int | None = setting(
+        None, "Most tokens in the KV pool. Default: sized from free memory.", minimum=1
+    )
+    page_size: int = setting(16, "Tokens in a KV page, a power of two.", minimum=1)
+    chunked_prefill_size: int | None = setting(
+        None, "Most prompt tokens in one step; -1 for no limit. Default: 8192 on a GPU, 512 on a CPU."
+    )
+    max_running_requests: int = setting(128, "Most requests in one round.", minimum=1)
+    max_queued_requests: int = setting(1024, "Most requests waiting beyond those; more are refused.", minimum=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.model.strip():
+            raise ConfigError("--model is empty; give a Hugging Face name or a folder")
+        if not 0 < self.mem_fraction_static <= 1:
+            raise ConfigError(f"--mem-fraction-static must be above 0 and at most 1, not {self.mem_fraction_static}")
+        if self.page_size & (self.page_size - 1):
+            raise ConfigError(f"--page-size must be a power of two, not {self.page_size}")
+        if (chunk := self.chunked_prefill_size) is not None and chunk < 1 and chunk != -1:
+            raise ConfigError(f"--chunked-prefill-size must be positive, or -1 for no limit, not {chunk}")
+        if self.speculative_eagle_topk != 1:
+            raise ConfigError("draft trees are not supported; use --speculative-eagle-topk 1")
+        steps, rows = self.speculative_num_steps, self.speculative_num_draft_tokens
+        if steps is not None and rows is not None and rows != steps + 1:
+            raise ConfigError(
+                f"a chain of --speculative-num-steps {steps} verifies {steps + 1} rows, "
+                f"not --speculative-num-draft-tokens {rows}; give just one of the two"
+            )
+        if self.speculative_algorithm == "none" and self.speculative_draft_model_path is not None:
+            raise ConfigError("--speculative-algorithm none takes no --speculative-draft-model-path; drop one of them")
+
+    @property
+    def depth(self) -> int:
+        """Tokens drafted a round when there is a draft."""
+        if self.speculative_num_draft_tokens is not None:
+            return self.speculative_num_draft_tokens - 1
+        return self.speculative_num_steps or DEFAULT_DEPTH

@@ -1,0 +1,182 @@
+"""The messages between callers, the scheduler and the shards. All are msgspec structs, so they cross ZeroMQ as is."""
+
+import math
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from engine.errors import RequestError
+
+SCRATCH_SLOT = 0
+"""The slot of the dummy request that owns every pad row."""
+SCRATCH_PAGE = 0
+"""The page that takes the KV of pad rows."""
+STEPS_IN_FLIGHT = 2
+"""A step is planned while the one before it runs."""
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+class SamplingParams(Struct, frozen=True, kw_only=True):
+    """How one request chooses its tokens and when it ends."""
+
+    max_tokens: int | None = None
+    """`None` runs to the end of the context."""
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_k: int = 0
+    """0 or -1 keeps every token."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    """Matched where the tokens become text, which then aborts the request; the scheduler never reads it."""
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.stop, str):
+            msgspec.structs.force_setattr(self, "stop", (self.stop,))
+        for each in _SAMPLING_FIELDS:
+            try:
+                msgspec.structs.force_setattr(self, each.name, msgspec.convert(getattr(self, each.name), each.type))
+            except msgspec.ValidationError as error:
+                raise RequestError(f"{each.name} has the wrong type: {error}", each.name) from None
+        for name, valid, expected in (
+            ("max_tokens", self.max_tokens is None or 1 <= self.max_tokens < 2**63, "at least 1 and below 2**63"),
+            ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
+            ("top_k", -1 <= self.top_k < 2**31, "a count below 2**31, or 0 or -1 for no limit"),
+            ("top_p", 0 <= self.top_p <= 1, "between 0 and 1"),
+            ("min_p", 0 <= self.min_p <= 1, "between 0 and 1"),
+            ("seed", self.seed is None or -(2**63) <= self.seed < 2**64, "a 64-bit integer"),
+            ("stop", all(self.stop), "free of empty strings"),
+            ("stop_token_ids", all(0 <= token < 2**31 for token in self.stop_token_ids), "a list of token ids"),
+        ):
+            if not valid:
+                raise RequestError(f"{name} must be {expected}, not {getattr(self, name)!r:.80}", name)
+
+
+_SAMPLING_FIELDS = msgspec.structs.fields(SamplingParams)
+
+
+class Request(Struct, frozen=True):
+    id: str
+    prompt: list[int]
+    params: SamplingParams
+
+
+class Output(Struct, array_like=True):
+    """What one round gave one request. A stop token is included. The counters are totals so far."""
+
+    id: str
+    offset: int
+    """Output tokens sent before these."""
+    tokens: list[int]
+    finish_reason: FinishReason | None
+    cached_tokens: int
+    rounds: int
+    """Rounds that verified drafts. Together they gave `rounds + accepted` tokens."""
+    drafted: int
+    accepted: int
+
+
+class ShardReport(Struct, frozen=True, kw_only=True):
+    """What a shard settled on while loading: all that a scheduler needs to know about the model and the device."""
+
+    device: str
+    dtype: str
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    context_length: int
+    pages: int
+    """Size of the pool, without the scratch page."""
+    chunk_size: int
+    algorithm: str
+    """The draft method, or "none"."""
+    depth: int
+    taps: tuple[int, ...]
+    lookahead: int
+    """How many later tokens a row's KV depends on."""
+    decode_buckets: tuple[int, ...]
+    """Segment counts with a captured decode round, ascending."""
+    prefill_buckets: tuple[int, ...]
+    """Row counts with a captured prefill step, ascending."""
+
+    def check(self, request: Request) -> None:
+        """Raise `RequestError` unless this engine can run the request."""
+        prompt = request.prompt
+        if not prompt:
+            raise RequestError("the prompt is empty", "prompt")
+        if len(prompt) >= self.context_length:
+            raise RequestError(
+                f"the prompt has {len(prompt)} tokens, which leaves no room for output "
+                f"in the context length of {self.context_length}",
+                "prompt",
+            )
+        for name, ids in (("prompt", prompt), ("stop_token_ids", request.params.stop_token_ids)):
+            for token in (min(ids), max(ids)) if ids else ():
+                if not 0 <= token < self.vocab_size:
+                    raise RequestError(
+                        f"{name} holds the token id {token}; this model's ids run from 0 to {self.vocab_size - 1}", name
+                    )
+
+
+class Admission(Struct, array_like=True):
+    """Gives a slot to a request whose first `length` rows are already in the cache."""
+
+    slot: int
+    length: int
+    seed: int
+    """Signed, 64 bits."""
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+
+
+class Chunk(Struct, array_like=True):
+    """A prefill segment."""
+
+    slot: int
+    tokens: list[int]
+    following: int
+    """The prompt token after the chunk, or -1 if the chunk is the last and a token is to be drawn."""
+
+
+class StepPlan(Struct, array_like=True):
+    """One step. Its segments are the decoding `slots`, of `1 + depth` rows each, and then the `chunks`."""
+
+    step: int
+    slots: list[int]
+    depth: int
+    """0 in a step with chunks."""
+    chunks: list[Chunk]
+    bucket: int
+    """The captured size to pad to: rows in a step with chunks, else segments. 0 runs the step without a graph."""
+    admissions: list[Admission]
+    new_pages: list[tuple[int, int, int]]
+    """(slot, index in its page table, page)."""
+
+
+class StepResult(Struct, array_like=True):
+    step: int
+    tokens: list[list[int]]
+    """For each segment, its accepted drafts and then the token drawn after them."""
+
+
+class SchedulerStats(Struct, frozen=True, kw_only=True):
+    running: int
+    waiting: int
+    free_pages: int
+    cached_pages: int
+    active_pages: int
+    steps: int
+    largest_round: int
+    """The most requests that have decoded in one step."""
+    preemptions: int
+
+
+def lookahead_rows(depth: int) -> int:
+    """Rows that the steps in flight may write beyond what the host knows of a request."""
+    return STEPS_IN_FLIGHT * (1 + depth)
