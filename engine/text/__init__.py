@@ -1,0 +1,7 @@
+"""Between text and tokens: chat templates, incremental detokenising, stop strings and prompt files."""
+
+from engine.text.prompts import read_prompts
+from engine.text.stream import TextStream
+from engine.text.tokenizer import Tokenizer
+
+__all__ = ["TextStream", "Tokenizer", "read_prompts"]

@@ -1,0 +1,84 @@
+"""Turns one request's tokens into text as they arrive, and ends it at a stop string."""
+
+import codecs
+from collections.abc import Sequence
+
+from engine.protocol import FinishReason
+from engine.text.tokenizer import Tokenizer
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_LONGEST_PARTIAL_CHARACTER = 3
+
+
+class TextStream:
+    """The text, the kept tokens and the finish are the same however the tokens are grouped into pushes.
+
+    It works on each token's bytes. `tokenizers.DecodeStream` cannot be flushed at the finish, and holds back a whole
+    token that ends inside a character, which would let a stop string in that token match late.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], stop: Sequence[str]) -> None:
+        self.tokens: list[int] = []
+        """Up to and including the stop token, or the token that completed the stop string."""
+        self.finish_reason: FinishReason | None = None
+        self.matched_stop: str | None = None
+        self._token_bytes = tokenizer.token_bytes
+        self._stop = tuple(stop)
+        self._released: list[str] = []
+        self._held = ""
+        self._decode = _Utf8Decoder("replace").decode
+        # A prompt of token ids may end inside a character that the output completes.
+        self._decode(b"".join(map(self._token_bytes, prompt[-_LONGEST_PARTIAL_CHARACTER:])))
+
+    @property
+    def text(self) -> str:
+        """All that `push` has returned."""
+        return "".join(self._released)
+
+    def push(self, tokens: Sequence[int], finish_reason: FinishReason | None = None) -> str:
+        """Take more tokens and return the text that has become safe to send. After the finish, pushes are ignored."""
+        if self.finish_reason is not None:
+            return ""
+        shown = tokens[:-1] if finish_reason == "stop" else tokens
+        final = finish_reason is not None
+        if self._stop:
+            text, kept = self._search(shown, final)
+        else:
+            text, kept = self._decode(b"".join(map(self._token_bytes, shown)), final), None
+        self.tokens += tokens[:kept]
+        self.finish_reason = finish_reason if self.matched_stop is None else "stop"
+        self._released.append(text)
+        return text
+
+    def _search(self, tokens: Sequence[int], final: bool) -> tuple[str, int | None]:
+        """The text to release, and how many tokens to keep if a stop string cuts them short."""
+        text = self._held
+        for count, token in enumerate(tokens, 1):
+            searched = len(text)
+            text += self._decode(self._token_bytes(token))
+            if (start := self._match(text, searched)) is not None:
+                return text[:start], count
+        if final:
+            searched = len(text)
+            text += self._decode(b"", True)
+            return text[: self._match(text, searched)], None
+        safe = min(_start_of_partial_match(text, stop) for stop in self._stop)
+        self._held = text[safe:]
+        return text[:safe], None
+
+    def _match(self, text: str, searched: int) -> int | None:
+        """Where the earliest stop string starts, given that none ends within the first `searched` characters."""
+        earliest = None
+        for stop in self._stop:
+            start = text.find(stop, max(0, searched - len(stop) + 1))
+            if start >= 0 and (earliest is None or start < earliest):
+                earliest, self.matched_stop = start, stop
+        return earliest
+
+
+def _start_of_partial_match(text: str, stop: str) -> int:
+    """Where the longest ending of `text` that `stop` begins with starts; `len(text)` if there is none."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)
