@@ -1,0 +1,1 @@
+"""Outrider on Ray: the Serve application, its HTTP API and the `outrider` command."""

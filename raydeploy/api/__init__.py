@@ -1,0 +1,1 @@
+"""The HTTP side: routes, request parsing, and the path of tokens back to the client."""

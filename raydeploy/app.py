@@ -1,0 +1,67 @@
+"""The Serve application. Name `raydeploy.app:build` as the `import_path` of a Serve config."""
+
+from typing import Any
+
+from ray import serve
+
+from engine.config import EngineConfig
+from raydeploy.api.replica import ApiReplica
+from raydeploy.cluster.placement import API_CPUS, REPLICA_CPUS, engine_bundles
+from raydeploy.cluster.replica import EngineReplica
+from raydeploy.settings import ServeConfig, parse_args, settle_device
+
+__all__ = ["build"]
+
+_HEADROOM = 256
+"""Calls that a replica takes beyond what can run or queue, so that our code answers 429 and probes never wait."""
+_SCALE_AT = 0.7
+_STREAMS_PER_API_REPLICA = 64
+_DRAIN_S = 600
+
+# The replicas never block, so one event loop can serve them. With Serve's three, every chunk crosses threads, and
+# an API replica that falls behind cannot see that it has.
+_ONE_LOOP = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    """Build the application from the flags of `outrider serve`, given as keys. Touches no model and no hardware."""
+    return bind(*parse_args(args))
+
+
+def bind(config: EngineConfig, deployment: ServeConfig) -> serve.Application:
+    config, deployment = settle_device(config, deployment)
+    capacity = config.max_running_requests + config.max_queued_requests
+    most_engines = deployment.max_engines or deployment.min_engines
+    common: dict[str, Any] = {
+        "graceful_shutdown_timeout_s": _DRAIN_S,
+        "graceful_shutdown_wait_loop_s": 0.5,
+        # What stops a replica from starting is in its settings or its machine, and would stop the next one too.
+        "max_constructor_retry_count": 1,
+        "logging_config": {"enable_access_log": False},
+    }
+    engine = serve.deployment(
+        EngineReplica,
+        name="engine",
+        ray_actor_options={"num_cpus": REPLICA_CPUS, "runtime_env": {"env_vars": _ONE_LOOP}},
+        placement_group_bundles=engine_bundles(deployment.gpus_per_shard or 0),
+        placement_group_strategy="PACK",
+        max_ongoing_requests=capacity + _HEADROOM,
+        health_check_period_s=1,
+        **_scaling(deployment.min_engines, most_engines, _SCALE_AT * config.max_running_requests),
+        **common,
+    )
+    api = serve.deployment(
+        ApiReplica,
+        name="api",
+        ray_actor_options={"num_cpus": API_CPUS, "runtime_env": {"env_vars": _ONE_LOOP}},
+        max_ongoing_requests=2 * most_engines * (capacity + _HEADROOM),
+        **_scaling(deployment.min_api_replicas, deployment.max_api_replicas, _STREAMS_PER_API_REPLICA),
+        **common,
+    )
+    return api.bind(config, deployment, engine.bind(config, deployment))
+
+
+def _scaling(least: int, most: int | None, target: float) -> dict[str, Any]:
+    if most is None or most == least:
+        return {"num_replicas": least}
+    return {"autoscaling_config": {"min_replicas": least, "max_replicas": most, "target_ongoing_requests": target}}

@@ -1,0 +1,1 @@
+"""`outrider bench`: engine rounds, and streaming load against an OpenAI endpoint."""

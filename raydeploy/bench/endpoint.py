@@ -1,0 +1,134 @@
+"""A lean streaming client for OpenAI endpoints. It decodes only the fields that it times or counts."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import msgspec
+from msgspec import Struct
+
+from engine.errors import OutriderError
+from raydeploy.bench.settings import LoadConfig
+
+
+class _Delta(Struct):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+class _Choice(Struct):
+    delta: _Delta | None = None
+    text: str | None = None
+
+    def has_text(self) -> bool:
+        delta = self.delta
+        return bool(self.text or (delta and (delta.content or delta.reasoning_content or delta.reasoning)))
+
+
+class _Details(Struct):
+    accepted_prediction_tokens: int | None = None
+
+
+class _Usage(Struct):
+    completion_tokens: int
+    completion_tokens_details: _Details | None = None
+
+
+class _Event(Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+class _Model(Struct):
+    id: str
+
+
+class _Models(Struct):
+    data: list[_Model]
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+
+
+@dataclass(slots=True)
+class Timing:
+    sent: float
+    events: list[float] = field(default_factory=list)
+    """When each event with text arrived."""
+    ended: float = 0.0
+    tokens: int = 0
+    accepted: int | None = None
+    """Draft tokens among them, if the server says."""
+
+
+class Endpoint:
+    def __init__(self, session: aiohttp.ClientSession, bench: LoadConfig) -> None:
+        self.model = bench.model
+        self._session = session
+        self._bench = bench
+        self._base = bench.url.rstrip("/").removesuffix("/v1") + "/v1"
+
+    @classmethod
+    async def find(cls, session: aiohttp.ClientSession, bench: LoadConfig) -> "Endpoint":
+        endpoint = cls(session, bench)
+        if endpoint.model is None:
+            async with endpoint._call("GET", "models") as response:
+                models = msgspec.json.decode(await response.read(), type=_Models).data
+            if not models:
+                raise OutriderError(f"{bench.url} lists no model; name one with --model")
+            endpoint.model = models[0].id
+        return endpoint
+
+    async def time_request(self, prompt: str, max_tokens: int) -> Timing:
+        bench = self._bench
+        body: dict[str, Any] = {
+            "model": self.model,
+            "max_tokens": max_tokens,
+            "temperature": bench.temperature,
+            "top_p": bench.top_p,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        body |= {"prompt": prompt} if bench.completions else {"messages": [{"role": "user", "content": prompt}]}
+        if bench.ignore_eos:
+            body["ignore_eos"] = True
+        timing, usage, partial = Timing(time.perf_counter()), None, b""
+        async with self._call("POST", "completions" if bench.completions else "chat/completions", body) as response:
+            async for data in response.content.iter_any():
+                now = time.perf_counter()
+                *lines, partial = (partial + data).split(b"\n")
+                for line in lines:
+                    if not line.startswith(b"data:") or line[5:12].lstrip().startswith(b"[DONE]"):
+                        continue
+                    event = _decode_event(line[5:])
+                    if event.error is not None:
+                        raise OutriderError(f"{bench.url} failed a stream: {event.error!s:.500}")
+                    if event.choices and event.choices[0].has_text():
+                        timing.events.append(now)
+                    usage = event.usage or usage
+        if usage is None:
+            raise OutriderError(f"{bench.url} ended a stream without usage, so its tokens cannot be counted")
+        timing.ended, timing.tokens = time.perf_counter(), usage.completion_tokens
+        if usage.completion_tokens_details is not None:
+            timing.accepted = usage.completion_tokens_details.accepted_prediction_tokens
+        return timing
+
+    @contextlib.asynccontextmanager
+    async def _call(self, method: str, route: str, body: Any = None) -> AsyncIterator[aiohttp.ClientResponse]:
+        url = f"{self._base}/{route}"
+        try:
+            async with self._session.request(method, url, json=body) as response:
+                if response.status != 200:
+                    raise OutriderError(
+                        f"{url} answered {response.status}: {await response.text(errors='replace'):.500}"
+                    )
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise OutriderError(f"no answer from {url}: {error or 'timed out'}") from None
+        except msgspec.DecodeError as error:
+            raise OutriderError(f"{url} does not answer as an OpenAI endpoint does: {error}") from None

@@ -1,0 +1,66 @@
+"""The flags of the two benchmarks."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from engine.config import Settings, flag, setting
+from engine.errors import ConfigError
+from engine.protocol import SamplingParams
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchConfig(Settings):
+    temperature: float = setting(0.0, "0 is greedy.")
+    top_p: float = setting(1.0, "Share of the probability to sample from.")
+    json: str | None = setting(None, "Also write the settings and the results to this file.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        SamplingParams(temperature=self.temperature, top_p=self.top_p)
+        if self.json is not None and (Path(self.json).is_dir() or not Path(self.json).parent.is_dir()):
+            raise ConfigError(f"--json {self.json} is not a file in a folder that exists")
+
+    def _check_counts(self, name: str) -> None:
+        if min(getattr(self, name), default=0) < 1:
+            raise ConfigError(f"each of {flag(name)} must be at least 1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundsConfig(BenchConfig):
+    batch_sizes: tuple[int, ...] = setting((1, 8, 32, 128), "Requests decoding together.")
+    prompt_tokens: int = setting(512, "Length of each random prompt.", minimum=1)
+    in_process: bool = setting(False, "Run the scheduler and the shard in this process, not in Ray actors.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_counts("batch_sizes")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadConfig(BenchConfig):
+    url: str = setting("http://127.0.0.1:8000", "The server, with or without /v1.")
+    model: str | None = setting(None, "Model to ask for. Default: the first that the server lists.")
+    concurrency: tuple[int, ...] = setting((1, 8, 64), "Streams open at once.")
+    prompts: tuple[str, ...] = setting(
+        (), 'Files of prompts, one a line: plain text, or JSON with a "prompt". Default: a few built-in ones.'
+    )
+    requests: int | None = setting(
+        None, "Requests at each concurrency. Default: one a prompt, and at least 4 a stream.", minimum=1
+    )
+    max_tokens: int = setting(256, "Most tokens in a reply.", minimum=1)
+    ignore_eos: bool = setting(False, "Make every reply --max-tokens long.")
+    completions: bool = setting(False, "Use /v1/completions, for a model with no chat template.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_counts("concurrency")
+        if self.requests is not None and self.requests < max(self.concurrency):
+            raise ConfigError(f"--requests {self.requests} cannot keep {max(self.concurrency)} streams open")
+        try:
+            parts = urlsplit(self.url)
+            valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+        except ValueError:
+            valid = False
+        if not valid:
+            raise ConfigError(f"--url must look like http://127.0.0.1:8000, not {self.url!r}")

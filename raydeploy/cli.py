@@ -1,0 +1,112 @@
+"""The `outrider` command. Each subcommand imports what it needs late: Ray reads its environment when imported."""
+
+import argparse
+import logging
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from engine.config import EngineConfig, Settings
+from engine.errors import OutriderError
+from raydeploy.bench.settings import LoadConfig, RoundsConfig
+from raydeploy.settings import ListenConfig, ServeConfig, add_flags, pick, suggest
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, where argparse would print the usage of every flag."""
+        self.exit(2, f"error: {message}\nSee `{self.prog} --help`.\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    args, unknown = _parser(argv).parse_known_args(argv)
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        args.parser.error(f"unknown argument {word}{suggest(word, args.parser._option_string_actions)}")
+    handler = logging.StreamHandler()
+    logging.getLogger("engine").addHandler(handler)
+    logging.getLogger("engine").setLevel(logging.INFO)
+    try:
+        args.run(*(pick(kind, vars(args)) for kind in args.kinds))
+    except OutriderError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    finally:
+        logging.getLogger("engine").removeHandler(handler)
+    return 0
+
+
+def _parser(argv: Sequence[str]) -> _Parser:
+    parser = _Parser(prog="outrider", description="An LLM server on Ray, built around speculative decoding.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _add_command(
+        commands,
+        "serve",
+        "Serve a model over OpenAI's API until interrupted.",
+        _serve,
+        {"model and engine": EngineConfig, "deployment": ServeConfig, "where to serve": ListenConfig},
+    )
+    training: dict[str, type[Settings]] = {}
+    if argv and argv[0] == "train-draft":
+        from engine.train import TrainConfig
+
+        training["training"] = TrainConfig
+    _add_command(commands, "train-draft", "Train a draft for a model, with no data set.", _train_draft, training)
+    benches = commands.add_parser("bench", help="Measure speed.").add_subparsers(required=True, metavar="BENCHMARK")
+    _add_command(
+        benches,
+        "rounds",
+        "Time an engine's decode rounds at several batch sizes.",
+        _bench_rounds,
+        {"model and engine": EngineConfig, "benchmark": RoundsConfig},
+    )
+    _add_command(
+        benches, "serve", "Put a streaming load on any OpenAI endpoint.", _bench_serve, {"benchmark": LoadConfig}
+    )
+    return parser
+
+
+def _add_command(
+    commands: argparse._SubParsersAction,
+    name: str,
+    summary: str,
+    run: Callable[..., None],
+    groups: dict[str, type[Settings]],
+) -> None:
+    """`run` is called with one settings object a group."""
+    parser = commands.add_parser(name, help=summary, description=summary, usage="%(prog)s [flags]", allow_abbrev=False)
+    for title, kind in groups.items():
+        add_flags(parser, kind, title)
+    parser.set_defaults(run=run, kinds=list(groups.values()), parser=parser)
+
+
+def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) -> None:
+    from raydeploy.foreground import serve_until_stopped
+
+    serve_until_stopped(config, deployment, listen)
+
+
+def _train_draft(config: Any) -> None:
+    from engine.train.trainer import train_draft
+
+    train_draft(config)
+
+
+def _bench_rounds(config: EngineConfig, bench: RoundsConfig) -> None:
+    from raydeploy.bench.rounds import bench_rounds
+
+    bench_rounds(config, bench)
+
+
+def _bench_serve(bench: LoadConfig) -> None:
+    from raydeploy.bench.load import bench_load
+
+    bench_load(bench)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

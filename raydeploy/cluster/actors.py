@@ -1,0 +1,82 @@
+"""The Ray actors of one engine. Ray starts them and reports their death; all else travels over their sockets."""
+
+import gc
+import logging
+import os
+from collections import deque
+from collections.abc import Sequence
+
+import psutil
+
+from engine.config import EngineConfig
+from engine.protocol import ShardReport, StepPlan
+from engine.scheduler import Scheduler
+from raydeploy.cluster.messages import Stepped, ToOrchestrator
+from raydeploy.cluster.orchestrator import Orchestrator
+from raydeploy.cluster.placement import cpus_of, this_node
+from raydeploy.cluster.sockets import Address, Inbox, Outbox
+
+_MOST_THREADS_BESIDE_A_GPU = 4
+
+
+class _Actor:
+    """Whatever can fail happens in methods: Ray would wrap a constructor's error beyond recognition."""
+
+    def __init__(self) -> None:
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        logger = logging.getLogger("engine")
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        self._node = this_node()
+
+    def locate(self) -> tuple[str, int]:
+        return self._node.id, os.getpid()
+
+
+class ShardActor(_Actor):
+    def load(self, config: EngineConfig, shards_on_node: int) -> tuple[ShardReport, Address]:
+        # Imported here so that the processes that only name this class do not load torch.
+        import torch
+
+        from engine.shard import Shard
+
+        # Ray sets 1 for an actor with a fraction of a CPU. Any other value is the operator's, and stands.
+        if os.environ.get("OMP_NUM_THREADS", "1") == "1":
+            cores = min(cpus_of(self._node), psutil.cpu_count(logical=False) or 1)
+            threads = max(1, cores // shards_on_node)
+            torch.set_num_threads(threads if config.device == "cpu" else min(threads, _MOST_THREADS_BESIDE_A_GPU))
+        self._shard = Shard(config)
+        self._inbox: Inbox[StepPlan] = Inbox(self._node, StepPlan)
+        return self._shard.report, self._inbox.address
+
+    def run(self, orchestrator: Address) -> None:
+        """Spins while a step is in flight, since neither its result nor the next plan may wait for the other."""
+        shard, inbox, results = self._shard, self._inbox, Outbox(self._node, orchestrator)
+        in_flight: deque = deque()
+        _settle_heap()
+        while True:
+            if in_flight and in_flight[0].ready():
+                results.send(Stepped(in_flight.popleft().result()))
+            elif not in_flight or inbox.ready():
+                in_flight.append(shard.launch(inbox.receive()))
+
+
+class OrchestratorActor(_Actor):
+    def connect(
+        self, config: EngineConfig, shards: Sequence[tuple[ShardReport, Address]], supervisor: Address
+    ) -> tuple[ShardReport, Address]:
+        scheduler = Scheduler(config, [report for report, _ in shards])
+        self._inbox: Inbox[ToOrchestrator] = Inbox(self._node, ToOrchestrator)
+        self._orchestrator = Orchestrator(scheduler, self._node, [address for _, address in shards], supervisor)
+        return scheduler.report, self._inbox.address
+
+    def run(self) -> None:
+        _settle_heap()
+        self._orchestrator.run(self._inbox)
+
+
+def _settle_heap() -> None:
+    """A full collection over everything imported and loaded would stall a hundred rounds."""
+    gc.collect()
+    gc.freeze()

@@ -1,0 +1,113 @@
+"""One-way ZeroMQ links. Each process reads one `Inbox`, and writes to others' through an `Outbox` each.
+
+On one node a link is a Unix socket in a private directory. Between nodes it is TCP under CURVE, whose handshake needs
+the inbox's key. That key travels only inside an `Address`, through Ray, so whoever can connect is in the cluster.
+"""
+
+import asyncio
+import shutil
+import tempfile
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import zmq
+
+M = TypeVar("M")
+
+encode = msgspec.msgpack.Encoder().encode
+
+# Plain ints: arithmetic on pyzmq's enums costs more than the calls that they are passed to.
+_EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
+
+
+class Node(msgspec.Struct, frozen=True):
+    id: str
+    ip: str
+
+
+class Address(msgspec.Struct, frozen=True, array_like=True):
+    node_id: str
+    ipc: str
+    tcp: str
+    key: bytes
+
+    def __repr__(self) -> str:
+        return f"Address({self.tcp})"  # keeps the key out of logs
+
+
+class Inbox(Generic[M]):
+    def __init__(self, node: Node, message_type: Any) -> None:
+        self._decode: Callable[[bytes], M] = msgspec.msgpack.Decoder(message_type).decode
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._folder = tempfile.mkdtemp(prefix="outrider-")
+        self._socket = socket = _open(zmq.PULL)
+        ipc = f"ipc://{self._folder}/in"
+        socket.bind(ipc)
+        # Options hold for later binds only, so the Unix socket is spared the encryption.
+        key, socket.curve_secretkey = zmq.curve_keypair()
+        socket.curve_server = True
+        socket.ipv6 = ":" in node.ip
+        socket.bind(f"tcp://[{node.ip}]:*" if ":" in node.ip else f"tcp://{node.ip}:*")
+        self.address = Address(node.id, ipc, socket.getsockopt_string(zmq.LAST_ENDPOINT), key)
+
+    def ready(self) -> bool:
+        """Whether `receive` would return at once."""
+        events: Any = self._socket.get(_EVENTS)
+        return bool(events & _POLLIN)
+
+    def receive(self) -> M:
+        return self._decode(self._socket.recv())
+
+    def listen(self, handle: Callable[[M], None]) -> None:
+        """Call `handle` on the running event loop for each message, until closed."""
+
+        def drain() -> None:
+            # ZeroMQ's descriptor signals edges, so it stays silent about whatever is left unread.
+            while not self._socket.closed and self.ready():
+                try:
+                    handle(self.receive())
+                except Exception as error:
+                    loop.call_exception_handler({"message": "a message was dropped", "exception": error})
+
+        self._loop = loop = asyncio.get_running_loop()
+        loop.add_reader(self._socket.fileno(), drain)
+        loop.call_soon(drain)
+
+    def close(self) -> None:
+        if self._loop is not None and not self._socket.closed:
+            self._loop.remove_reader(self._socket.fileno())
+        self._socket.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+class Outbox:
+    """Never blocks: messages queue in memory while the reader is slow or not yet connected."""
+
+    def __init__(self, node: Node, address: Address) -> None:
+        self._socket = socket = _open(zmq.PUSH)
+        if address.node_id == node.id:
+            socket.connect(address.ipc)
+        else:
+            socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+            socket.curve_serverkey = address.key
+            socket.ipv6 = "[" in address.tcp
+            socket.connect(address.tcp)
+
+    def send(self, message: msgspec.Struct) -> None:
+        self.send_encoded(encode(message))
+
+    def send_encoded(self, message: bytes) -> None:
+        try:  # noqa: SIM105  (`suppress` would double the cost of a send)
+            self._socket.send(message, _NOBLOCK)
+        except zmq.Again:
+            pass  # ZeroMQ gave the link up after a failed handshake: the reader is gone, and another has its port
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def _open(kind: int) -> "zmq.Socket[bytes]":
+    socket = zmq.Context.instance().socket(kind)
+    socket.linger = socket.sndhwm = socket.rcvhwm = 0
+    return socket

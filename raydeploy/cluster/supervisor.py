@@ -1,0 +1,154 @@
+"""Starts one engine's actors, hands them requests, and notices when one of them dies."""
+
+import asyncio
+import logging
+import os
+import shutil
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from engine.config import EngineConfig
+from engine.errors import ConfigError, OutriderError
+from engine.protocol import SchedulerStats
+from raydeploy.cluster.actors import OrchestratorActor, ShardActor
+from raydeploy.cluster.messages import Abort, Ended, EngineStatus, Probe, ShardInfo, ToSupervisor
+from raydeploy.cluster.placement import ORCHESTRATOR_CPUS, SHARD_CPUS, this_node
+from raydeploy.cluster.sockets import Address, Inbox, Outbox
+
+logger = logging.getLogger("ray.serve")
+
+
+class EngineDownError(OutriderError):
+    """No working engine has the request. Sending it again may succeed."""
+
+
+class Supervisor:
+    """Lives on one event loop. Its actors go into the placement group of its own process, if that has one."""
+
+    def __init__(self, config: EngineConfig, gpus_per_shard: float, shards_on_node: int = 1) -> None:
+        self.failure: str | None = None
+        self._config = config
+        self._gpus_per_shard = gpus_per_shard
+        self._shards_on_node = shards_on_node
+        self._node = this_node()
+        self._inbox: Inbox[ToSupervisor] = Inbox(self._node, ToSupervisor)
+        self._actors: list[Any] = []
+        self._addresses: list[Address] = []
+        self._watchers: list[asyncio.Task[None]] = []
+        self._calls: dict[str, asyncio.Future[None]] = {}
+        self._probes: deque[asyncio.Future[SchedulerStats | None]] = deque()
+
+    async def start(self) -> None:
+        """Return once the engine can serve. Raises `ConfigError` with the reason if it cannot."""
+        self._inbox.listen(self._handle)
+        try:
+            await self._start_actors()
+        except BaseException as error:
+            self.close()
+            if isinstance(error, RayTaskError) and isinstance(error.cause, OutriderError):
+                raise ConfigError(str(error.cause)) from None
+            if isinstance(error, RayError) and not isinstance(error, RayTaskError):
+                raise ConfigError(
+                    f"a process of the engine died while loading, most often for lack of memory: {_summary(error)}"
+                ) from None
+            raise
+
+    async def run(self, request_id: str, submit: bytes) -> None:
+        """Pass on an encoded `Submit` and wait until the request ends. Cancelling this aborts the request."""
+        self.check()
+        self._calls[request_id] = ended = asyncio.get_running_loop().create_future()
+        self._orchestrator.send_encoded(submit)
+        try:
+            await ended
+        except asyncio.CancelledError:
+            if self.failure is None:
+                self._orchestrator.send(Abort(request_id))
+            raise
+        finally:
+            del self._calls[request_id]
+        self.check()
+
+    async def status(self, replica: str) -> EngineStatus:
+        """Passes through the scheduling loop, so an answer shows that the loop is turning."""
+        self.check()
+        self._probes.append(answer := asyncio.get_running_loop().create_future())
+        self._orchestrator.send(Probe())
+        if (stats := await answer) is None:
+            raise EngineDownError(self.failure)
+        return EngineStatus(
+            replica=replica,
+            pid=os.getpid(),
+            orchestrator_pid=self._orchestrator_pid,
+            shards=self._shards,
+            report=self.report,
+            scheduler=stats,
+        )
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise EngineDownError(self.failure)
+
+    def close(self, reason: str = "the engine was shut down") -> None:
+        """End the actors and fail whatever waits on them."""
+        if self.failure is not None:
+            return
+        self.failure = reason
+        for waiter in (*self._calls.values(), *self._probes):
+            if not waiter.done():
+                waiter.set_result(None)
+        for actor in self._actors:
+            ray.kill(actor)
+        self._inbox.close()
+        # A killed actor cannot remove its own socket.
+        for address in self._addresses:
+            if address.node_id == self._node.id:
+                shutil.rmtree(Path(address.ipc.removeprefix("ipc://")).parent, ignore_errors=True)
+
+    async def _start_actors(self) -> None:
+        orchestrator = self._spawn(OrchestratorActor, bundle=0, num_cpus=ORCHESTRATOR_CPUS)
+        shards = [self._spawn(ShardActor, bundle=0, num_cpus=SHARD_CPUS, num_gpus=self._gpus_per_shard)]
+        places = await asyncio.gather(*(shard.locate.remote() for shard in shards))
+        self._shards = [ShardInfo(rank, node, pid) for rank, (node, pid) in enumerate(places)]
+        loaded = await asyncio.gather(*(shard.load.remote(self._config, self._shards_on_node) for shard in shards))
+        self._addresses += [address for _, address in loaded]
+        _, self._orchestrator_pid = await orchestrator.locate.remote()
+        self.report, address = await orchestrator.connect.remote(self._config, loaded, self._inbox.address)
+        self._addresses.append(address)
+        self._orchestrator = Outbox(self._node, address)
+        loops = {f"shard {rank}": shard.run.remote(address) for rank, shard in enumerate(shards)}
+        loops["the orchestrator"] = orchestrator.run.remote()
+        self._watchers = [asyncio.create_task(self._watch(name, loop)) for name, loop in loops.items()]
+
+    def _spawn(self, kind: type, bundle: int, **options: Any) -> Any:
+        if (group := ray.util.get_current_placement_group()) is not None:
+            options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group, bundle)
+        actor = ray.remote(kind).options(**options).remote()
+        self._actors.append(actor)
+        return actor
+
+    async def _watch(self, name: str, loop: Any) -> None:
+        """The actors' loops never return, so their calls end only in failure."""
+        try:
+            await loop
+        except RayError as error:
+            if self.failure is None:
+                logger.error("%s stopped: %s", name, error)
+                self.close(f"{name} failed: {_summary(error)}" if isinstance(error, RayTaskError) else f"{name} died")
+
+    def _handle(self, message: ToSupervisor) -> None:
+        if isinstance(message, Ended):
+            for request_id in message.request_ids:
+                if (call := self._calls.get(request_id)) is not None and not call.done():
+                    call.set_result(None)
+        elif not (probe := self._probes.popleft()).done():
+            probe.set_result(message.stats)
+
+
+def _summary(error: RayError) -> str:
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    return f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"

@@ -1,0 +1,196 @@
+"""`outrider serve`: check what can be checked early, deploy, say what is running, and clean up at the end."""
+
+import contextlib
+import errno
+import json
+import logging
+import os
+import re
+import shlex
+import socket
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from engine.checkpoints.hub import resolve
+from engine.config import EngineConfig
+from engine.errors import ConfigError, OutriderError
+from engine.preflight import preflight
+from engine.text import Tokenizer
+from raydeploy.embedded import count_gpus, embedded_ray, ignore_signals, interrupt_on_signals
+from raydeploy.settings import ListenConfig, ServeConfig, settle_device
+
+APP_NAME = "outrider"
+
+
+def serve_until_stopped(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) -> None:
+    interrupt_on_signals()
+    try:
+        _serve(config, deployment, listen)
+    except KeyboardInterrupt:
+        _say("Stopped.")
+
+
+def absolute_folders(config: EngineConfig) -> EngineConfig:
+    """Ray's workers have another home directory, and may have another working directory."""
+    folders: dict[str, Any] = {}
+    for name in ("model", "speculative_draft_model_path"):
+        if (value := getattr(config, name)) and os.path.isdir(folder := os.path.expanduser(value)):
+            folders[name] = os.path.abspath(folder)
+    return replace(config, **folders)
+
+
+def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) -> None:
+    started = time.monotonic()
+    deployment = replace(deployment, served_model_name=deployment.served_model_name or config.model)
+    config = absolute_folders(config)
+    if listen.address is None:
+        _check_port(listen)
+    _say(f"Checking {deployment.served_model_name}")
+    preflight(config)
+    chats = bool(Tokenizer(resolve(config.model, weights=False)).hf.chat_template)
+
+    with contextlib.ExitStack() as stack:
+        if listen.address is None:
+            gpus = 0 if config.device == "cpu" else count_gpus()
+            config, deployment = _choose_device(config, deployment, gpus)
+            if config.device == "cuda" and not gpus:
+                raise ConfigError("torch finds no GPU on this machine; use --device cpu")
+            _say("Starting Ray")
+            _say(f"Ray's logs are in {stack.enter_context(embedded_ray(gpus))}")
+        else:
+            config, deployment = _choose_device(config, deployment, stack.enter_context(_cluster(listen.address)))
+        if (shortage := _shortage(deployment)) is not None:
+            if listen.address is None:
+                raise ConfigError(shortage)
+            _say(f"Waiting for the cluster to grow: {shortage}")
+        _say(f"Loading the model on {config.device}")
+        engines = _deploy(config, deployment, listen)
+        _say(_describe(engines))
+        _say(f"Ready in {time.monotonic() - started:.0f} s at {listen.url}. Try:\n\n{_example(listen.url, chats)}\n")
+        _report_changes()
+
+
+def _say(line: str) -> None:
+    with contextlib.suppress(OSError):  # the terminal may be gone, and the cleaning up must go on
+        print(line, flush=True)
+
+
+def _check_port(listen: ListenConfig) -> None:
+    try:
+        family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
+        socket.create_server((listen.host, listen.port), family=family).close()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise ConfigError(f"port {listen.port} is in use on {listen.host}; choose another with --port") from None
+        raise ConfigError(f"cannot listen on --host {listen.host} --port {listen.port}: {error.strerror}") from None
+
+
+def _choose_device(config: EngineConfig, deployment: ServeConfig, gpus: float) -> tuple[EngineConfig, ServeConfig]:
+    if config.device == "auto" and deployment.gpus_per_shard is None:
+        config = replace(config, device="cuda" if gpus else "cpu")
+    return settle_device(config, deployment)
+
+
+@contextlib.contextmanager
+def _cluster(address: str) -> Iterator[float]:
+    """Join a running cluster and yield its number of GPUs. Afterwards, remove what was added to it."""
+    import ray
+    from ray import serve
+
+    try:
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:
+        raise ConfigError(f"cannot join the Ray cluster at {address}: {error}") from None
+    interrupt_on_signals()
+    try:
+        before = serve.status()
+        if APP_NAME in before.applications:
+            raise ConfigError(f"the cluster at {address} already has an application named {APP_NAME}; delete it first")
+        try:
+            yield ray.cluster_resources().get("GPU", 0)
+        finally:
+            # Streams drain first, which may take long, so a second Ctrl-C stays able to leave that to the cluster.
+            _say("Removing the application from the cluster")
+            serve.delete(APP_NAME)
+            if not before.proxies and not serve.status().applications:
+                serve.shutdown()
+    finally:
+        ignore_signals()
+        ray.shutdown()
+
+
+def _shortage(deployment: ServeConfig) -> str | None:
+    """Serve would wait for ever, in silence, for resources that do not exist."""
+    import ray
+
+    from raydeploy.cluster.placement import API_CPUS, ENGINE_CPUS
+
+    have, engines = ray.cluster_resources(), deployment.min_engines
+    gpus, cpus = have.get("GPU", 0), have.get("CPU", 0)
+    if (share := deployment.gpus_per_shard) and engines > gpus * int(1 / share + 1e-6):
+        return f"--min-engines {engines} at --gpus-per-shard {share:g} does not fit {gpus:g} GPUs"
+    if (needed := engines * ENGINE_CPUS + deployment.min_api_replicas * API_CPUS) > cpus + 1e-6:
+        return f"--min-engines and --min-api-replicas reserve {needed:.2f} CPUs, and there are {cpus:g}"
+    return None
+
+
+def _deploy(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) -> list[Any]:
+    from ray import serve
+
+    from raydeploy.app import bind
+
+    try:
+        serve.start(
+            http_options={"host": listen.host, "port": listen.port}, logging_config={"enable_access_log": False}
+        )
+        logging.getLogger("ray.serve").disabled = True
+        api = serve.run(bind(config, deployment), name=APP_NAME)
+    except Exception as error:
+        # Serve keeps only the text of a replica's traceback, whose last line is the message meant for the user.
+        if found := re.search(r".*\bengine\.errors\.ConfigError: (.+)", str(error), re.DOTALL):
+            raise ConfigError(found[1].strip()) from None
+        if listen.address is None and "bind" in str(error).lower():
+            _check_port(listen)
+        raise OutriderError(f"the server could not start: {error}") from None
+    return api.engines.remote().result()
+
+
+def _describe(engines: list[Any]) -> str:
+    if not engines:
+        raise OutriderError("the engine stopped as soon as it had started; Ray's logs have the cause")
+    report = engines[0].report
+    draft = "no draft" if report.algorithm == "none" else f"{report.algorithm} draft of depth {report.depth}"
+    count = "1 engine" if len(engines) == 1 else f"{len(engines)} engines"
+    return (
+        f"{count}: {report.device}, {report.dtype}, {draft}, context {report.context_length}, {report.pages} KV pages"
+    )
+
+
+def _example(url: str, chats: bool) -> str:
+    if chats:
+        route, body = "chat/completions", {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}
+    else:
+        route, body = "completions", {"prompt": "The sky is blue because"}  # type: ignore[dict-item]
+    data = shlex.quote(json.dumps({"model": "default", **body, "max_tokens": 100}))
+    return f"  curl {url}/v1/{route} -H 'Content-Type: application/json' \\\n    -d {data}"
+
+
+def _report_changes() -> None:
+    """Until interrupted, tell the terminal when the application sickens or recovers."""
+    from ray import serve
+
+    known = "RUNNING"
+    while True:
+        time.sleep(1)
+        try:
+            app = serve.status().applications.get(APP_NAME)
+        except Exception as error:
+            raise OutriderError(f"lost contact with Ray: {error}") from None
+        if app is None:
+            raise OutriderError(f"the application {APP_NAME} is no longer on the cluster")
+        if app.status != known:
+            known = app.status.value
+            messages = [each.message.strip() for each in app.deployments.values() if each.message.strip()]
+            _say(" ".join([f"The server is {known.lower()}.", *(each.splitlines()[-1] for each in messages)]))

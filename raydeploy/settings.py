@@ -1,0 +1,163 @@
+"""The settings of a deployment, and how flags and Serve's `args` become settings. Imports no Ray."""
+
+import argparse
+import difflib
+import math
+import typing
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
+
+from engine.config import EngineConfig, Settings, flag, setting
+from engine.errors import ConfigError
+
+S = TypeVar("S", bound=Settings)
+
+_RAY_RESOURCE_STEP = 1e-4
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeConfig(Settings):
+    """What the Serve application needs beyond one engine's settings."""
+
+    served_model_name: str | None = setting(None, "The model's name in the API. Default: --model as given.")
+    min_engines: int = setting(1, "Fewest engine replicas.", minimum=1)
+    max_engines: int | None = setting(None, "Most engine replicas. Default: --min-engines.", minimum=1)
+    min_api_replicas: int = setting(1, "Fewest API replicas.", minimum=1)
+    max_api_replicas: int | None = setting(None, "Most API replicas. Default: --min-api-replicas.", minimum=1)
+    gpus_per_shard: float | None = setting(
+        None, "GPUs that Ray reserves for a shard; a fraction shares one. Default: 1 on cuda, 0 on cpu.", minimum=0
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.served_model_name is not None and not self.served_model_name.strip():
+            raise ConfigError("--served-model-name is empty")
+        for kind in ("engines", "api_replicas"):
+            least, most = getattr(self, f"min_{kind}"), getattr(self, f"max_{kind}")
+            if most is not None and most < least:
+                raise ConfigError(f"{flag(f'max_{kind}')} {most} is below {flag(f'min_{kind}')} {least}")
+        if self.gpus_per_shard and not _RAY_RESOURCE_STEP <= self.gpus_per_shard <= 1:
+            raise ConfigError(
+                f"a shard runs on one GPU, so --gpus-per-shard is 0, or from {_RAY_RESOURCE_STEP} to 1, "
+                f"not {self.gpus_per_shard}"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListenConfig(Settings):
+    """Flags of `outrider serve` alone. A Serve config has `http_options` instead."""
+
+    host: str = setting("127.0.0.1", "Address to listen on.")
+    port: int = setting(8000, "Port to listen on.", minimum=1)
+    address: str | None = setting(None, "Ray cluster to deploy on, or auto. Default: a private one on this machine.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.port > 65535:
+            raise ConfigError(f"--port must be at most 65535, not {self.port}")
+        if not self.host.strip():
+            raise ConfigError("--host is empty; give 127.0.0.1 for this machine alone, or 0.0.0.0 for all")
+
+    @property
+    def url(self) -> str:
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+
+def settle_device(engine: EngineConfig, serve: ServeConfig) -> tuple[EngineConfig, ServeConfig]:
+    """Make `device` and `gpus_per_shard` both explicit, given either. Looks at no hardware."""
+    device, gpus = engine.device, serve.gpus_per_shard
+    if device == "auto" and gpus is None:
+        raise ConfigError(
+            "state `device: cuda` or `device: cpu` (or gpus_per_shard) in args: "
+            "the node that builds the application cannot see the hardware that will run it"
+        )
+    if device == "auto":
+        device = "cuda" if gpus else "cpu"
+    if gpus is None:
+        gpus = 1.0 if device == "cuda" else 0.0
+    if bool(gpus) != (device == "cuda"):
+        raise ConfigError(f"--device {device} contradicts --gpus-per-shard {gpus:g}; drop one of them")
+    return replace(engine, device=device), replace(serve, gpus_per_shard=gpus)
+
+
+def parse_args(args: Mapping[str, Any]) -> tuple[EngineConfig, ServeConfig]:
+    """Read Serve's `args`. A key is a flag's name, with underscores or hyphens."""
+    known = {
+        name: each
+        for each in (*fields(EngineConfig), *fields(ServeConfig))
+        for name in (each.name, *each.metadata["aliases"])
+    }
+    values: dict[str, Any] = {}
+    for key, value in args.items():
+        name = str(key).lstrip("-").replace("-", "_")
+        if name in ("host", "port"):
+            raise ConfigError(f"{key} belongs under Serve's http_options, not under args")
+        if name not in known:
+            raise ConfigError(f"unknown key {key!r} in args{suggest(name, known)}")
+        field = known[name]
+        if field.name in values:
+            raise ConfigError(f"args gives {field.name} twice, the second time as {key!r}")
+        values[field.name] = _from_text(value, _base_type(field.type))
+    return pick(EngineConfig, values), pick(ServeConfig, values)
+
+
+def suggest(word: str, valid: Collection[str]) -> str:
+    """The end of an error message that names the nearest valid word, if one is near."""
+    nearest = difflib.get_close_matches(word[:100], valid, n=1)
+    return f"; did you mean {nearest[0]}?" if nearest else ""
+
+
+def pick(kind: type[S], values: Mapping[str, Any]) -> S:
+    """Build settings from those of the values that are its fields."""
+    return kind(**{each.name: values[each.name] for each in fields(kind) if each.name in values})
+
+
+def add_flags(parser: argparse.ArgumentParser, kind: type[Settings], title: str) -> None:
+    """Add a flag for each field. Flags that are not given stay out of the namespace, so `pick` uses the defaults."""
+    group = parser.add_argument_group(title)
+    for each in fields(kind):
+        names = [flag(name) for name in (each.name, *each.metadata["aliases"])]
+        text, base = each.metadata["help"], _base_type(each.type)
+        options: dict[str, Any] = {}
+        if base is bool:
+            options["action"] = argparse.BooleanOptionalAction if each.default else "store_true"
+        else:
+            options["type"] = base
+            options["metavar"] = {int: "N", float: "X"}.get(base, each.name.rpartition("_")[2].upper())
+            if choices := each.metadata["choices"]:
+                options["metavar"] = "{" + ",".join(choices) + "}"
+            elif typing.get_args(base)[:1] == (int,):
+                options.update(type=_integers, metavar="N,N")
+            elif typing.get_args(base)[:1] == (str,):
+                options.update(type=str, nargs="+", action="extend")
+            if each.default not in (None, ()) and "Default" not in text:
+                shown = ",".join(map(str, each.default)) if isinstance(each.default, tuple) else each.default
+                text += f" Default: {shown}."
+        group.add_argument(*names, dest=each.name, default=argparse.SUPPRESS, help=text.replace("%", "%%"), **options)
+
+
+def _integers(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(int(each) for each in text.split(","))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of whole numbers such as 1,8,32") from None
+
+
+def _base_type(annotation: Any) -> Any:
+    """`int` for `int | None`."""
+    members = typing.get_args(annotation)
+    return members[0] if type(None) in members else annotation
+
+
+def _from_text(value: Any, base: Any) -> Any:
+    """`serve run raydeploy.app:build key=value` passes every value as a string. Settings refuse what stays one."""
+    if not isinstance(value, str):
+        return value
+    if base is bool:
+        return {"true": True, "false": False}.get(value.lower(), value)
+    try:
+        return base(value) if base in (int, float) and math.isfinite(float(value)) else value
+    except ValueError:
+        return value
