@@ -1,0 +1,103 @@
+"""The dimensions of a decoder, read from its config."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from engine.checkpoints.hub import read_json
+from engine.errors import ConfigError
+
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderSpec:
+    vocab_size: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    windows: tuple[int, ...]  # one a layer; 0 is full attention
+    eps: float
+    rope: dict[str, Any]
+    max_positions: int
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+    tied: bool
+    dtype: str
+
+    @property
+    def layers(self) -> int:
+        return len(self.windows)
+
+    @property
+    def parameters(self) -> int:
+        """Without norms and biases."""
+        layer = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.mlp_width
+        return self.width * (self.layers * layer + (1 if self.tied else 2) * self.vocab_size)
+
+    @classmethod
+    def parse(cls, raw: dict[str, Any], source: str) -> "DecoderSpec":
+        """transformers fills in each family's defaults and brings old spellings up to date."""
+        family = raw.get("model_type")
+        if quantization := raw.get("quantization_config"):
+            method = quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else quantization
+            raise ConfigError(
+                f"{source} is quantised ({method}), which is not supported; use a 16- or 32-bit checkpoint"
+            )
+        try:
+            config = AutoConfig.for_model(**raw)
+        except Exception as error:  # transformers validates with several libraries, each with its own errors.
+            raise ConfigError(f"the config.json of {source} is not valid: {' '.join(str(error).split())}") from None
+
+        rope = dict(config.rope_parameters)
+        if rope["rope_type"] not in ROPE_TYPES or rope.get("partial_rotary_factor", 1) != 1:
+            raise ConfigError(f"{source} uses RoPE settings {rope}; supported: whole-head {', '.join(ROPE_TYPES)}")
+        if config.hidden_act != "silu":
+            raise ConfigError(f"{source} uses the activation {config.hidden_act}; only silu is supported")
+        if config.num_attention_heads % config.num_key_value_heads:
+            raise ConfigError(
+                f"{source} has {config.num_attention_heads} attention heads, "
+                f"not a multiple of its {config.num_key_value_heads} KV heads"
+            )
+        max_positions = config.max_position_embeddings
+        if rope["rope_type"] == "yarn":
+            trained = rope["original_max_position_embeddings"]
+            rope["factor"] = rope.get("factor") or max_positions / trained
+            max_positions = max(max_positions, int(trained * rope["factor"]))
+
+        window = 0 if family == "llama" else config.sliding_window or 0
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+        bias = family in ("llama", "qwen3") and config.attention_bias
+        return cls(
+            vocab_size=config.vocab_size,
+            width=config.hidden_size,
+            mlp_width=config.intermediate_size,
+            heads=config.num_attention_heads,
+            kv_heads=config.num_key_value_heads,
+            head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+            windows=tuple(window if kind == "sliding_attention" else 0 for kind in kinds),
+            eps=config.rms_norm_eps,
+            rope=rope,
+            max_positions=max_positions,
+            qkv_bias=bias or family == "qwen2",
+            output_bias=bias,
+            mlp_bias=family == "llama" and config.mlp_bias,
+            qk_norm=family == "qwen3",
+            tied=config.tie_word_embeddings,
+            dtype=str(config.dtype).removeprefix("torch."),
+        )
+
+
+def read_eos_tokens(folder: Path) -> tuple[int, ...]:
+    """Chat models often list their end-of-turn token in generation_config.json alone."""
+    tokens: set[int] = set()
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        if path.is_file() and (listed := read_json(path).get("eos_token_id")) is not None:
+            tokens.update(listed if isinstance(listed, list) else [listed])
+    return tuple(sorted(tokens))

@@ -1,0 +1,83 @@
+"""Reading tensors so that a checkpoint loads exactly or is refused by name (I9)."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from engine.checkpoints.hub import weight_files
+from engine.errors import ConfigError
+
+
+class Weights:
+    """The tensors of a safetensors checkpoint, handed out on the engine's device and in its dtype."""
+
+    def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
+        self.folder, self.dtype, self.device = folder, dtype, device
+        self._unread: dict[str, Any] = self._open()
+
+    def _open(self) -> dict[str, Any]:
+        files = {}
+        for path in weight_files(self.folder):
+            if not path.is_file():
+                raise ConfigError(f"{self.folder} has no {path.name}; weights must be in safetensors files")
+            try:
+                file = safe_open(path, framework="pt")
+            except (SafetensorError, OSError) as error:
+                raise ConfigError(f"{path} is damaged or incomplete: {error}") from None
+            # Old checkpoints store RoPE's frequencies, which follow from the config.
+            files.update({name: file for name in file.keys() if not name.endswith("rotary_emb.inv_freq")})  # noqa: SIM118
+        return files
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
+
+    def stored(self, name: str, *shape: int) -> Tensor:
+        """The tensor on the device, in the file's own dtype."""
+        if name not in self._unread:
+            raise ConfigError(f"the checkpoint in {self.folder} lacks the tensor {name}")
+        tensor = self._unread.pop(name).get_tensor(name)
+        if tensor.shape != shape:
+            raise ConfigError(
+                f"the tensor {name} in {self.folder} has shape {list(tensor.shape)}, but the config needs {list(shape)}"
+            )
+        return tensor.to(self.device)
+
+    def take(self, name: str, *shape: int, scale: Tensor | None = None) -> Tensor:
+        """A weight, with its columns multiplied by `scale` before it is rounded."""
+        tensor = self.stored(name, *shape)
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise ConfigError(
+                f"the tensor {name} in {self.folder} is quantised ({tensor.dtype}), which is not supported"
+            )
+        return (tensor if scale is None else tensor.float() * scale).to(self.dtype)
+
+    @contextmanager
+    def exactly(self) -> Iterator["Weights"]:
+        """Refuse the checkpoint if the block leaves a tensor unread."""
+        yield self
+        if self._unread:
+            names = sorted(self._unread)
+            more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+            raise ConfigError(
+                f"the checkpoint in {self.folder} holds tensors that its architecture does not use: "
+                f"{', '.join(names[:4])}{more}"
+            )
+
+
+class DummyWeights(Weights):
+    """Random tensors of whatever shape is asked for."""
+
+    def _open(self) -> dict[str, Any]:
+        self._generator = torch.Generator(self.device).manual_seed(0)
+        return {}
+
+    def stored(self, name: str, *shape: int) -> Tensor:
+        tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
+        if name == "d2t":
+            return torch.zeros_like(tensor, dtype=torch.int64)
+        return tensor.fill_(1) if len(shape) == 1 else tensor.normal_(0, shape[1] ** -0.5, generator=self._generator)

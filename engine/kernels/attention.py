@@ -1,0 +1,186 @@
+"""Causal attention over paged KV, for prefill, decode and verify alike.
+
+A tile packs the rows of one segment with the query heads that share a KV head, so a verify reads KV once, as a
+decode does. When tiles are too few to fill the GPU, each tile's keys are split over several programs and merged.
+"""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from engine.kernels.backend import Value, ceil_div, follow, launch, power_of_two, tl, triton, twins
+from engine.kernels.rope import KV
+from engine.kernels.rows import Rows
+from engine.kernels.tilings import AttentionTiling, attention_tiling
+
+
+class _Bundle(NamedTuple):
+    """Segments of similar size, padded to one shape. Padding repeats a row or a cell of the same segment."""
+
+    rows: Tensor  # [segments, width]
+    cells: Tensor  # [segments * keys]
+    mask: Tensor  # [segments, 1, width * group, keys], to add to the scores
+
+
+def _bundle(rows: Rows, window: int, group: int, dtype: torch.dtype) -> list[_Bundle]:
+    sizes, page_size, device = rows.starts.diff(), rows.paging.page_size, rows.slots.device
+    classes = defaultdict(list)
+    for segment, (size, end) in enumerate(zip(sizes.tolist(), rows.ends.tolist(), strict=True)):
+        if size:
+            classes[size.bit_length(), max(end, 128).bit_length()].append(segment)
+    bundles = []
+    for members in classes.values():
+        size, end = sizes[members, None], rows.ends[members, None]
+        index = rows.starts[members, None] + torch.arange(int(size.max()), device=device).minimum(size - 1)
+        keys = torch.arange(int(end.max()), device=device)
+        held = keys.minimum(end - 1)
+        cells = rows.paging.pages[rows.slots[members, None], held // page_size] * page_size + held % page_size
+        distance = rows.positions[index].repeat_interleave(group, dim=1)[:, None, :, None] - keys
+        hidden = (distance < 0) | (distance >= window) if window else distance < 0
+        mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf)
+        bundles.append(_Bundle(index, cells.flatten(), mask))
+    return bundles
+
+
+def attention_torch(queries: Tensor, rows: Rows, kv: KV, window: int = 0) -> Tensor:
+    """Each row sees its request's keys up to its own position, the last `window` of them if that is set."""
+    kv_heads, dim = kv.keys.shape[2:]
+    group = queries.shape[1] // (kv_heads * dim)
+    if (window, group) not in rows.memo:
+        rows.memo[window, group] = _bundle(rows, window, group, queries.dtype)
+    out = torch.empty_like(queries)
+    for index, cells, mask in rows.memo[window, group]:
+        count, width = index.shape
+        packed = queries[index].view(count, width, kv_heads, group, dim).transpose(1, 2).flatten(2, 3)
+        keys, values = (
+            pool.flatten(0, 1).index_select(0, cells).view(count, -1, kv_heads, dim).transpose(1, 2) for pool in kv
+        )
+        mixed = scaled_dot_product_attention(packed, keys, values, mask)
+        out[index] = mixed.unflatten(2, (width, group)).transpose(1, 2).flatten(2)
+    return out
+
+
+@triton.jit(
+    do_not_specialize=["segments", "segment_tiles", "table_width", "window"],
+    do_not_specialize_on_alignment=["slots", "starts"],
+)
+def _attention(
+    queries: Value, keys: Value, values: Value, out: Value, weights: Value,
+    slots: Value, starts: Value, ends: Value, pages: Value,
+    segments: Value, segment_tiles: Value, table_width: Value, window: Value, scale: Value,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SEARCH: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(PDL)
+    head, tile = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    if SEARCH > 0:
+        # Segment s owns the tiles from starts[s] * GROUP // BM + s, which leaves each one enough.
+        each = tl.arange(0, SEARCH)
+        firsts = tl.load(starts + each, mask=each < segments, other=0) * GROUP // BM + each
+        segment = tl.sum(((firsts <= tile) & (each < segments)).to(tl.int32)) - 1
+        start = tl.load(starts + segment)
+        tile -= start * GROUP // BM + segment
+    else:
+        segment = tile // segment_tiles
+        start = tl.load(starts + segment)
+        tile = tile % segment_tiles
+    size = tl.load(starts + segment + 1) - start
+    past = tl.load(ends + segment) - size
+    table = pages + tl.load(slots + segment) * table_width
+    if tile * BM >= size * GROUP:
+        return
+
+    packed = tile * BM + tl.arange(0, BM)
+    row = tl.minimum(packed // GROUP, size - 1)
+    lane = tl.arange(0, BD)
+    in_head = (lane < DIM)[None, :]
+    # [BM]: an index into rows * heads.
+    place = (start + row).to(tl.int64) * KV_HEADS * GROUP + head * GROUP + packed % GROUP
+    query = tl.load(queries + place[:, None] * DIM + lane[None, :], mask=in_head, other=0.0)
+    position = past + row
+
+    low = tl.maximum(past + tile * BM // GROUP + 1 - window, 0) // BN * BN
+    high = past + tl.minimum((tile * BM + BM - 1) // GROUP + 1, size)
+    share = tl.cdiv(tl.cdiv(high - low, splits), BN) * BN
+    low += split * share
+    high = tl.minimum(high, low + share)
+
+    peak = tl.full([BM], -1e30, tl.float32)
+    mass = tl.zeros([BM], tl.float32)
+    total = tl.zeros([BM, BD], tl.float32)
+    for first in range(low, high, BN):
+        key_position = first + tl.arange(0, BN)
+        held = key_position < high
+        page = tl.load(table + key_position // PAGE, mask=held, other=0)
+        cells = ((page.to(tl.int64) * PAGE + key_position % PAGE) * KV_HEADS + head)[:, None] * DIM + lane[None, :]
+        key = tl.load(keys + cells, mask=held[:, None] & in_head, other=0.0)
+        value = tl.load(values + cells, mask=held[:, None] & in_head, other=0.0)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+        distance = position[:, None] - key_position[None, :]
+        scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        decay = tl.exp2(peak - new_peak)
+        scores = tl.exp2(scores - new_peak[:, None])
+        mass = mass * decay + tl.sum(scores, 1)
+        total = tl.dot(scores.to(value.dtype), value, total * decay[:, None], input_precision="ieee")
+        peak = new_peak
+
+    live = packed < size * GROUP
+    mass = tl.maximum(mass, 1e-30)
+    if weights is not None:
+        place = place * splits + split
+        tl.store(weights + place, peak + tl.log2(mass), mask=live)
+    tl.store(out + place[:, None] * DIM + lane[None, :], total / mass[:, None], mask=live[:, None] & in_head)
+
+
+@triton.jit
+def _merge(
+    parts: Value, weights: Value, out: Value,
+    SPLITS: tl.constexpr, DIM: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(PDL)
+    place, lane = tl.program_id(0), tl.arange(0, BD)
+    split = place * SPLITS + tl.arange(0, SPLITS)
+    weight = tl.load(weights + split)
+    part = tl.load(parts + split[:, None] * DIM + lane[None, :], mask=(lane < DIM)[None, :])
+    weight = tl.exp2(weight - tl.max(weight))
+    tl.store(out + place * DIM + lane, tl.sum(part * weight[:, None], 0) / tl.sum(weight), mask=lane < DIM)
+
+
+def attention_triton(queries: Tensor, rows: Rows, kv: KV, window: int = 0) -> Tensor:
+    kv_heads, dim = kv.keys.shape[2:]
+    packed = rows.width * queries.shape[1] // (kv_heads * dim)
+    tiling = attention_tiling(len(rows.slots) * kv_heads, packed, dim, queries.element_size())
+    return attention_tiled(tiling, queries, rows, kv, window)
+
+
+def attention_tiled(tiling: AttentionTiling, queries: Tensor, rows: Rows, kv: KV, window: int = 0) -> Tensor:
+    kv_heads, dim = kv.keys.shape[2:]
+    group, segments, pages = queries.shape[1] // (kv_heads * dim), len(rows.slots), rows.paging.pages
+    places, lanes = len(queries) * kv_heads * group, max(power_of_two(dim), 16)
+    segment_tiles = ceil_div(rows.width * group, tiling.rows)
+    tiles = segments * segment_tiles if rows.width else len(queries) * group // tiling.rows + segments
+    out = parts = torch.empty_like(queries)
+    weights = None
+    if tiling.splits > 1:
+        parts = queries.new_empty(places, tiling.splits, dim, dtype=torch.float32)
+        weights = parts.new_empty(places, tiling.splits)
+    launch(
+        _attention, (tiles * kv_heads, tiling.splits), queries, *kv, parts, weights,
+        rows.slots, rows.starts, rows.ends, pages,
+        segments, segment_tiles, pages.shape[1], window or 1 << 30, math.log2(math.e) / math.sqrt(dim),
+        KV_HEADS=kv_heads, GROUP=group, DIM=dim, PAGE=rows.paging.page_size,
+        SEARCH=0 if rows.width else power_of_two(max(segments, len(pages))),
+        BM=tiling.rows, BN=tiling.keys, BD=lanes, num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+    if weights is not None:
+        launch(_merge, (places,), parts, weights, out, SPLITS=tiling.splits, DIM=dim, BD=lanes, num_warps=1)
+    return out
+
+
+attention = twins(attention_torch, attention_triton)

@@ -1,0 +1,89 @@
+"""What every kernel shares: the choice between twins, and dependent launch."""
+
+import functools
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+import torch
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError:  # Triton is built for Linux alone; elsewhere the kernels are defined and never called.
+    triton = SimpleNamespace(jit=lambda function=None, **options: function or (lambda function: function))
+    tl = SimpleNamespace(tensor=object, constexpr=lambda value: value)
+
+Value: TypeAlias = tl.tensor
+"""A kernel's run-time argument: a pointer or a scalar."""
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def uses_triton(tensor: Any) -> bool:
+    return tensor.is_cuda
+
+
+def twins(in_torch: Callable[P, R], in_triton: Callable[P, R]) -> Callable[P, R]:
+    """One function that picks a twin by the device of its first argument."""
+
+    @functools.wraps(in_torch)
+    def choose(*args: P.args, **kwargs: P.kwargs) -> R:
+        return (in_triton if uses_triton(args[0]) else in_torch)(*args, **kwargs)
+
+    return choose
+
+
+@functools.cache
+def is_hopper() -> bool:
+    """Whether the GPU is a Hopper or later, with dependent launch and its large shared memory."""
+    return torch.cuda.is_available() and torch.cuda.get_device_capability()[0] in (9, 10)
+
+
+@functools.cache
+def processor_count() -> int:
+    return torch.cuda.get_device_properties().multi_processor_count if torch.cuda.is_available() else 16
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Launch a kernel so that it may start before the one ahead of it has ended.
+
+    Every program of such a kernel calls `follow` or `wait` before it touches anything but weights, even a program
+    with no work: the kernel after it relies on that to know that all earlier kernels are done.
+    """
+    kernel[grid](*args, PDL=is_hopper(), launch_pdl=is_hopper(), **options)
+
+
+@triton.jit
+def wait(PDL: tl.constexpr) -> None:
+    """Wait for the kernel ahead, then let the next one start."""
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def follow(PDL: tl.constexpr) -> None:
+    """As `wait`, for short kernels: the next matrix product starts fetching its weights straight away."""
+    if PDL:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The least power of two that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def stage(values: Any, device: torch.device, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+    """Host values, pinned so that their copy does not wait for the device. torch keeps the memory until it is done."""
+    return torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda")
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+    return stage(values, device, dtype).to(device, non_blocking=True)

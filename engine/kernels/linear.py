@@ -1,0 +1,147 @@
+"""A matrix product with what surrounds it: RMSNorm before; bias, SwiGLU and the residual after.
+
+With few rows a product is bound by reading its weights, and one fused kernel does it all. With many, cuBLAS does
+the product between separate kernels.
+"""
+
+import torch
+from torch import Tensor
+
+from engine.kernels.backend import Value, ceil_div, launch, tl, triton, twins, wait
+from engine.kernels.norm import rms_norm_torch, rms_norm_triton
+from engine.kernels.swiglu import swiglu_torch, swiglu_triton
+from engine.kernels.tilings import Tiling, linear_tiling
+
+
+def linear_torch(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    norm_eps: float | None = None,
+    gated: bool = False,
+    residual: Tensor | None = None,
+    float_out: bool = False,
+) -> Tensor:
+    """`x @ weight.T + bias`, for contiguous `x`.
+
+    `norm_eps` first scales each row of `x` to unit RMS; the norm's own weight is folded into `weight`.
+    `gated` applies SwiGLU, where `weight` holds the gate's rows and then the value's.
+    `residual` is added to in place and returned. `float_out` returns float32.
+    """
+    if norm_eps is not None:
+        x = rms_norm_torch(x, norm_eps)
+    out = torch.nn.functional.linear(x, weight, bias)
+    if gated:
+        out = swiglu_torch(out)
+    if residual is not None:
+        return residual.add_(out)
+    return out.float() if float_out else out
+
+
+@triton.jit
+def _prefetch(lines: Value) -> None:
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], dtype=tl.int32, is_pure=False, pack=1
+    )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _linear(
+    x: Value, weight: Value, bias: Value, out: Value, rows: Value, eps: Value, N: Value, K: Value,
+    NORM: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, EVEN_K: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PREFETCH: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    # The tile is the transpose, [BN, BM]: Hopper's wide instruction needs 64 on the left, and only weights have that.
+    m = tl.program_id(0) * BM + tl.arange(0, BM)
+    n = tl.program_id(1) * BN + tl.arange(0, BN)
+    k = tl.arange(0, BK)
+    first = weight + tl.minimum(n, N - 1).to(tl.int64)[:, None] * K
+    second = first + tl.cast(N, tl.int64) * K
+    if PDL and PREFETCH > 0:
+        # Weights do not depend on the kernel ahead, so memory can stay busy while that one drains.
+        lines = tl.minimum(tl.arange(0, PREFETCH // 64) * 64, K - 1)[None, :]
+        _prefetch(first + lines)
+        if GATED:
+            _prefetch(second + lines)
+    wait(PDL)
+
+    inputs = x + m[:, None] * K + k[None, :]
+    total = tl.zeros([BN, BM], tl.float32)
+    up = tl.zeros([BN, BM], tl.float32)
+    squares = tl.zeros([BM, BK], tl.float32)
+    for start in range(0, K, BK):
+        inside = tl.full([1, BK], True, tl.int1) if EVEN_K else (start + k < K)[None, :]
+        tile = tl.load(inputs + start, mask=(m < rows)[:, None] & inside, other=0.0)
+        weights = tl.load(first + start + k[None, :], mask=inside, other=0.0, eviction_policy="evict_first")
+        total = tl.dot(weights, tl.trans(tile), total, input_precision="ieee")
+        if GATED:
+            weights = tl.load(second + start + k[None, :], mask=inside, other=0.0, eviction_policy="evict_first")
+            up = tl.dot(weights, tl.trans(tile), up, input_precision="ieee")
+        if NORM:
+            squares += tile.to(tl.float32) * tile.to(tl.float32)
+
+    if NORM:
+        scale = tl.rsqrt(tl.sum(squares, 1) / K + eps)[None, :]
+        total *= scale
+        up *= scale
+    if bias is not None:
+        total += tl.load(bias + n, mask=n < N).to(tl.float32)[:, None]
+        if GATED:
+            up += tl.load(bias + N + n, mask=n < N).to(tl.float32)[:, None]
+    if GATED:
+        total *= tl.sigmoid(total) * up
+    targets = out + m[None, :] * N + n[:, None]
+    live = (m < rows)[None, :] & (n < N)[:, None]
+    if ADD:
+        total += tl.load(targets, mask=live).to(tl.float32)
+    tl.store(targets, total, mask=live)
+
+
+def linear_triton(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    norm_eps: float | None = None,
+    gated: bool = False,
+    residual: Tensor | None = None,
+    float_out: bool = False,
+) -> Tensor:
+    tiling = linear_tiling(len(x), len(weight), x.shape[1], gated, x.element_size())
+    return linear_tiled(tiling, x, weight, bias, norm_eps, gated, residual, float_out)
+
+
+def linear_tiled(
+    tiling: Tiling | None,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    norm_eps: float | None = None,
+    gated: bool = False,
+    residual: Tensor | None = None,
+    float_out: bool = False,
+) -> Tensor:
+    """`linear_triton` at a given tiling, or through cuBLAS for `None`."""
+    if norm_eps is not None and (tiling is None or not tiling.fuse_norm):
+        x, norm_eps = rms_norm_triton(x, norm_eps), None
+    if tiling is None:
+        if residual is not None and bias is None and not gated:
+            return residual.addmm_(x, weight.T)
+        if float_out and bias is None and not gated and x.is_cuda and x.dtype != torch.float32:
+            return torch.mm(x, weight.T, out_dtype=torch.float32)
+        out = torch.nn.functional.linear(x, weight, bias)
+        out = swiglu_triton(out) if gated else out
+        return residual.add_(out) if residual is not None else out.float() if float_out else out
+
+    (rows, depth), columns = x.shape, len(weight) // (1 + gated)
+    out = residual if residual is not None else x.new_empty(rows, columns, dtype=torch.float32 if float_out else None)
+    launch(
+        _linear, (ceil_div(rows, tiling.rows), ceil_div(columns, tiling.columns)),
+        x, weight, bias, out, rows, norm_eps or 0.0, columns, depth,
+        NORM=norm_eps is not None, GATED=gated, ADD=residual is not None, EVEN_K=depth % tiling.depth == 0,
+        BM=tiling.rows, BN=tiling.columns, BK=tiling.depth, PREFETCH=tiling.prefetch,
+        num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+    return out
+
+
+linear = twins(linear_torch, linear_triton)

@@ -1,0 +1,93 @@
+"""QK norm, RoPE and the KV store, in one pass over a fused QKV projection."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.kernels.backend import Value, follow, launch, power_of_two, tl, triton, twins
+from engine.kernels.norm import rms_norm_torch
+from engine.kernels.rows import Rows
+
+
+class KV(NamedTuple):
+    """One layer's share of the pool."""
+
+    keys: Tensor  # [pages, page_size, kv_heads, head_dim]
+    values: Tensor
+
+
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """Rotate the halves of the last axis. `angles` holds the cosines and then the sines, and broadcasts over `x`."""
+    cos, sin = angles.chunk(2, dim=-1)
+    low, high = x.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+
+
+def rope_store_torch(qkv: Tensor, rows: Rows, table: Tensor, kv: KV, norms: Tensor | None, eps: float) -> Tensor:
+    """Store each row's key and value in its cell and return the queries, [rows, heads * head_dim].
+
+    `table` is [positions, head_dim] float32. `norms` is [2, head_dim]: the weights of the query and key norms.
+    """
+    kv_heads, dim = kv.keys.shape[2:]
+    heads = qkv.view(len(qkv), -1, dim)
+    both = heads[:, :-kv_heads]
+    if norms is not None:
+        both = rms_norm_torch(both.float(), eps)
+        both[:, :-kv_heads] *= norms[0]
+        both[:, -kv_heads:] *= norms[1]
+    both = rotate(both, table.index_select(0, rows.positions)[:, None]).to(qkv.dtype)
+    kv.keys.view(-1, kv_heads, dim)[rows.cells] = both[:, -kv_heads:]
+    kv.values.view(-1, kv_heads, dim)[rows.cells] = heads[:, -kv_heads:]
+    return both[:, :-kv_heads].flatten(1).contiguous()
+
+
+@triton.jit
+def _rope_store(
+    qkv: Value, positions: Value, cells: Value, table: Value, norms: Value,
+    queries: Value, keys: Value, values: Value, eps: Value,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    MEMBERS: tl.constexpr, HALF: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(PDL)
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    source = qkv + row * (GROUP + 2) * KV_HEADS * DIM
+    cell = (tl.load(cells + row).to(tl.int64) * KV_HEADS + head) * DIM
+    lane = tl.arange(0, HALF)[None, :]
+    angles = table + tl.load(positions + row) * DIM + lane
+    cos = tl.load(angles, mask=lane < DIM // 2, other=0.0)
+    sin = tl.load(angles + DIM // 2, mask=lane < DIM // 2, other=0.0)
+    whole = tl.arange(0, 2 * HALF)
+    value = tl.load(source + ((GROUP + 1) * KV_HEADS + head) * DIM + whole, mask=whole < DIM)
+
+    # The group's queries and its key turn together, as the members of one tile.
+    member = tl.arange(0, MEMBERS)[:, None]
+    is_query = member < GROUP
+    place = tl.where(is_query, head * GROUP + member, GROUP * KV_HEADS + head) * DIM
+    target = tl.where(is_query, queries + row * GROUP * KV_HEADS * DIM + place, keys + cell)
+    live = (member <= GROUP) & (lane < DIM // 2)
+    low = tl.load(source + place + lane, mask=live, other=0.0).to(tl.float32)
+    high = tl.load(source + place + DIM // 2 + lane, mask=live, other=0.0).to(tl.float32)
+    if norms is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
+        weights = norms + tl.where(is_query, 0, DIM) + lane
+        low *= scale * tl.load(weights, mask=live).to(tl.float32)
+        high *= scale * tl.load(weights + DIM // 2, mask=live).to(tl.float32)
+    tl.store(target + lane, low * cos - high * sin, mask=live)
+    tl.store(target + DIM // 2 + lane, high * cos + low * sin, mask=live)
+    tl.store(values + cell + whole, value, mask=whole < DIM)
+
+
+def rope_store_triton(qkv: Tensor, rows: Rows, table: Tensor, kv: KV, norms: Tensor | None, eps: float) -> Tensor:
+    kv_heads, dim = kv.keys.shape[2:]
+    group = qkv.shape[1] // (kv_heads * dim) - 2
+    queries = qkv.new_empty(len(qkv), group * kv_heads * dim)
+    launch(
+        _rope_store, (len(qkv), kv_heads), qkv, rows.positions, rows.cells, table, norms, queries, *kv, eps,
+        KV_HEADS=kv_heads, GROUP=group, DIM=dim, MEMBERS=power_of_two(group + 1), HALF=power_of_two(dim // 2),
+        num_warps=2,
+    )  # fmt: skip
+    return queries
+
+
+rope_store = twins(rope_store_torch, rope_store_triton)

@@ -1,0 +1,49 @@
+"""How products and attention are tiled for each shape. `benchmarks/tilings.py` measures the choices."""
+
+import functools
+from typing import NamedTuple
+
+from engine.kernels.backend import is_hopper, power_of_two, processor_count
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    prefetch: int = 0
+    """Leading elements of each weight row to pull into L2 while the kernel ahead still runs."""
+    fuse_norm: bool = True
+
+
+@functools.cache
+def linear_tiling(rows: int, outputs: int, depth: int, gated: bool, itemsize: int) -> Tiling | None:
+    """The tiling for `[rows, depth] @ [outputs, depth].T`, or `None` where cuBLAS is faster."""
+    if itemsize == 4 or not is_hopper():
+        return Tiling(16, 32, 64, 4, 3) if rows <= 16 else None
+    if outputs * depth <= 1 << 22:
+        return Tiling(16, 16, 128, 4, 5, power_of_two(depth)) if rows <= 256 else None
+    if rows > 32:
+        return None
+    block = max(power_of_two(rows), 16)
+    return Tiling(block, 64, 128, 4, 4, 256) if outputs >= 16384 else Tiling(block, 32, 256, 4, 4, 1024)
+
+
+class AttentionTiling(NamedTuple):
+    rows: int
+    keys: int
+    splits: int
+    warps: int
+    stages: int
+
+
+@functools.cache
+def attention_tiling(streams: int, packed: int, dim: int, itemsize: int) -> AttentionTiling:
+    """`streams` is segments times KV heads. `packed` is a segment's rows times the head group, or 0 for a prefill."""
+    roomy = is_hopper() and dim * itemsize <= 256
+    if not packed:
+        return AttentionTiling(128, 64, 1, 8, 3) if roomy else AttentionTiling(32, 32, 1, 4, 2)
+    rows = min(max(power_of_two(packed), 16), 64 if roomy else 32)
+    splits = min(power_of_two(2 * processor_count() // streams + 1) // 2 or 1, 16)
+    return AttentionTiling(rows, 64, splits, 4, 3) if roomy else AttentionTiling(rows, 32, splits, 4, 2)

@@ -1,0 +1,1 @@
+"""The parts that targets and drafts are built from."""

@@ -1,0 +1,47 @@
+"""RoPE tables."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.checkpoints.spec import DecoderSpec
+
+
+def rope_table(spec: DecoderSpec, positions: int, device: torch.device) -> Tensor:
+    """[positions, head_dim] float32: the cosines and then the sines."""
+    rope, gain = spec.rope, 1.0
+    frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, spec.head_dim, 2).float() / spec.head_dim)
+    if rope["rope_type"] != "default":
+        # Every scaling slows each frequency by some share of one factor.
+        slowed = torch.ones_like(frequencies)
+        if rope["rope_type"] == "llama3":
+            turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+            slowed = (rope["high_freq_factor"] - turns) / (rope["high_freq_factor"] - rope["low_freq_factor"])
+        elif rope["rope_type"] == "yarn":
+            slowed, gain = _yarn_ramp(rope, spec.head_dim), _yarn_gain(rope)
+        frequencies = frequencies.lerp(frequencies / rope["factor"], slowed.clamp(0, 1))
+    angles = torch.arange(positions, device=device).float().outer(frequencies.to(device))
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * gain
+
+
+def _yarn_ramp(rope: dict[str, Any], dim: int) -> Tensor:
+    def pair_turning(times: float) -> float:
+        """The pair that turns so many times over the trained context."""
+        return dim / 2 * math.log(rope["original_max_position_embeddings"] / (2 * math.pi * times), rope["rope_theta"])
+
+    first, last = pair_turning(rope.get("beta_fast") or 32), pair_turning(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, dim - 1)
+    return (torch.arange(dim // 2) - first) / (last - first or 1e-3)
+
+
+def _yarn_gain(rope: dict[str, Any]) -> float:
+    if rope.get("attention_factor") is not None:
+        return rope["attention_factor"]
+    growth = 0.1 * math.log(max(rope["factor"], 1))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
+    return 1 + growth

@@ -1,0 +1,134 @@
+"""The engine in one process."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from engine.checkpoints.hub import resolve
+from engine.config import EngineConfig
+from engine.errors import QueueFullError, RequestError
+from engine.protocol import FinishReason, Output, Request, SamplingParams
+from engine.scheduler import Scheduler
+from engine.shard import Pending, Shard
+from engine.text import TextStream, Tokenizer
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    text: str
+    token_ids: list[int]
+    """Includes the token that ended the text."""
+    finish_reason: FinishReason
+    prompt_tokens: int
+    cached_tokens: int
+    rounds: int
+    """Rounds that verified drafts. Together they gave `rounds + accepted_drafts` tokens."""
+    accepted_drafts: int
+
+
+@dataclass
+class _Job:
+    request: Request
+    stream: TextStream
+    outputs: list[Output] = field(default_factory=list)
+
+
+class LLM:
+    """Runs the server's scheduler and shard in this process. Takes an `EngineConfig`, its fields, or both."""
+
+    def __init__(self, config: EngineConfig | None = None, **fields: Any) -> None:
+        self.config = replace(config, **fields) if config else EngineConfig(**fields)
+        self.shard = Shard(self.config)
+        self.scheduler = Scheduler(self.config, [self.shard.report])
+        self._pending: deque[Pending] = deque()
+        self._ids = itertools.count()
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(resolve(self.config.model, weights=False))
+
+    def generate(
+        self, prompts: str | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+    ) -> list[Completion]:
+        """Complete each prompt: a string, a list of token ids or a list of chat messages.
+
+        `params` is one for all prompts, or one for each.
+        """
+        prompts = [prompts] if isinstance(prompts, str) else prompts
+        if params is None or isinstance(params, SamplingParams):
+            params = [params or SamplingParams()] * len(prompts)
+        if len(params) != len(prompts):
+            raise RequestError(f"there are {len(prompts)} prompts but {len(params)} SamplingParams", "params")
+        requests = [Request(f"llm-{next(self._ids)}", self._encode(p), s) for p, s in zip(prompts, params, strict=True)]
+        for request in requests:
+            self.shard.report.check(request)
+
+        jobs = {r.id: _Job(r, TextStream(self.tokenizer, r.prompt, r.params.stop)) for r in requests}
+        for output in self.run(iter(requests)):
+            job = jobs[output.id]
+            if job.stream.finish_reason is None:
+                job.outputs.append(output)
+                job.stream.push(output.tokens, output.finish_reason)
+                if job.stream.finish_reason is not None:
+                    self.scheduler.abort(output.id)
+        return [_complete(job) for job in jobs.values()]
+
+    def run(self, requests: Iterator[Request]) -> Iterator[Output]:
+        """Feed the scheduler as its queue allows and yield the outputs. Leaving early aborts the requests begun."""
+        unfinished: set[str] = set()
+        upcoming = next(requests, None)
+        try:
+            while upcoming is not None or not self.scheduler.idle:
+                try:
+                    while upcoming is not None:
+                        self.scheduler.add(upcoming)
+                        unfinished.add(upcoming.id)
+                        upcoming = next(requests, None)
+                except QueueFullError:
+                    pass
+                for output in self.step():
+                    if output.id in unfinished:
+                        if output.finish_reason:
+                            unfinished.remove(output.id)
+                        yield output
+        finally:
+            for request_id in unfinished:
+                self.scheduler.abort(request_id)
+
+    def step(self) -> list[Output]:
+        """Launch what the scheduler can plan, then wait for the oldest step in flight."""
+        while plan := self.scheduler.plan():
+            self._pending.append(self.shard.launch(plan))
+        if self._pending:
+            self.scheduler.commit(self._pending.popleft().result())
+        return self.scheduler.take_outputs()
+
+    def _encode(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt)
+        if isinstance(prompt, Sequence) and all(type(token) is int for token in prompt):
+            return list(prompt)
+        if isinstance(prompt, Sequence) and all(isinstance(message, Mapping) for message in prompt):
+            return self.tokenizer.encode_chat(prompt)
+        raise RequestError(
+            f"each prompt must be a string, a list of token ids or a list of messages, not {prompt!r:.60}", "prompts"
+        )
+
+
+def _complete(job: _Job) -> Completion:
+    last, stream = job.outputs[-1], job.stream
+    return Completion(
+        text=stream.text,
+        token_ids=stream.tokens,
+        finish_reason=stream.finish_reason or "abort",
+        prompt_tokens=len(job.request.prompt),
+        cached_tokens=last.cached_tokens,
+        rounds=last.rounds,
+        # A stop string may have cut the last round short.
+        accepted_drafts=last.accepted - (last.offset + len(last.tokens) - len(stream.tokens)),
+    )

@@ -1,0 +1,44 @@
+"""The target models, by the architecture that their config names."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from engine.checkpoints.hub import read_json, resolve
+from engine.checkpoints.spec import DecoderSpec
+from engine.errors import ConfigError
+from engine.models.base import Target
+from engine.models.dense import DenseDecoder
+
+ARCHITECTURES: dict[str, tuple[str, type[Target]]] = {
+    "LlamaForCausalLM": ("llama", DenseDecoder),
+    "MistralForCausalLM": ("mistral", DenseDecoder),
+    "Qwen2ForCausalLM": ("qwen2", DenseDecoder),
+    "Qwen3ForCausalLM": ("qwen3", DenseDecoder),
+}
+"""The config's `model_type` and our class, for each architecture."""
+
+
+@dataclass(frozen=True)
+class TargetSource:
+    """A supported target, on disk but not loaded."""
+
+    name: str
+    folder: Path
+    spec: DecoderSpec
+    model: type[Target]
+
+
+def find_target(name: str, *, weights: bool = True) -> TargetSource:
+    """Refuse an unsupported model before its weights are downloaded."""
+    folder = resolve(name, weights=False)
+    raw = read_json(folder / "config.json")
+    listed = raw.get("architectures")
+    architecture = str(listed[0] if isinstance(listed, list) and listed else listed)
+    family, model = ARCHITECTURES.get(architecture, (None, None))
+    if model is None or family != raw.get("model_type"):
+        raise ConfigError(
+            f"{name} has the architecture {architecture} (model type {raw.get('model_type')}), "
+            f"which is not supported; use one of {', '.join(ARCHITECTURES)}"
+        )
+    spec = DecoderSpec.parse(raw, name)
+    return TargetSource(name, resolve(name, weights=True) if weights else folder, spec, model)

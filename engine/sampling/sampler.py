@@ -1,0 +1,41 @@
+"""One sampler serves the target and the draft, so that they choose with the same noise."""
+
+import torch
+from torch import Tensor
+
+from engine.kernels.backend import upload
+from engine.kernels.rows import Rows
+from engine.kernels.sample import SamplingTable, sample
+from engine.protocol import Admission
+
+# Beyond these, dividing by the temperature overflows or flushes to zero in float32.
+_GREEDY_BELOW = 1e-5
+_HOTTEST = 1e6
+
+
+class Sampler:
+    def __init__(self, slots: int, device: torch.device) -> None:
+        self.table = SamplingTable(
+            torch.zeros(slots, dtype=torch.int64, device=device), torch.zeros(slots, 4, device=device)
+        )
+
+    def admit(self, slots: Tensor, admissions: list[Admission]) -> None:
+        knobs = [
+            (min(a.temperature, _HOTTEST) if a.temperature >= _GREEDY_BELOW else 0, max(a.top_k, 0), a.top_p, a.min_p)
+            for a in admissions
+        ]
+        self.table.seeds[slots] = upload([a.seed for a in admissions], slots.device, torch.int64)
+        self.table.knobs[slots] = upload(knobs, slots.device, torch.float32)
+
+    def draw(self, logits: Tensor, rows: Rows, index: Tensor | None = None) -> Tensor:
+        """The token after each row, or after each of the rows at `index`."""
+        if index is None:
+            return sample(logits, self.table, rows.row_slots, rows.positions)
+        return sample(logits, self.table, rows.row_slots[index], rows.positions[index])
+
+    def guess(self, logits: Tensor, rows: Rows, ahead: int, vocabulary: Tensor | None) -> Tensor:
+        """A draft's guess at what the target will draw `ahead` positions after each row.
+
+        Filters are left out: they would cost a pass over the logits for each draft, and cannot affect the output.
+        """
+        return sample(logits, self.table, rows.row_slots, rows.positions, ahead, vocabulary, filtered=False)

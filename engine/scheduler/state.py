@@ -1,0 +1,85 @@
+"""What the host knows of one request."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from engine.protocol import Admission, FinishReason, Output, Request, ShardReport
+from engine.scheduler.pages import page_key
+
+
+@dataclass(slots=True, eq=False)
+class Residence:
+    """One stay on the device. Results of an earlier stay, or of one that has ended, are dropped."""
+
+    slot: int
+    pages: list[int]
+    shared: int  # leading pages already offered to the prefix cache
+    planned: int  # rows of the prefill that have been planned or found in the cache
+    prefill_end: int
+    rows_in_flight: int = 0  # the most tokens that the steps in flight can add
+    draws_in_flight: int = 0  # the fewest
+
+    @property
+    def prefilling(self) -> bool:
+        return self.planned < self.prefill_end
+
+
+@dataclass(slots=True, eq=False)
+class RequestState:
+    request: Request
+    tokens: list[int]  # the prompt, then the output
+    limit: int  # the most that `tokens` may hold
+    stop_tokens: frozenset[int]
+    seed: int
+    residence: Residence | None = None
+    keys: list[bytes] = field(default_factory=list)
+    cached_tokens: int | None = None  # set at the first admission
+    rounds: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+    @classmethod
+    def of(cls, request: Request, report: ShardReport) -> "RequestState":
+        params = request.params
+        seed = secrets.randbits(64) if params.seed is None else params.seed
+        return cls(
+            request=request,
+            tokens=list(request.prompt),
+            limit=min(len(request.prompt) + (params.max_tokens or report.context_length), report.context_length),
+            stop_tokens=frozenset(params.stop_token_ids + (() if params.ignore_eos else report.eos_token_ids)),
+            seed=seed - 2**64 if seed >= 2**63 else seed,
+        )
+
+    def key(self, index: int, page_size: int, lookahead: int) -> bytes:
+        while (known := len(self.keys)) <= index:
+            covered = self.tokens[known * page_size : (known + 1) * page_size + lookahead]
+            self.keys.append(page_key(self.keys[-1] if known else b"", covered))
+        return self.keys[index]
+
+    def admission(self, residence: Residence) -> Admission:
+        params = self.request.params
+        return Admission(
+            residence.slot, residence.planned, self.seed, params.temperature, params.top_k, params.top_p, params.min_p
+        )
+
+    def extend(self, tokens: list[int], depth: int) -> Output:
+        """Take a step's tokens as if they came one at a time (I7)."""
+        reason: FinishReason | None = None
+        room = self.limit - len(self.tokens)
+        if len(tokens) >= room:
+            tokens, reason = tokens[:room], "length"
+        if not self.stop_tokens.isdisjoint(tokens):
+            first = next(index for index, token in enumerate(tokens) if token in self.stop_tokens)
+            tokens, reason = tokens[: first + 1], "stop"
+        if depth:
+            self.rounds += 1
+            self.drafted += depth
+            self.accepted += len(tokens) - 1
+        output = self.output(tokens, reason)
+        self.tokens += tokens
+        return output
+
+    def output(self, tokens: list[int], reason: FinishReason | None) -> Output:
+        offset = len(self.tokens) - len(self.request.prompt)
+        cached = self.cached_tokens or 0
+        return Output(self.request.id, offset, tokens, reason, cached, self.rounds, self.drafted, self.accepted)

@@ -1,0 +1,71 @@
+"""A plan's segments as one flat list of integers, and as views of its copy on the device."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from torch import Tensor
+
+from engine.protocol import SCRATCH_SLOT, StepPlan
+
+FROM_DEVICE = -1
+"""Stands for a token that only the device knows."""
+
+
+class Shape(NamedTuple):
+    """All that the host needs to launch a step, and so the key of its graphs."""
+
+    segments: int
+    rows: int
+    depth: int
+    prefill: bool
+
+    @classmethod
+    def of(cls, plan: StepPlan, max_requests: int) -> "Shape":
+        if not plan.chunks:
+            return cls.for_decode(plan.bucket or len(plan.slots), plan.depth)
+        if plan.bucket:
+            return cls.for_prefill(plan.bucket, max_requests)
+        rows = len(plan.slots) + sum(len(chunk.tokens) for chunk in plan.chunks)
+        return cls(len(plan.slots) + len(plan.chunks), rows, 0, True)
+
+    @classmethod
+    def for_decode(cls, segments: int, depth: int) -> "Shape":
+        return cls(segments, segments * (1 + depth), depth, False)
+
+    @classmethod
+    def for_prefill(cls, rows: int, max_requests: int) -> "Shape":
+        # Pad rows need a segment of their own, unless every row is a request's.
+        return cls(min(rows, max_requests + 1), rows, 0, True)
+
+
+def pack(plan: StepPlan, shape: Shape) -> list[int]:
+    """The inverse of `Batch.unpack`. Padding goes to the scratch slot (I6)."""
+    slots = plan.slots + [chunk.slot for chunk in plan.chunks]
+    spare = shape.segments - len(slots)
+    slots += [SCRATCH_SLOT] * spare
+    if not shape.prefill:
+        return slots
+    tokens = [FROM_DEVICE] * len(plan.slots)
+    for chunk in plan.chunks:
+        tokens += chunk.tokens
+    sizes = [1] * len(plan.slots) + [len(chunk.tokens) for chunk in plan.chunks]
+    starts = [0, *accumulate(sizes)] + [shape.rows] * spare
+    following = [FROM_DEVICE] * len(plan.slots) + [chunk.following for chunk in plan.chunks] + [0] * spare
+    return slots + starts + following + tokens + [0] * (shape.rows - len(tokens))
+
+
+@dataclass(frozen=True)
+class Batch:
+    shape: Shape
+    slots: Tensor  # [segments]
+    # In a prefill step alone:
+    starts: Tensor | None = None  # [segments + 1]
+    following: Tensor | None = None  # [segments]
+    tokens: Tensor | None = None  # [rows]
+
+    @classmethod
+    def unpack(cls, packed: Tensor, shape: Shape) -> "Batch":
+        if not shape.prefill:
+            return cls(shape, packed)
+        return cls(shape, *packed.split([shape.segments, shape.segments + 1, shape.segments, shape.rows]))

@@ -1,0 +1,36 @@
+"""The future map: what a round needs from the round before, kept on the device and indexed by slot (I2)."""
+
+import torch
+from torch import Tensor
+
+from engine.kernels.accept import Accepted
+from engine.kernels.backend import upload
+from engine.kernels.rows import Paging
+from engine.protocol import SCRATCH_SLOT, Admission
+
+
+class FutureMap:
+    def __init__(self, slots: int, positions: int, page_size: int, state_width: int, like: Tensor) -> None:
+        self.paging = Paging(
+            lengths=like.new_zeros(slots, dtype=torch.int32),
+            pages=like.new_zeros(slots, -(-positions // page_size), dtype=torch.int32),
+            page_size=page_size,
+        )
+        self.last_tokens = like.new_zeros(slots, dtype=torch.int32)
+        self.draft_state = like.new_zeros(slots, state_width)
+        # Pad rows pass for a request with one row behind it, all of whose pages are the scratch page (I6).
+        self.paging.lengths[SCRATCH_SLOT] = 1
+
+    def admit(self, slots: Tensor, admissions: list[Admission]) -> None:
+        self.paging.lengths[slots] = upload([each.length for each in admissions], slots.device)
+
+    def add_pages(self, new_pages: list[tuple[int, int, int]]) -> None:
+        slots, indices, pages = upload(new_pages, self.last_tokens.device, torch.int64).unbind(1)
+        self.paging.pages[slots, indices] = pages.int()
+
+    def publish(self, slots: Tensor, accepted: Accepted) -> None:
+        self.paging.lengths.index_add_(0, slots, accepted.kept)
+        self.last_tokens[slots] = accepted.last_tokens
+
+    def stash(self, slots: Tensor, state: Tensor) -> None:
+        self.draft_state[slots] = state

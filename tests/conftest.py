@@ -1,0 +1,27 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when a kernel is defined, so it has to be set before the engine is imported.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+from tests.tiny import save_tiny_draft, save_tiny_model
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture(scope="session")
+def tiny_draft(tmp_path_factory, tiny_model):
+    return save_tiny_draft(tmp_path_factory.mktemp("tiny-draft"), tiny_model)
