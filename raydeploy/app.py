@@ -8,7 +8,7 @@ from engine.config import EngineConfig
 from raydeploy.api.replica import ApiReplica
 from raydeploy.cluster.placement import API_CPUS, REPLICA_CPUS, engine_bundles
 from raydeploy.cluster.replica import EngineReplica
-from raydeploy.settings import ServeConfig, parse_args, settle_device
+from raydeploy.settings import ListenConfig, ServeConfig, parse_args, settle_device
 
 __all__ = ["build"]
 
@@ -28,13 +28,15 @@ def build(args: dict[str, Any]) -> serve.Application:
     return bind(*parse_args(args))
 
 
-def bind(config: EngineConfig, deployment: ServeConfig) -> serve.Application:
+def bind(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig | None = None) -> serve.Application:
+    """With `listen`, the API replicas take HTTP on that port themselves, and need no proxy."""
     config, deployment = settle_device(config, deployment)
     capacity = config.max_running_requests + config.max_queued_requests
     most_engines = deployment.max_engines or deployment.min_engines
     common: dict[str, Any] = {
         "graceful_shutdown_timeout_s": _DRAIN_S,
         "graceful_shutdown_wait_loop_s": 0.5,
+        "health_check_period_s": 1,
         # What stops a replica from starting is in its settings or its machine, and would stop the next one too.
         "max_constructor_retry_count": 1,
         "logging_config": {"enable_access_log": False},
@@ -46,7 +48,6 @@ def bind(config: EngineConfig, deployment: ServeConfig) -> serve.Application:
         placement_group_bundles=engine_bundles(deployment.gpus_per_shard or 0),
         placement_group_strategy="PACK",
         max_ongoing_requests=capacity + _HEADROOM,
-        health_check_period_s=1,
         **_scaling(deployment.min_engines, most_engines, _SCALE_AT * config.max_running_requests),
         **common,
     )
@@ -58,7 +59,7 @@ def bind(config: EngineConfig, deployment: ServeConfig) -> serve.Application:
         **_scaling(deployment.min_api_replicas, deployment.max_api_replicas, _STREAMS_PER_API_REPLICA),
         **common,
     )
-    return api.bind(config, deployment, engine.bind(config, deployment))
+    return api.bind(config, deployment, listen, engine.bind(config, deployment))
 
 
 def _scaling(least: int, most: int | None, target: float) -> dict[str, Any]:

@@ -1,13 +1,11 @@
 """`outrider serve`: check what can be checked early, deploy, say what is running, and clean up at the end."""
 
 import contextlib
-import errno
 import json
 import logging
 import os
 import re
 import shlex
-import socket
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,6 +16,7 @@ from engine.config import EngineConfig
 from engine.errors import ConfigError, OutriderError
 from engine.preflight import preflight
 from engine.text import Tokenizer
+from raydeploy.api.listener import open_port
 from raydeploy.embedded import count_gpus, embedded_ray, ignore_signals, interrupt_on_signals
 from raydeploy.settings import ListenConfig, ServeConfig, settle_device
 
@@ -46,7 +45,7 @@ def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) 
     deployment = replace(deployment, served_model_name=deployment.served_model_name or config.model)
     config = absolute_folders(config)
     if listen.address is None:
-        _check_port(listen)
+        open_port(listen).close()
     _say(f"Checking {deployment.served_model_name}")
     preflight(config)
     chats = bool(Tokenizer(resolve(config.model, weights=False)).hf.chat_template)
@@ -75,16 +74,6 @@ def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) 
 def _say(line: str) -> None:
     with contextlib.suppress(OSError):  # the terminal may be gone, and the cleaning up must go on
         print(line, flush=True)
-
-
-def _check_port(listen: ListenConfig) -> None:
-    try:
-        family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
-        socket.create_server((listen.host, listen.port), family=family).close()
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise ConfigError(f"port {listen.port} is in use on {listen.host}; choose another with --port") from None
-        raise ConfigError(f"cannot listen on --host {listen.host} --port {listen.port}: {error.strerror}") from None
 
 
 def _choose_device(config: EngineConfig, deployment: ServeConfig, gpus: float) -> tuple[EngineConfig, ServeConfig]:
@@ -141,18 +130,22 @@ def _deploy(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig)
 
     from raydeploy.app import bind
 
+    # Serve's proxy finds replicas on other nodes and counts their load. Fixed ones on this machine need neither.
+    direct = listen.address is None and deployment.max_api_replicas in (None, deployment.min_api_replicas)
+    logging.getLogger("ray.serve").disabled = True
     try:
         serve.start(
-            http_options={"host": listen.host, "port": listen.port}, logging_config={"enable_access_log": False}
+            proxy_location="Disabled" if direct else None,
+            http_options={"host": listen.host, "port": listen.port},
+            logging_config={"enable_access_log": False},
         )
-        logging.getLogger("ray.serve").disabled = True
-        api = serve.run(bind(config, deployment), name=APP_NAME)
+        api = serve.run(bind(config, deployment, listen if direct else None), name=APP_NAME)
     except Exception as error:
         # Serve keeps only the text of a replica's traceback, whose last line is the message meant for the user.
         if found := re.search(r".*\bengine\.errors\.ConfigError: (.+)", str(error), re.DOTALL):
             raise ConfigError(found[1].strip()) from None
         if listen.address is None and "bind" in str(error).lower():
-            _check_port(listen)
+            open_port(listen).close()
         raise OutriderError(f"the server could not start: {error}") from None
     return api.engines.remote().result()
 

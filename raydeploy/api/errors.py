@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from engine.errors import QueueFullError, RequestError
@@ -30,6 +31,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             status = 400
         case HTTPException():
             status, message = error.status_code, error.detail
+        case ClientDisconnect():
+            status, message = 499, "the client left"
         case QueueFullError():
             status, kind, code = 429, "rate_limit_error", "queue_full"
         case EngineDownError():

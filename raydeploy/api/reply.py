@@ -1,5 +1,8 @@
 """The HTTP response that runs a generation."""
 
+import asyncio
+
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -15,7 +18,7 @@ _STREAM_HEADERS = [
 
 
 class Reply(Response):
-    """Holds the request open for exactly as long as it is being sent. Serve cancels that when the client leaves."""
+    """Holds the request open for exactly as long as it is being sent, so that a client who leaves aborts it."""
 
     def __init__(self, client: EngineClient, form: Format, streamed: bool) -> None:
         super().__init__()
@@ -24,6 +27,7 @@ class Reply(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = self._form.generation
         self._client.submit(generation)
+        watcher = asyncio.create_task(self._watch_client(receive))
         try:
             # The status line waits for the first round, so that a refusal has its own status code even in a stream.
             text = await generation.read()
@@ -37,7 +41,13 @@ class Reply(Response):
             else:
                 await json_response(self._form.whole())(scope, receive, send)
         finally:
+            watcher.cancel()
             self._client.release(generation)
+
+    async def _watch_client(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._form.generation.fail(ClientDisconnect())
 
     async def _stream(self, text: str, send: Send) -> None:
         form, generation = self._form, self._form.generation

@@ -8,6 +8,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from engine.config import EngineConfig
 from engine.errors import OutriderError
@@ -51,7 +52,7 @@ class Routes:
         app.add_route("/health", self.health, ["GET"])
         app.add_route("/server_info", self.server_info, ["GET"])
         app.add_route("/metrics", self.metrics, ["GET"])
-        for kind in (OutriderError, HTTPException, Exception):
+        for kind in (OutriderError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, _on_error)
         return app
 
