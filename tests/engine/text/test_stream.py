@@ -1,0 +1,83 @@
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer as Backend
+from tokenizers import decoders, models, pre_tokenizers
+
+from engine.checkpoints.hub import resolve
+from engine.config import DEFAULT_MODEL
+from engine.text import TextStream, Tokenizer
+
+TEXTS = st.text("ab é語😀\n", max_size=30)
+
+
+@pytest.fixture(scope="module")
+def real():
+    return Tokenizer(resolve(DEFAULT_MODEL, weights=False))
+
+
+@pytest.fixture(scope="module")
+def sentencepiece(tmp_path_factory):
+    """In the manner of Mistral's: spaces belong to the next word, and rare characters fall back to bytes."""
+    pieces = ["<s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    backend = Backend(models.BPE({piece: id for id, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>").save_pretrained(folder)
+    return Tokenizer(folder)
+
+
+def run(tokenizer, tokens, size, stop=(), reason="length"):
+    stream = TextStream(tokenizer, tokenizer.encode("a"), stop)
+    starts = range(0, max(1, len(tokens)), size)
+    pieces = [stream.push(tokens[start : start + size], reason if start == starts[-1] else None) for start in starts]
+    assert "".join(pieces) == stream.text
+    return stream
+
+
+@given(tokens=st.lists(st.integers(0, 400) | st.integers(0, 49_200), max_size=30), size=st.integers(1, 6))
+def test_any_tokens_stream_to_what_they_decode_to(real, tokens, size):
+    assert run(real, tokens, size).text == real.decode(tokens)
+
+
+@given(text=TEXTS, size=st.integers(1, 6))
+def test_sentencepiece_keeps_the_space_after_the_prompt_and_joins_bytes(sentencepiece, text, size):
+    tokens = sentencepiece.encode("b" + text)
+    assert run(sentencepiece, tokens, size).text == " b" + text
+
+
+@given(text=TEXTS, stop=st.lists(st.text("ab é😀", min_size=1, max_size=4), min_size=1, max_size=3))
+def test_the_cut_is_at_the_first_token_that_completes_a_stop_however_tokens_are_grouped(real, text, stop):
+    tokens = real.encode(text)
+    expected = (text, tokens, "length")
+    for count in range(1, len(tokens) + 1):
+        seen = real.decode(tokens[:count])
+        if starts := [seen.index(each) for each in stop if each in seen]:
+            expected = (seen[: min(starts)], tokens[:count], "stop")
+            break
+    for size in (1, 2, 5, 100):
+        stream = run(real, tokens, size, stop)
+        assert (stream.text, stream.tokens, stream.finish_reason) == expected
+
+
+def test_only_what_may_begin_a_stop_string_is_held_back(real):
+    stream = TextStream(real, [1], ["END."])
+    assert [stream.push(real.encode(text), None) for text in ("The E", "ND", " is E", "ND. No", "more")] == [
+        *("The ", "", "END is ", "", "")
+    ]
+    assert stream.matched_stop == "END."
+
+
+def test_a_stop_token_is_counted_but_not_shown(real):
+    tokens = real.encode("one two three")
+    stream = run(real, tokens, 2, stop=["two!"], reason="stop")
+    assert (stream.text, stream.tokens, stream.matched_stop) == ("one two", tokens, None)
+
+
+def test_output_may_complete_a_character_that_the_prompt_began(sentencepiece):
+    tokens = sentencepiece.encode("a😀")
+    assert TextStream(sentencepiece, tokens[:-1], ()).push(tokens[-1:], None) == "😀"

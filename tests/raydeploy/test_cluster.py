@@ -1,0 +1,94 @@
+"""Ray's own tools, and `--address`, on a real cluster of two nodes on this machine."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+
+from raydeploy.embedded import private_environment
+from tests.raydeploy.processes import ROOT, START_S, Command, Server, free_port, send_without_reading, wait_for
+
+pytestmark = pytest.mark.slow
+
+SHORT = {"prompt": "Once", "temperature": 0, "ignore_eos": True}
+
+
+def serve_tool(*arguments, env):
+    return Command("serve", *arguments, module="tests.raydeploy.ray_tools", env=env)
+
+
+@pytest.fixture
+def environment():
+    with tempfile.TemporaryDirectory(prefix="t") as folder:
+        yield private_environment(Path(folder)) | {"RAY_TMPDIR": folder}
+
+
+@pytest.fixture
+def cluster(environment):
+    """The addresses of the cluster and of its dashboard. Only the head has room for an engine."""
+    port, dashboard = free_port(), free_port()
+    with contextlib.ExitStack() as nodes:
+        for flags in (
+            ("--head", "--port", port, "--dashboard-port", dashboard, "--num-cpus", 1),
+            ("--address", f"127.0.0.1:{port}", "--num-cpus", 0, "--resources", '{"edge": 1}'),
+        ):
+            common = ("--block", "--node-ip-address", "127.0.0.1", "--dashboard-agent-listen-port", free_port())
+            env = environment | {"PYTHONUNBUFFERED": "1"}
+            node = Command("ray", "start", *common, *flags, module="tests.raydeploy.ray_tools", env=env)
+            nodes.enter_context(node).wait_for_line("--block")
+        yield f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard}"
+
+
+def tiny_config(folder, model, **application):
+    """configs/cpu.yaml with another model and port."""
+    config = yaml.safe_load((ROOT / "configs" / "cpu.yaml").read_text())
+    config["http_options"]["port"] = port = free_port()
+    config["proxy_location"] = "HeadOnly"  # both nodes are this machine, which has the port once
+    config["applications"][0]["args"] |= {"model": str(model), "max_total_tokens": 8192}
+    config["applications"][0] |= application
+    (folder / "serve.yaml").write_text(yaml.safe_dump(config))
+    return folder / "serve.yaml", httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False)
+
+
+def healthy(http):
+    with contextlib.suppress(httpx.TransportError):
+        return http.get("/health").status_code == 200
+
+
+def test_serve_run_accepts_the_config(environment, tiny_model, tmp_path):
+    path, http = tiny_config(tmp_path, tiny_model)
+    with serve_tool("run", "--address", "local", path, env=environment):
+        wait_for(lambda: healthy(http), START_S)
+        assert http.post("/v1/completions", json=SHORT).json()["usage"]["completion_tokens"] == 16
+
+
+def test_serve_deploy_streams_to_an_api_replica_on_another_node(cluster, environment, tiny_model, tmp_path):
+    on_the_edge = [{"name": "api", "ray_actor_options": {"num_cpus": 0, "resources": {"edge": 1}}}]
+    path, http = tiny_config(tmp_path, tiny_model, deployments=on_the_edge)
+    with serve_tool("deploy", "--address", cluster[1], path, env=environment) as deploy:
+        assert deploy.wait() == 0
+    wait_for(lambda: healthy(http), START_S)
+    assert '"finish_reason":"length"' in http.post("/v1/completions", json=SHORT | {"stream": True}).text
+    assert http.post("/v1/completions", json={}).status_code == 400
+
+    def stats():
+        return http.get("/server_info").json()["engines"][0]["scheduler"]
+
+    for stream in (False, True):
+        before = stats()["steps"]
+        with send_without_reading(http.base_url.port, SHORT | {"max_tokens": 2500, "stream": stream}):
+            wait_for(lambda: stats()["running"])
+        wait_for(lambda: not stats()["running"])
+        assert stats()["steps"] - before < 2500
+
+
+def test_address_deploys_on_a_cluster_and_takes_only_its_own_away(cluster, environment, tiny_model):
+    for _ in range(2):
+        with Server("--model", tiny_model, "--max-total-tokens", 8192, "--address", cluster[0], env=environment) as run:
+            assert run.ready().http.post("/v1/completions", json=SHORT).json()["usage"]["completion_tokens"] == 16
+            run.process.terminate()
+            assert run.wait() == 0
+            wait_for(lambda: not healthy(run.http))

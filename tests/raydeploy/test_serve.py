@@ -1,0 +1,171 @@
+"""The life of `outrider serve`: what it prints, whom it talks to, how it fails and what it leaves."""
+
+import ipaddress
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from raydeploy.embedded import private_environment
+from tests.raydeploy.processes import Server, wait_for
+from tests.tiny import edit_checkpoint
+
+ENDLESS = {"prompt": "Once", "max_tokens": 2500, "ignore_eos": True}
+SHORT = {"prompt": "Once", "temperature": 0}
+
+
+def assert_fails_cleanly(server, message):
+    assert server.wait() == 1
+    assert message in server.output.splitlines()[-1]
+    assert server.output.splitlines()[-1].startswith("error: ")
+    assert "Traceback" not in server.output
+    server.assert_left_nothing()
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+def test_start_up_prints_a_few_lines_and_a_request_that_works(server):
+    assert len(server.output.splitlines()) < 15
+    example = server.output[server.output.index("  curl") :]
+    reply = subprocess.run(example, shell=True, capture_output=True, check=True).stdout
+    assert json.loads(reply)["object"] == "chat.completion"
+
+
+def test_ray_stays_on_loopback(server):
+    def is_loopback(ip):
+        return ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback
+
+    connections = [(each, process) for process in server.processes() for each in process.net_connections()]
+    assert all(is_loopback(each.raddr.ip) for each, _ in connections if each.raddr)
+    exposed = [process.cmdline()[0] for each, process in connections if not is_loopback(each.laddr.ip)]
+    # Serve gives each replica one port on every interface, guarded by Ray's token.
+    assert len(exposed) == len(set(exposed))
+    assert all("ServeReplica" in name for name in exposed)
+
+
+def test_the_private_home_leaves_caches_where_they_were(tmp_path, monkeypatch):
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("TRITON_HOME", "/elsewhere")
+    environment = private_environment(tmp_path)
+    assert Path(environment["HOME"], "ray_bootstrap_config.yaml").is_file()
+    assert Path(environment["XDG_CACHE_HOME"]) == Path.home() / ".cache"
+    assert environment["TRITON_HOME"] == "/elsewhere"
+
+
+def test_a_port_in_use_is_refused(tiny_model):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with Server("--model", tiny_model, port=port) as server:
+            assert_fails_cleanly(server, f"port {port} is in use")
+
+
+def test_a_missing_model_is_refused(tmp_path):
+    with Server("--model", tmp_path / "absent") as server:
+        assert_fails_cleanly(server, "absent")
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}, "GPT2LMHeadModel"),
+        pytest.param({"quantization_config": {"quant_method": "awq"}}, "awq", marks=pytest.mark.slow),
+    ],
+)
+def test_an_unsupported_model_is_refused_before_ray_starts(tiny_model, tmp_path, config, message):
+    with Server("--model", edit_checkpoint(shutil.copytree(tiny_model, tmp_path / "model"), config)) as server:
+        assert_fails_cleanly(server, message)
+        assert "Starting Ray" not in server.output
+
+
+@pytest.mark.slow
+def test_a_draft_that_does_not_fit_is_refused(tiny_model, tiny_draft, tmp_path):
+    draft = edit_checkpoint(shutil.copytree(tiny_draft, tmp_path / "draft"), {"vocab_size": 1000})
+    with Server("--model", tiny_model, "--speculative-draft-model-path", draft) as server:
+        assert_fails_cleanly(server, "1000")
+
+
+def test_too_little_memory_is_one_message_from_the_shard(tiny_model, tmp_path):
+    huge = edit_checkpoint(shutil.copytree(tiny_model, tmp_path / "model"), {"intermediate_size": 2**34})
+    with Server("--model", huge, "--load-format", "dummy") as server:
+        assert_fails_cleanly(server, "memory")
+        assert "Starting Ray" in server.output
+
+
+@pytest.mark.slow
+def test_more_engines_than_the_machine_holds_are_refused(tiny_model):
+    with Server("--model", tiny_model, "--min-engines", 5000) as server:
+        assert_fails_cleanly(server, "--min-engines")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", ["Starting Ray", "Loading the model"])
+def test_ctrl_c_during_start_up_leaves_nothing(tiny_model, line):
+    with Server("--model", tiny_model) as server:
+        server.wait_for_line(line)
+        count = len(server.processes())
+        wait_for(lambda: len(server.processes()) >= count + 2)
+        server.press_ctrl_c()
+        assert server.wait() == 0
+        assert "Traceback" not in server.output
+        server.assert_left_nothing()
+
+
+def healthy(server):
+    return server.http.get("/health").status_code == 200
+
+
+@pytest.mark.parametrize(
+    "victim",
+    ["shard", pytest.param("orchestrator", marks=pytest.mark.slow), pytest.param("replica", marks=pytest.mark.slow)],
+)
+def test_a_dead_process_fails_open_requests_and_its_engine_is_replaced(tiny_model, victim):
+    with Server("--model", tiny_model, "--max-total-tokens", 8192) as server, ThreadPoolExecutor() as pool:
+        server.ready()
+        expected = server.http.post("/v1/completions", json=SHORT).json()["choices"]
+        old = server.engine()
+        pids = {"shard": old["shards"][0]["pid"], "orchestrator": old["orchestrator_pid"], "replica": old["pid"]}
+        whole = pool.submit(server.http.post, "/v1/completions", json=ENDLESS)
+        with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as stream:
+            wait_for(lambda: server.stats()["running"] == 2)
+            os.kill(pids[victim], signal.SIGKILL)
+            *_, failure, done = stream.read().decode().removesuffix("\n\n").split("\n\n")
+        assert done == "data: [DONE]"
+        assert json.loads(failure.removeprefix("data: "))["error"]["code"] == "engine_unavailable"
+        assert whole.result().status_code == 503
+        assert victim in whole.result().json()["error"]["message"]
+        assert not healthy(server)
+
+        wait_for(lambda: healthy(server), 120)
+        assert server.engine()["replica"] != old["replica"]
+        assert server.http.post("/v1/completions", json=SHORT).json()["choices"] == expected
+        assert not set(pids.values()) & {process.pid for process in server.processes()}
+
+        server.process.terminate()
+        assert server.wait() == 0
+        server.assert_left_nothing()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("api_flags", [("--min-api-replicas", 2), ("--max-api-replicas", 2)], ids=["direct", "proxied"])
+def test_several_replicas_serve_one_port(tiny_model, api_flags):
+    flags = ("--model", tiny_model, "--device", "cpu", "--max-total-tokens", 8192, "--min-engines", 2, *api_flags)
+    with Server(*flags) as server, ThreadPoolExecutor(16) as pool:
+        server.ready()
+        replies = list(pool.map(lambda _: server.http.post("/v1/completions", json=SHORT).json(), range(64)))
+        assert len({reply["choices"][0]["text"] for reply in replies}) == 1
+        steps = [engine["scheduler"]["steps"] for engine in server.http.get("/server_info").json()["engines"]]
+        assert len(steps) == 2
+        assert min(steps) > 0
+
+
+@pytest.mark.slow
+def test_killing_the_command_outright_still_ends_its_ray(tiny_model):
+    with Server("--model", tiny_model) as server:
+        psutil.Process(server.ready().process.pid).kill()
+        wait_for(lambda: not server.processes())
