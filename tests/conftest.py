@@ -9,6 +9,9 @@ if not torch.cuda.is_available():
 
 from tests.tiny import save_tiny_draft, save_tiny_model
 
+# Tiny models gain nothing from threads, and lose much when a cluster's processes share the cores.
+torch.set_num_threads(1)
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():

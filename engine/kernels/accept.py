@@ -60,7 +60,7 @@ def _accept(
     tl.store(kept + segment, tl.where(tl.load(slots + segment) == 0, 0, window + count - start))
     tl.store(last_rows + segment, window + count - 1)
     tl.store(last_tokens + segment, tl.sum(tl.where(lane == count - 1, draws, 0)))
-    tl.store(following + window + lane, draws, mask=(lane < DRAWS) & (window >= start))
+    tl.store(following + window + lane, draws, mask=(lane < DRAWS) & (window + lane >= start))
     for first in range(start, window, BLOCK):
         row = first + tl.arange(0, BLOCK)
         tl.store(following + row, tl.load(tokens + row + 1, mask=row < window), mask=row < window)

@@ -45,11 +45,11 @@ def _prefetch(lines: Value) -> None:
     )
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "prefetch"])
 def _linear(
-    x: Value, weight: Value, bias: Value, out: Value, rows: Value, eps: Value, N: Value, K: Value,
+    x: Value, weight: Value, bias: Value, out: Value, rows: Value, eps: Value, N: Value, K: Value, prefetch: Value,
     NORM: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, EVEN_K: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PREFETCH: tl.constexpr, PDL: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     # The tile is the transpose, [BN, BM]: Hopper's wide instruction needs 64 on the left, and only weights have that.
     m = tl.program_id(0) * BM + tl.arange(0, BM)
@@ -57,12 +57,13 @@ def _linear(
     k = tl.arange(0, BK)
     first = weight + tl.minimum(n, N - 1).to(tl.int64)[:, None] * K
     second = first + tl.cast(N, tl.int64) * K
-    if PDL and PREFETCH > 0:
+    if PDL:
         # Weights do not depend on the kernel ahead, so memory can stay busy while that one drains.
-        lines = tl.minimum(tl.arange(0, PREFETCH // 64) * 64, K - 1)[None, :]
-        _prefetch(first + lines)
-        if GATED:
-            _prefetch(second + lines)
+        for start in range(0, prefetch, 512):
+            lines = tl.minimum(start + tl.arange(0, 8) * 64, prefetch - 1)[None, :]
+            _prefetch(first + lines)
+            if GATED:
+                _prefetch(second + lines)
     wait(PDL)
 
     inputs = x + m[:, None] * K + k[None, :]
@@ -136,9 +137,9 @@ def linear_tiled(
     out = residual if residual is not None else x.new_empty(rows, columns, dtype=torch.float32 if float_out else None)
     launch(
         _linear, (ceil_div(rows, tiling.rows), ceil_div(columns, tiling.columns)),
-        x, weight, bias, out, rows, norm_eps or 0.0, columns, depth,
+        x, weight, bias, out, rows, norm_eps or 0.0, columns, depth, min(tiling.prefetch, depth),
         NORM=norm_eps is not None, GATED=gated, ADD=residual is not None, EVEN_K=depth % tiling.depth == 0,
-        BM=tiling.rows, BN=tiling.columns, BK=tiling.depth, PREFETCH=tiling.prefetch,
+        BM=tiling.rows, BN=tiling.columns, BK=tiling.depth,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out

@@ -1,9 +1,14 @@
 """How products and attention are tiled for each shape. `benchmarks/tilings.py` measures the choices."""
 
 import functools
-from typing import NamedTuple
+import json
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from engine.kernels.backend import is_hopper, power_of_two, processor_count
+
+TABLE = Path(__file__).with_suffix(".json")
 
 
 class Tiling(NamedTuple):
@@ -18,16 +23,25 @@ class Tiling(NamedTuple):
 
 
 @functools.cache
+def _measured() -> list[dict[str, Any]]:
+    return json.loads(TABLE.read_text())
+
+
+@functools.cache
 def linear_tiling(rows: int, outputs: int, depth: int, gated: bool, itemsize: int) -> Tiling | None:
-    """The tiling for `[rows, depth] @ [outputs, depth].T`, or `None` where cuBLAS is faster."""
+    """The tiling for `[rows, depth] @ [outputs, depth].T`, or `None` where cuBLAS is faster.
+
+    It is that of the measured shape nearest to this one, at the least measured row count that holds `rows`.
+    """
     if itemsize == 4 or not is_hopper():
         return Tiling(16, 32, 64, 4, 3) if rows <= 16 else None
-    if outputs * depth <= 1 << 22:
-        return Tiling(16, 16, 128, 4, 5, power_of_two(depth)) if rows <= 256 else None
-    if rows > 32:
-        return None
-    block = max(power_of_two(rows), 16)
-    return Tiling(block, 64, 128, 4, 4, 256) if outputs >= 16384 else Tiling(block, 32, 256, 4, 4, 1024)
+
+    def distance(entry: dict[str, Any]) -> float:
+        return abs(math.log(entry["outputs"] / outputs)) + abs(math.log(entry["depth"] / depth))
+
+    nearest = min((entry for entry in _measured() if entry["gated"] == gated), key=distance)
+    tiling = next((tiling for most, tiling in nearest["by_rows"].items() if rows <= int(most)), None)
+    return Tiling(*tiling) if tiling else None
 
 
 class AttentionTiling(NamedTuple):

@@ -12,7 +12,7 @@ from engine.checkpoints.spec import DecoderSpec
 def rope_table(spec: DecoderSpec, positions: int, device: torch.device) -> Tensor:
     """[positions, head_dim] float32: the cosines and then the sines."""
     rope, gain = spec.rope, 1.0
-    frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, spec.head_dim, 2).float() / spec.head_dim)
+    frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, spec.head_dim, 2, device=device).float() / spec.head_dim)
     if rope["rope_type"] != "default":
         # Every scaling slows each frequency by some share of one factor.
         slowed = torch.ones_like(frequencies)
@@ -20,9 +20,9 @@ def rope_table(spec: DecoderSpec, positions: int, device: torch.device) -> Tenso
             turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
             slowed = (rope["high_freq_factor"] - turns) / (rope["high_freq_factor"] - rope["low_freq_factor"])
         elif rope["rope_type"] == "yarn":
-            slowed, gain = _yarn_ramp(rope, spec.head_dim), _yarn_gain(rope)
+            slowed, gain = _yarn_ramp(rope, spec.head_dim).to(device), _yarn_gain(rope)
         frequencies = frequencies.lerp(frequencies / rope["factor"], slowed.clamp(0, 1))
-    angles = torch.arange(positions, device=device).float().outer(frequencies.to(device))
+    angles = torch.arange(positions, device=device).float().outer(frequencies)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * gain
 
 

@@ -1,0 +1,171 @@
+"""Measure the tilings of the fused product on this GPU, and rewrite `engine/kernels/tilings.json`.
+
+    python -m benchmarks.tilings [MODEL_SHAPE ...]
+
+Neighbouring kernels overlap, so each product is timed inside a graph of whole layers, one choice at a time.
+"""
+
+import itertools
+import json
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from triton.errors import TritonError
+
+from benchmarks.timing import microseconds, random_step
+from engine.kernels.attention import attention
+from engine.kernels.linear import linear_tiled
+from engine.kernels.rope import rope_store
+from engine.kernels.tilings import TABLE, Tiling
+
+
+class Model(NamedTuple):
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab_size: int
+    layers: int  # enough that their weights do not fit in L2
+    rows: tuple[int, ...]
+
+    def shapes(self) -> dict[str, tuple[int, int]]:
+        return {
+            "qkv": ((self.heads + 2 * self.kv_heads) * self.head_dim, self.width),
+            "output": (self.width, self.heads * self.head_dim),
+            "gate_up": (2 * self.mlp_width, self.width),
+            "down": (self.width, self.mlp_width),
+            "head": (self.vocab_size, self.width),
+        }
+
+
+MODELS = {
+    "8b": Model(4096, 12288, 32, 8, 128, 151936, 4, (8, 16, 32, 64, 128)),
+    "135m": Model(576, 1536, 9, 3, 64, 49152, 16, (8, 16, 32, 64, 128, 320, 640)),
+}
+OPTIONS: dict[str, dict[str, Any]] = {
+    "qkv": {"norm_eps": 1e-6},
+    "gate_up": {"norm_eps": 1e-6, "gated": True},
+    "head": {"float_out": True},
+}
+PREFETCHES = (0, 512, 1024, 2048, 4096)
+
+
+def candidates(model: Model, product: str, rows: int) -> Iterator[Tiling]:
+    outputs, depth = model.shapes()[product]
+    if outputs * depth < 1 << 22:
+        for height, columns, step in itertools.product((8, 16, 32, 64), (16, 32, 64), (64, 256)):
+            tile = (columns * (1 + (product == "gate_up")) + height) * step * 2
+            if rows / 20 <= height <= rows and tile * 3 < 200_000:
+                yield Tiling(height, columns, step, 4, max(min(100_000 // tile, 10 if step == 64 else 4), 3), 2048)
+        return
+    height = min(1 << (rows - 1).bit_length(), 128)
+    for columns, step in itertools.product((16, 32, 64, 128), (64, 128, 256, 512)):
+        weights = columns * (1 + (product == "gate_up")) * step * 2
+        if not 8192 <= weights <= 32768 or 2 * columns < height or (product == "head" and columns < 64):
+            continue
+        for stages in {min(room // (weights + height * step * 2), 8) for room in (68_000, 106_000, 200_000)} - {
+            0,
+            1,
+            2,
+        }:
+            for fuse_norm in {height < 128, height < 32} if "norm_eps" in OPTIONS.get(product, {}) else {True}:
+                yield Tiling(height, columns, step, 8 if columns == 128 else 4, stages, 512, fuse_norm)
+
+
+def compiles(job: tuple[str, int, Tiling]) -> bool:
+    product, depth, tiling = job
+    x, weight, residual = (
+        torch.ones(shape, dtype=torch.bfloat16, device="cuda") for shape in ((2, depth), (64, depth), (2, 64))
+    )
+    try:
+        linear_tiled(tiling, x, weight, **OPTIONS.get(product, {"residual": residual}))
+    except TritonError:
+        return False
+    return True
+
+
+def make_pass(model: Model, rows: int) -> Callable[[dict[str, Tiling | None], bool], None]:
+    """A function that runs the layers, or the head, at the given tilings."""
+    segments = max(rows // 4, 1)
+    layout, pools = random_step(segments, rows // segments, 550, model.kv_heads, model.head_dim, model.layers)
+    weights = {
+        product: [torch.randn(shape, dtype=torch.bfloat16) * 0.01 for _ in pools[: 3 if product == "head" else None]]
+        for product, shape in model.shapes().items()
+    }
+    start, rope = torch.randn(rows, model.width, dtype=torch.bfloat16), torch.randn(1024, model.head_dim)
+
+    def run(tilings: dict[str, Tiling | None], head: bool) -> None:
+        hidden = start.clone()
+
+        def apply(product: str, layer: int, x: torch.Tensor) -> torch.Tensor:
+            return linear_tiled(
+                tilings[product], x, weights[product][layer], **OPTIONS.get(product, {"residual": hidden})
+            )
+
+        for layer, kv in enumerate(pools[: 3 if head else None]):
+            if head:
+                apply("head", layer, hidden)
+                continue
+            queries = rope_store(apply("qkv", layer, hidden), layout, rope, kv, None, 1e-6)
+            apply("output", layer, attention(queries, layout, kv))
+            apply("down", layer, apply("gate_up", layer, hidden))
+
+    return run
+
+
+def tune(model: Model, rows: int, usable: set[tuple[str, int, Tiling]]) -> dict[str, Tiling | None]:
+    run, best = make_pass(model, rows), dict.fromkeys(model.shapes())
+
+    def cost(product: str, tiling: Tiling | None) -> float:
+        head = product == "head"
+        return microseconds(lambda: run(best | {product: tiling}, head)) / (3 if head else model.layers)
+
+    before = cost("qkv", None), cost("head", None)
+    shortlists = {
+        product: [each for each in candidates(model, product, rows) if (product, depth, each) in usable]
+        for product, (_, depth) in model.shapes().items()
+    }
+    # A fused product gains most between fused neighbours, so the first pass takes one even where cuBLAS is ahead.
+    for product, tilings in shortlists.items():
+        shortlists[product] = sorted(tilings, key=lambda each: cost(product, each))[:5]
+        best[product] = next(iter(shortlists[product]), None)
+    for product, tilings in shortlists.items():
+        variants = [each._replace(prefetch=prefetch) for each in tilings for prefetch in PREFETCHES]
+        best[product] = min([None, *variants], key=lambda each: cost(product, each))
+    after = cost("qkv", best["qkv"]), cost("head", best["head"])
+    print(
+        f"width {model.width}, {rows} rows: layer {before[0]:.1f} -> {after[0]:.1f} us, head {before[1]:.1f} -> {after[1]:.1f} us"
+    )
+    return best
+
+
+def main(names: list[str]) -> None:
+    models = [MODELS[name] for name in names or MODELS]
+    jobs = {
+        (product, depth, tiling)
+        for model in models
+        for (product, (_, depth)), rows in itertools.product(model.shapes().items(), model.rows)
+        for tiling in candidates(model, product, rows)
+    }
+    print(f"compiling {len(jobs)} kernels")
+    with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
+        usable = set(itertools.compress(jobs, pool.map(compiles, jobs)))
+
+    torch.set_default_device("cuda")
+    table = {(each["outputs"], each["depth"], each["gated"]): each for each in json.loads(TABLE.read_text())}
+    for model in models:
+        tuned = {rows: tune(model, rows, usable) for rows in model.rows}
+        for product, (outputs, depth) in model.shapes().items():
+            shape = {"outputs": outputs, "depth": depth, "gated": product == "gate_up"}
+            table[tuple(shape.values())] = shape | {"by_rows": {rows: best[product] for rows, best in tuned.items()}}
+        TABLE.write_text("[\n" + ",\n".join(map(json.dumps, table.values())) + "\n]\n")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

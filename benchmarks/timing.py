@@ -1,0 +1,40 @@
+"""What the kernel benchmarks share."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from engine.kernels.rope import KV
+from engine.kernels.rows import Paging, Rows, locate
+
+
+@functools.cache
+def _capture_state() -> tuple[torch.cuda.Stream, torch.cuda.MemPool]:
+    return torch.cuda.Stream(), torch.cuda.MemPool()
+
+
+def microseconds(work: Callable[[], object], replays: int = 7) -> float:
+    """The median time of `work` as a CUDA graph."""
+    (stream, pool), graph = _capture_state(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        work()
+        graph.capture_begin(pool.id)
+        work()
+        graph.capture_end()
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+        for mark in marks:
+            graph.replay()
+            mark.record()
+    stream.synchronize()
+    return 1000 * sorted(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))[replays // 2]
+
+
+def random_step(segments: int, width: int, past: int, kv_heads: int, dim: int, layers: int) -> tuple[Rows, list[KV]]:
+    """Segments of `width` rows after `past` rows each, in scattered pages, and each layer's KV."""
+    pages = (past + width) // 16 + 1
+    table = torch.randperm(segments * pages, dtype=torch.int32).view(segments, pages)
+    paging = Paging(torch.full((segments,), past, dtype=torch.int32), table, 16)
+    rows = locate(torch.arange(segments, dtype=torch.int32), paging, segments * width)
+    return rows, [KV(*torch.randn(2, segments * pages, 16, kv_heads, dim, dtype=torch.bfloat16)) for _ in range(layers)]

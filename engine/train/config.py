@@ -1,0 +1,32 @@
+"""The settings of `outrider train-draft`."""
+
+import math
+from dataclasses import dataclass
+
+from engine.config import DEFAULT_MODEL, Settings, setting
+from engine.errors import ConfigError
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(Settings):
+    model: str = setting(DEFAULT_MODEL, "Hugging Face name or folder of the target.", aliases=("model_path",))
+    algorithm: str = setting("eagle3", "Draft method.", choices=("eagle3",))
+    out: str | None = setting(None, "Folder for the draft (required). The same command again resumes from it.")
+    minutes: float = setting(10.0, "Time budget over all runs. A quarter of it goes on writing conversations.")
+    prompts: str | None = setting(
+        None, 'File of your own user messages, to add to those the target writes: one a line, or JSONL with "prompt".'
+    )
+    device: str = setting("auto", "auto takes a GPU if there is one.", choices=("auto", "cuda", "cpu"))
+    draft_vocab_size: int = setting(32000, "The draft proposes only so many of the commonest tokens.", minimum=2)
+    intermediate_size: int | None = setting(None, "Width of the draft's MLP. Default: the target's.", minimum=1)
+    borrow_head: bool = setting(False, "Save no output head, for a smaller file; the engine uses the target's.")
+    seed: int = setting(0, "Seed for the conversations, the first weights and the batches.", minimum=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.out:
+            raise ConfigError("--out is required: the folder to save the draft in")
+        if not 0 < self.minutes < math.inf:
+            raise ConfigError(f"--minutes must be above 0, not {self.minutes}")
+        if self.seed >= 2**32:
+            raise ConfigError(f"--seed must be below 2**32, not {self.seed}")

@@ -1,0 +1,101 @@
+"""`outrider train-draft`: write conversations, train on them, save the draft and measure it."""
+
+import gc
+import hashlib
+import json
+import shlex
+
+import torch
+
+from engine.checkpoints.weights import Weights
+from engine.config import DEFAULT_DEPTH, EngineConfig
+from engine.llm import LLM
+from engine.models import TargetSource, find_target
+from engine.protocol import SamplingParams
+from engine.shard.device import pick_device
+from engine.text import read_prompts
+from engine.train.config import TrainConfig
+from engine.train.conversations import Conversation
+from engine.train.corpus import Corpus
+from engine.train.eagle3 import Eagle3Student, choose_taps
+from engine.train.fit import Fit
+from engine.train.store import Store
+from engine.train.teacher import Teacher, commonest_tokens
+
+_WRITING_SHARE = 0.25
+_CONTEXT = 2048
+_RUNNING = {"cuda": 768, "cpu": 8}
+_TEST_TOKENS = {"cuda": 256, "cpu": 64}
+
+
+def train_draft(config: TrainConfig) -> float:
+    """Returns the draft's tokens a round on held-out prompts."""
+    prompts = read_prompts(config.prompts) if config.prompts else []
+    device, source = pick_device(config.device), find_target(config.model)
+    store = Store(config, hashlib.sha256(json.dumps(prompts).encode()).hexdigest() if prompts else None)
+    # Training runs in bfloat16 on a GPU whatever the checkpoint's type, since float16 would need loss scaling.
+    dtype = "bfloat16" if device.type == "cuda" else "float32"
+    engine = EngineConfig(
+        model=config.model,
+        device=device.type,
+        dtype=dtype,
+        context_length=min(source.spec.max_positions, _CONTEXT),
+        max_running_requests=_RUNNING[device.type],
+        max_queued_requests=0,
+    )
+
+    corpus, writing = Corpus.load(store), 60 * config.minutes * _WRITING_SHARE
+    # Once training has begun the corpus is closed, so that held-out prompts stay held out.
+    if not corpus.conversations or not (store.has("state") or corpus.is_complete(writing)):
+        corpus.write(LLM(engine, speculative_algorithm="none"), prompts, writing, store)
+        _release_memory()
+    training, held_out = corpus.split()
+    seconds = 60 * config.minutes - min(corpus.seconds, writing)
+    steps = _train(config, source, store, training, seconds, getattr(torch, dtype), device)
+    _release_memory()
+
+    llm = LLM(engine, speculative_draft_model_path=str(store.folder), max_running_requests=len(held_out))
+    params = SamplingParams(temperature=0, max_tokens=_TEST_TOKENS[device.type])
+    completions = llm.generate([each.prompt for each in held_out], params)
+    gain = 1 + sum(each.accepted_drafts for each in completions) / max(sum(each.rounds for each in completions), 1)
+    facts = [
+        f"Trained for {steps:,} steps on {len(training):,} conversations ({sum(len(c.tokens) for c in training):,} "
+        f"tokens) whose replies the target wrote. Device: {llm.shard.report.device}.",
+        f"{gain:.2f} tokens a round at depth {DEFAULT_DEPTH}, greedy, on {len(held_out)} held-out prompts.",
+    ]
+    store.save_card(facts)
+    serve = ["outrider", "serve", "--model", config.model, "--speculative-draft-model-path", str(store.folder)]
+    print(*facts, f"Serve it with: {shlex.join(serve)}", sep="\n")
+    return gain
+
+
+def _train(
+    config: TrainConfig,
+    source: TargetSource,
+    store: Store,
+    conversations: list[Conversation],
+    seconds: float,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> int:
+    """Train and save the draft. Returns the steps taken over all runs."""
+    spec, taps, saved = source.spec, choose_taps(source.spec.layers), store.load("state")
+    with Weights(source.folder, dtype, device).exactly() as weights:
+        target = source.model(weights, spec, _CONTEXT, taps)
+    vocabulary = (
+        saved["vocabulary"] if saved else commonest_tokens(conversations, spec.vocab_size, config.draft_vocab_size)
+    )
+    teacher = Teacher(target, vocabulary)
+    torch.manual_seed(config.seed)
+    student = Eagle3Student(spec, taps, config.intermediate_size or spec.mlp_width).to(device)
+    student.norm.weight.data.copy_(target.head.norm)
+
+    fit = Fit(student, teacher, saved)
+    fit.run(conversations, seconds, store)
+    store.save_draft(student.checkpoint_config(), student.state_dict(), target.head.weight, teacher.vocabulary)
+    return fit.steps
+
+
+def _release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

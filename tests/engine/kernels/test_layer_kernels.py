@@ -1,0 +1,93 @@
+import pytest
+import torch
+
+from engine.kernels.linear import linear_tiled, linear_torch, linear_triton
+from engine.kernels.norm import rms_norm_torch, rms_norm_triton
+from engine.kernels.rope import KV, rope_store_torch, rope_store_triton
+from engine.kernels.rows import locate_triton
+from engine.kernels.swiglu import swiglu_torch, swiglu_triton
+from engine.kernels.tilings import Tiling
+from tests.engine.kernels.cases import assert_near, ints, make_kv, make_rows
+
+
+@pytest.mark.parametrize(("sizes", "offset"), [(1, 0), (1, -1), (5, 2), ([1, 300, 0], 0)])
+@pytest.mark.parametrize("page_size", [1, 16])
+def test_locate_matches_its_twin(sizes, offset, page_size):
+    expected = make_rows([3, 16, 47], sizes, page_size, offset=offset)
+    actual = make_rows([3, 16, 47], sizes, page_size, locate_triton, offset)
+    assert actual.width == expected.width
+    for name in ("starts", "ends", "row_slots", "positions", "cells"):
+        assert getattr(actual, name).tolist() == getattr(expected, name).tolist(), name
+
+
+def test_rms_norm_matches_its_twin(dtype):
+    x, weight, index = torch.randn(7, 200, dtype=dtype) * 30, torch.randn(200, dtype=dtype), ints([6, 0, 0, 3])
+    assert_near(rms_norm_triton(x, 1e-5), rms_norm_torch(x, 1e-5), dtype)
+    wide = torch.zeros(4, 2, 200, dtype=dtype)
+    rms_norm_triton(x, 1e-5, weight, index, wide[:, 1])
+    assert_near(wide[:, 1], rms_norm_torch(x, 1e-5, weight, index), dtype)
+    assert not wide[:, 0].any()
+
+
+def test_swiglu_matches_its_twin(dtype):
+    x = torch.randn(3, 2 * 2100, dtype=dtype)
+    assert_near(swiglu_triton(x), swiglu_torch(x), dtype)
+
+
+USES = {
+    "qkv": {"norm_eps": 1e-5},
+    "gate_up": {"norm_eps": 1e-5, "gated": True},
+    "down": {"residual": True},
+    "head": {"float_out": True},
+}
+
+
+def check_linear(product, rows, outputs, depth, use, biased, dtype):
+    x, weight = torch.randn(rows, depth, dtype=dtype) * 3, torch.randn(outputs, depth, dtype=dtype) * depth**-0.5
+    bias, residual = torch.randn(outputs, dtype=dtype) if biased else None, torch.randn(rows, outputs, dtype=dtype)
+    results = []
+    for function in (product, linear_torch):
+        options = USES[use] | ({"residual": residual.clone()} if use == "down" else {})
+        results.append(function(x, weight, bias, **options))
+        assert use != "down" or results[-1] is options["residual"]
+    assert_near(*results, dtype)
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize(
+    ("tiling", "rows", "depth", "biased"),
+    [
+        (Tiling(16, 32, 64, 4, 3, 128), 21, 200, True),
+        (Tiling(16, 64, 64, 4, 3, fuse_norm=False), 1, 128, False),
+        (None, 21, 128, True),
+        (None, 21, 128, False),
+    ],
+)
+def test_linear_matches_its_twin(tiling, rows, depth, biased, use, dtype):
+    check_linear(lambda *args, **options: linear_tiled(tiling, *args, **options), rows, 90, depth, use, biased, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 5, 24, 64, 128, 320])
+@pytest.mark.parametrize(
+    ("use", "outputs", "depth"),
+    [
+        *[("qkv", 960, 576), ("gate_up", 3072, 576), ("down", 576, 1536), ("head", 49152, 576)],
+        *[("qkv", 6144, 4096), ("gate_up", 24576, 4096), ("down", 4096, 12288), ("head", 151936, 4096)],
+    ],
+)
+def test_linear_matches_its_twin_at_the_tilings_of_real_models(rows, use, outputs, depth):
+    check_linear(linear_triton, rows, outputs, depth, use, False, torch.bfloat16)
+
+
+@pytest.mark.parametrize(("group", "dim", "normed"), [(3, 64, False), (4, 128, True), (1, 80, True)])
+def test_rope_store_matches_its_twin(group, dim, normed, dtype):
+    rows = make_rows([0, 30], [3, 4])
+    qkv, table = torch.randn(7, (group + 2) * 2 * dim, dtype=dtype), torch.randn(40, dim)
+    norms = torch.randn(2, dim, dtype=dtype) if normed else None
+    expected = KV(*(pool.nan_to_num(1) for pool in make_kv(rows, 2, dim, dtype)))
+    actual = KV(*(pool.clone() for pool in expected))
+    queries = rope_store_triton(qkv, rows, table, actual, norms, 1e-6)
+    assert_near(queries, rope_store_torch(qkv, rows, table, expected, norms, 1e-6), dtype)
+    assert_near(actual.keys, expected.keys, dtype)
+    assert torch.equal(actual.values, expected.values)

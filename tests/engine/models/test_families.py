@@ -1,0 +1,64 @@
+import pytest
+import torch
+
+from engine.kernels.backend import upload
+from engine.kernels.rows import Paging, locate
+from tests.engine.support import (
+    accepted,
+    assert_greedy_in_transformers,
+    assert_pool_is_whole,
+    greedy,
+    load_oracle,
+    make_llm,
+    random_prompts,
+)
+from tests.tiny import save_tiny_draft, save_tiny_model
+
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+MODELS = {
+    "llama": ("llama", {}),
+    "llama, tied, with biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+    "llama-3 rope, in shards": ("llama", {"rope_parameters": LLAMA3 | SCALED, "shard_size": "100KB"}),
+    "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
+    "mistral, windowed": ("mistral", {"sliding_window": 12}),
+    "qwen2, some layers windowed": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2}),
+    "qwen3, wide heads, bfloat16 file": ("qwen3", {"head_dim": 32, "stored_as": torch.bfloat16}),
+    "qwen3, yarn": ("qwen3", {"rope_parameters": {"rope_type": "yarn"} | SCALED, "max_position_embeddings": 256}),
+}
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def model(request, tmp_path_factory):
+    family, overrides = MODELS[request.param]
+    return save_tiny_model(tmp_path_factory.mktemp("model"), family, **overrides)
+
+
+@torch.inference_mode()
+def test_logits_and_taps_equal_transformers(model, tmp_path):
+    shard = make_llm(model, save_tiny_draft(tmp_path, model), disable_cuda_graph=True).shard
+    (prompt,), target = random_prompts(150), shard.step.target
+    paging = Paging(upload([0], shard.device), upload([list(range(1, 11))], shard.device), 16)
+    hidden, taps = target(upload(prompt, shard.device), locate(upload([0], shard.device), paging, len(prompt)))
+
+    expected = load_oracle(model)(torch.tensor([prompt]), output_hidden_states=True)
+    torch.testing.assert_close(target.head(hidden).cpu(), expected.logits[0], atol=2e-4, rtol=0)
+    torch.testing.assert_close(taps.cpu(), torch.cat(expected.hidden_states[1:4], dim=-1)[0], atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("with_draft", [False, True])
+def test_greedy_tokens_equal_transformers_cold_warm_chunked_and_preempted(model, with_draft, tmp_path):
+    draft = save_tiny_draft(tmp_path, model) if with_draft else None
+    llm = make_llm(model, draft, chunked_prefill_size=19, page_size=4, max_total_tokens=200)
+    oracle, prompts = load_oracle(model), random_prompts(1, 18, 41, 33)
+
+    cold = llm.generate(prompts, greedy(60))
+    assert_greedy_in_transformers(oracle, prompts, cold)
+    assert llm.scheduler.stats().preemptions > 0
+    assert (accepted(cold) > 0) == with_draft
+
+    llm.generate(prompts[2:3], greedy(1))
+    warm = llm.generate(prompts[2:3], greedy(60))
+    assert warm[0].cached_tokens == 40
+    assert warm[0].token_ids == cold[2].token_ids
+    assert_pool_is_whole(llm)

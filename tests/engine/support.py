@@ -1,0 +1,55 @@
+"""Helpers for tests of the whole engine. They run on a GPU if there is one, always in float32."""
+
+import random
+
+import torch
+import transformers
+
+from engine import LLM, SamplingParams
+from engine.protocol import Request
+from tests.tiny import VOCAB
+
+
+def make_llm(model, draft=None, **fields):
+    settings = {"dtype": "float32", "max_total_tokens": 16384, "max_running_requests": 24}
+    return LLM(model=str(model), speculative_draft_model_path=draft and str(draft), **settings | fields)
+
+
+def greedy(max_tokens, **fields):
+    return SamplingParams(**{"temperature": 0, "max_tokens": max_tokens, "ignore_eos": True} | fields)
+
+
+def random_prompts(*lengths, seed=0):
+    rng = random.Random(seed)
+    return [[rng.randrange(3, VOCAB) for _ in range(length)] for length in lengths]
+
+
+def tokens_of(completions):
+    return [each.token_ids for each in completions]
+
+
+def accepted(completions):
+    return sum(each.accepted_drafts for each in completions)
+
+
+def rounds_of(llm, prompt, params):
+    """The tokens of one request, grouped by the step that gave them."""
+    return [output.tokens for output in llm.run(iter([Request("rounds", prompt, params)]))]
+
+
+def assert_pool_is_whole(llm):
+    stats = llm.scheduler.stats()
+    assert (stats.running, stats.waiting, stats.active_pages) == (0, 0, 0)
+    assert stats.free_pages + stats.cached_pages == llm.shard.report.pages
+
+
+def load_oracle(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+
+@torch.no_grad()
+def assert_greedy_in_transformers(oracle, prompts, completions):
+    """Each token is the oracle's argmax given those before it, which is what its greedy decoding would give."""
+    for prompt, completion in zip(prompts, completions, strict=True):
+        logits = oracle(torch.tensor([prompt + completion.token_ids[:-1]])).logits[0, len(prompt) - 1 :]
+        assert completion.token_ids == logits.argmax(-1).tolist()
