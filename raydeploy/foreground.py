@@ -141,12 +141,15 @@ def _deploy(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig)
         )
         api = serve.run(bind(config, deployment, listen if direct else None), name=APP_NAME)
     except Exception as error:
-        # Serve keeps only the text of a replica's traceback, whose last line is the message meant for the user.
-        if found := re.search(r".*\bengine\.errors\.ConfigError: (.+)", str(error), re.DOTALL):
-            raise ConfigError(found[1].strip()) from None
         if listen.address is None and "bind" in str(error).lower():
             open_port(listen).close()
-        raise OutriderError(f"the server could not start: {error}") from None
+        app = serve.status().applications.get(APP_NAME)
+        failed = [each.message for each in app.deployments.values() if "FAILED" in each.status] if app else []
+        # Serve keeps only the text of a replica's traceback, which ends with the message meant for the user.
+        for message in failed:
+            if found := re.search(r".*\bengine\.errors\.ConfigError: (.+)", message, re.DOTALL):
+                raise ConfigError(found[1].strip()) from None
+        raise OutriderError("\n".join([f"the server could not start: {error}", *failed])) from None
     return api.engines.remote().result()
 
 

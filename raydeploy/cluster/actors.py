@@ -36,6 +36,9 @@ class _Actor:
 
 class ShardActor(_Actor):
     def load(self, config: EngineConfig, shards_on_node: int) -> tuple[ShardReport, Address]:
+        # OpenMP's idle threads spin for milliseconds by default. On cores shared with the API and the orchestrator,
+        # that keeps the thread that they wait for from running.
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
         # Imported here so that the processes that only name this class do not load torch.
         import torch
 

@@ -108,6 +108,6 @@ class Outbox:
 
 
 def _open(kind: int) -> "zmq.Socket[bytes]":
-    socket = zmq.Context.instance().socket(kind)
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
     socket.linger = socket.sndhwm = socket.rcvhwm = 0
     return socket

@@ -98,7 +98,8 @@ class Supervisor:
         if self.failure is not None:
             return
         self.failure = reason
-        for waiter in (*self._calls.values(), *self._probes):
+        waiters: list[asyncio.Future[Any]] = [*self._calls.values(), *self._probes]
+        for waiter in waiters:
             if not waiter.done():
                 waiter.set_result(None)
         for actor in self._actors:
@@ -127,7 +128,7 @@ class Supervisor:
     def _spawn(self, kind: type, bundle: int, **options: Any) -> Any:
         if (group := ray.util.get_current_placement_group()) is not None:
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group, bundle)
-        actor = ray.remote(kind).options(**options).remote()
+        actor: Any = ray.remote(kind).options(**options).remote()
         self._actors.append(actor)
         return actor
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -158,6 +159,19 @@ def test_a_client_that_leaves_aborts_its_request_and_its_pages_return(server, st
     stats = server.wait_until_idle()
     assert stats["steps"] - before < ENDLESS["max_tokens"] / 5
     assert stats["free_pages"] + stats["cached_pages"] == server.engine()["report"]["pages"]
+
+
+def test_clients_that_leave_before_an_engine_has_their_requests_leave_none_running(server):
+    before = server.wait_until_idle()["steps"]
+    for number in range(200):
+        with send_without_reading(server.port, ENDLESS | {"stream": number % 2 == 0}):
+            time.sleep(number % 10 / 1000)  # so that they leave at each stage of the way there
+    assert server.wait_until_idle()["active_pages"] == 0
+    # A request that had been forgotten would have been given to the engine by now, and would run to its end.
+    generate(server, max_new_tokens=10)
+    stats = server.stats()
+    assert stats["running"] + stats["waiting"] == 0
+    assert stats["steps"] - before < ENDLESS["max_tokens"] / 5
 
 
 def chat_with(**fields):

@@ -17,7 +17,7 @@ SHORT = {"prompt": "Once", "temperature": 0, "ignore_eos": True}
 
 
 def serve_tool(*arguments, env):
-    return Command("serve", *arguments, module="tests.raydeploy.ray_tools", env=env)
+    return Command(*arguments, module="tests.raydeploy.serve_tool", env=env)
 
 
 @pytest.fixture
@@ -28,17 +28,10 @@ def environment():
 
 @pytest.fixture
 def cluster(environment):
-    """The addresses of the cluster and of its dashboard. Only the head has room for an engine."""
+    """The addresses of the cluster and of its dashboard."""
     port, dashboard = free_port(), free_port()
-    with contextlib.ExitStack() as nodes:
-        for flags in (
-            ("--head", "--port", port, "--dashboard-port", dashboard, "--num-cpus", 1),
-            ("--address", f"127.0.0.1:{port}", "--num-cpus", 0, "--resources", '{"edge": 1}'),
-        ):
-            common = ("--block", "--node-ip-address", "127.0.0.1", "--dashboard-agent-listen-port", free_port())
-            env = environment | {"PYTHONUNBUFFERED": "1"}
-            node = Command("ray", "start", *common, *flags, module="tests.raydeploy.ray_tools", env=env)
-            nodes.enter_context(node).wait_for_line("--block")
+    with Command(port, dashboard, module="tests.raydeploy.two_nodes", env=environment) as nodes:
+        nodes.wait_for_line("Both nodes are up")
         yield f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard}"
 
 
