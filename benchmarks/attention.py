@@ -24,7 +24,7 @@ def report(kv_heads: int, group: int, dim: int, batch: int, context: int, width:
         return microseconds(lambda: [attention_tiled(tiling, queries, rows, kv) for kv in pools]) / LAYERS
 
     picked = attention_tiling(batch * kv_heads, width * group, dim, 2)
-    shapes = ((32, 2, 5), (64, 2, 3), (64, 4, 3), (64, 4, 5), (128, 4, 3), (128, 8, 3))
+    shapes = ((32, 2, 3), (32, 2, 5), (64, 2, 3), (64, 4, 3), (64, 4, 5), (128, 4, 3), (128, 4, 5))
     splits = [count for count in (1, 2, 4, 8, 16, 32) if count == 1 or count * batch * kv_heads <= 2048]
     others = [AttentionTiling(16, keys, count, *rest) for (keys, *rest), count in itertools.product(shapes, splits)]
     fastest = sorted((cost(each), tuple(each[1:])) for each in others)[:4]

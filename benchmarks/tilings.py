@@ -64,8 +64,7 @@ def candidates(model: Model, product: str, rows: int) -> Iterator[Tiling]:
             if rows / 20 <= height <= rows and tile * 3 < 200_000:
                 yield Tiling(height, columns, step, 4, max(min(100_000 // tile, 10 if step == 64 else 4), 3), 2048)
         return
-    height = min(1 << (rows - 1).bit_length(), 128)
-    for columns, step in itertools.product((16, 32, 64, 128), (64, 128, 256, 512)):
+    for height, columns, step in itertools.product({rows, max(rows, 16)}, (16, 32, 64, 128), (64, 128, 256, 512)):
         weights = columns * (1 + (product == "gate_up")) * step * 2
         if not 8192 <= weights <= 32768 or 2 * columns < height or (product == "head" and columns < 64):
             continue

@@ -10,17 +10,21 @@ from engine.kernels.rows import Paging, Rows, locate
 
 
 @functools.cache
-def _capture_state() -> tuple[torch.cuda.Stream, torch.cuda.MemPool]:
-    return torch.cuda.Stream(), torch.cuda.MemPool()
+def _capture_state() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
+    """A stream, and a graph that keeps one memory pool alive for all the others."""
+    keeper = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(keeper):
+        torch.zeros(1, device="cuda")
+    return torch.cuda.Stream(), keeper
 
 
 def microseconds(work: Callable[[], object], replays: int = 7) -> float:
     """The median time of `work` as a CUDA graph."""
-    (stream, pool), graph = _capture_state(), torch.cuda.CUDAGraph()
+    (stream, keeper), graph = _capture_state(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         work()
-        graph.capture_begin(pool.id)
+        graph.capture_begin(keeper.pool())
         work()
         graph.capture_end()
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]

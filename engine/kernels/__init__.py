@@ -1,1 +1,1 @@
-"""Triton kernels. Each sits beside a torch twin of the same signature, which is the CPU path and the kernel's oracle."""
+"""Triton kernels. Each sits beside a torch twin of the same signature: the CPU path and the kernel's oracle."""

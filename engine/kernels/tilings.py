@@ -59,5 +59,10 @@ def attention_tiling(streams: int, packed: int, dim: int, itemsize: int) -> Atte
     if not packed:
         return AttentionTiling(128, 64, 1, 8, 3) if roomy else AttentionTiling(32, 32, 1, 4, 2)
     rows = min(max(power_of_two(packed), 16), 64 if roomy else 32)
-    splits = min(power_of_two(2 * processor_count() // streams + 1) // 2 or 1, 16)
-    return AttentionTiling(rows, 64, splits, 4, 3) if roomy else AttentionTiling(rows, 32, splits, 4, 2)
+    # Split until each processor has several programs, which then hide each other's waits for memory.
+    splits = power_of_two(min(512 * processor_count() // (streams * dim), 2048 // dim) + 1) // 2 or 1
+    if not roomy:
+        return AttentionTiling(rows, 32, splits, 4, 2)
+    if streams * splits < 2 * processor_count():
+        return AttentionTiling(rows, 64, splits, 4, 5)
+    return AttentionTiling(rows, 64, splits, 2 if rows == 16 else 4, 3)

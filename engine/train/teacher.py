@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.kernels.backend import ceil_div, upload
+from engine.kernels.backend import ceil_div
 from engine.kernels.rows import Paging, locate
 from engine.models.base import Target
 from engine.train.conversations import Conversation
@@ -63,7 +63,7 @@ class Teacher:
         for row, each in enumerate(conversations):
             padded[0, row, : len(each.tokens)] = each.tokens
             padded[1, row, each.prompt_length - 1 : len(each.tokens) - 1] = 1
-        tokens, in_reply = upload(padded, self.device)
+        tokens, in_reply = torch.from_numpy(padded).to(self.device)
 
         if count * pages > self._pages:
             self._pages = count * pages
