@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import uuid
+from dataclasses import dataclass
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
@@ -10,8 +11,8 @@ from ray.serve.handle import DeploymentHandle
 from engine.errors import QueueFullError, RequestError
 from engine.protocol import Output, Request, SamplingParams
 from engine.text import TextStream, Tokenizer
-from raydeploy.cluster.messages import EngineStatus, Queued, Round, Submit, ToCaller
-from raydeploy.cluster.sockets import Inbox, Node, encode
+from raydeploy.cluster.messages import Abort, EngineStatus, Queued, Round, Submit, ToCaller
+from raydeploy.cluster.sockets import Address, Inbox, Node, Outboxes, encode
 from raydeploy.cluster.supervisor import EngineDownError
 
 logger = logging.getLogger("ray.serve")
@@ -19,6 +20,7 @@ logger = logging.getLogger("ray.serve")
 ENGINE_WAIT_S = 30
 """How long a request waits for an engine to take it, as while one is being replaced."""
 STATUS_WAIT_S = 5
+_LOST_TOKENS = "tokens were lost between the engine and the API; send the request again"
 
 
 class Generation:
@@ -60,7 +62,7 @@ class Generation:
         if self._error is not None:
             return
         if output.offset != self._received:
-            self.fail(EngineDownError("tokens were lost between the engine and the API; send the request again"))
+            self.fail(EngineDownError(_LOST_TOKENS))
             return
         self._received += len(output.tokens)
         self.left_engine = output.finish_reason is not None
@@ -73,12 +75,22 @@ class Generation:
         self._changed.set()
 
 
+@dataclass(slots=True)
+class _Open:
+    generation: Generation
+    call: Any
+    deadline: asyncio.TimerHandle
+    abort_at: Address | None = None
+    """Known once an orchestrator has the request."""
+
+
 class EngineClient:
     def __init__(self, engines: DeploymentHandle, node: Node) -> None:
         self._engines = engines
         self._generate = engines.options(method_name="generate")
-        self._open: dict[str, tuple[Generation, Any, asyncio.TimerHandle]] = {}
+        self._open: dict[str, _Open] = {}
         self._watchers: set[asyncio.Task[None]] = set()
+        self._orchestrators = Outboxes(node)
         self._inbox: Inbox[ToCaller] = Inbox(node, ToCaller)
         self._inbox.listen(self._handle)
 
@@ -86,18 +98,22 @@ class EngineClient:
         """Must be followed by `release`, however the request ends."""
         request = generation.request
         call = self._generate.remote(request.id, encode(Submit(request, generation.attempt, self._inbox.address)))
-        late = EngineDownError(f"no engine took the request within {ENGINE_WAIT_S} seconds")
-        deadline = asyncio.get_running_loop().call_later(ENGINE_WAIT_S, generation.fail, late)
-        self._open[request.id] = generation, call, deadline
-        self._watchers.add(watcher := asyncio.create_task(self._watch(generation, call)))
+        deadline = _fail_later(generation, f"no engine took the request within {ENGINE_WAIT_S} seconds")
+        self._open[request.id] = _Open(generation, call, deadline)
+        self._watchers.add(watcher := asyncio.create_task(self._watch(request.id, call)))
         watcher.add_done_callback(self._watchers.discard)
 
     def release(self, generation: Generation) -> None:
         """Forget the request, and abort it if an engine still has it."""
-        _, call, deadline = self._open.pop(generation.request.id)
-        deadline.cancel()
-        if not generation.left_engine:
-            call.cancel()
+        entry = self._open.pop(generation.request.id)
+        entry.deadline.cancel()
+        if generation.left_engine:
+            return
+        if entry.abort_at is None:
+            # Serve can lose a cancellation that meets the call on its way, so `_handle` has the last word.
+            entry.call.cancel()
+        else:
+            self._orchestrators.send(entry.abort_at, Abort(generation.request.id))
 
     async def statuses(self) -> list[EngineStatus]:
         """Of the engines that work."""
@@ -112,26 +128,36 @@ class EngineClient:
     def close(self) -> None:
         self._inbox.close()
 
-    async def _watch(self, generation: Generation, call: Any) -> None:
+    async def _watch(self, request_id: str, call: Any) -> None:
         try:
             failure = await call
         except Exception as error:
-            if generation.request.id not in self._open:
-                return
-            logger.warning("request %s lost its engine: %s", generation.request.id, type(error).__name__)
-            failure = "its replica died or cannot be reached"
-        if failure is not None:
-            generation.fail(EngineDownError(f"the engine stopped ({failure}); send the request again"))
+            failure = f"its replica was lost: {type(error).__name__}"
+        if (entry := self._open.get(request_id)) is None or entry.generation.left_engine:
+            return
+        if failure is None:
+            # The last tokens take another path than the call's return, and should be just behind it.
+            entry.deadline.cancel()
+            entry.deadline = _fail_later(entry.generation, _LOST_TOKENS)
+        else:
+            entry.generation.fail(EngineDownError(f"the engine stopped ({failure}); send the request again"))
 
     def _handle(self, message: ToCaller) -> None:
         if isinstance(message, Round):
             for attempt, output in message.outputs:
-                if (entry := self._open.get(output.id)) is not None and entry[0].attempt == attempt:
-                    entry[0].receive(output)
-        elif (entry := self._open.get(message.request_id)) is not None and entry[0].attempt == message.attempt:
-            generation, _, deadline = entry
-            deadline.cancel()
-            if not isinstance(message, Queued):
-                generation.left_engine = True
-                reason = message.reason
-                generation.fail(QueueFullError(reason) if message.queue_full else RequestError(reason, message.param))
+                if (entry := self._open.get(output.id)) is not None and entry.generation.attempt == attempt:
+                    entry.generation.receive(output)
+        elif (entry := self._open.get(message.request_id)) is None or entry.generation.attempt != message.attempt:
+            if isinstance(message, Queued):
+                self._orchestrators.send(message.abort_at, Abort(message.request_id))
+        elif isinstance(message, Queued):
+            entry.deadline.cancel()
+            entry.abort_at = message.abort_at
+        else:
+            entry.generation.left_engine = True
+            reason = message.reason
+            entry.generation.fail(QueueFullError(reason) if message.queue_full else RequestError(reason, message.param))
+
+
+def _fail_later(generation: Generation, reason: str) -> asyncio.TimerHandle:
+    return asyncio.get_running_loop().call_later(ENGINE_WAIT_S, generation.fail, EngineDownError(reason))

@@ -71,12 +71,13 @@ class OrchestratorActor(_Actor):
     ) -> tuple[ShardReport, Address]:
         scheduler = Scheduler(config, [report for report, _ in shards])
         self._inbox: Inbox[ToOrchestrator] = Inbox(self._node, ToOrchestrator)
-        self._orchestrator = Orchestrator(scheduler, self._node, [address for _, address in shards], supervisor)
+        addresses = [address for _, address in shards]
+        self._orchestrator = Orchestrator(scheduler, self._node, self._inbox, addresses, supervisor)
         return scheduler.report, self._inbox.address
 
     def run(self) -> None:
         _settle_heap()
-        self._orchestrator.run(self._inbox)
+        self._orchestrator.run()
 
 
 def _settle_heap() -> None:

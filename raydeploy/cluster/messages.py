@@ -37,6 +37,7 @@ class Queued(Message):
 
     request_id: str
     attempt: int
+    abort_at: Address
 
 
 class Refused(Message):

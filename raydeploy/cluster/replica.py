@@ -1,11 +1,16 @@
 """The `engine` deployment. Its calls carry no tokens: they stay open so that Serve can route, drain and scale."""
 
+import asyncio
+
 from ray import serve
 
 from engine.config import EngineConfig
 from raydeploy.cluster.messages import EngineStatus
 from raydeploy.cluster.supervisor import EngineDownError, Supervisor
 from raydeploy.settings import ServeConfig
+
+_PROBE_WAIT_S = 3
+"""Less than an API replica waits for all engines, so that a silent one does not hide the others."""
 
 
 class EngineReplica:
@@ -23,10 +28,10 @@ class EngineReplica:
         return None
 
     async def status(self) -> EngineStatus | None:
-        """`None` if this engine has failed."""
+        """`None` if this engine has failed or does not answer."""
         try:
-            return await self._supervisor.status(self._name)
-        except EngineDownError:
+            return await asyncio.wait_for(self._supervisor.status(self._name), _PROBE_WAIT_S)
+        except (EngineDownError, TimeoutError):
             return None
 
     async def check_health(self) -> None:

@@ -7,6 +7,7 @@ the inbox's key. That key travels only inside an `Address`, through Ray, so whoe
 import asyncio
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -17,6 +18,7 @@ M = TypeVar("M")
 
 encode = msgspec.msgpack.Encoder().encode
 
+_UNUSED_LINK_S = 60
 # Plain ints: arithmetic on pyzmq's enums costs more than the calls that they are passed to.
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 
@@ -105,6 +107,24 @@ class Outbox:
 
     def close(self) -> None:
         self._socket.close()
+
+
+class Outboxes:
+    """Links to peers that come and go without notice. Each newcomer clears out those long unused."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._links: dict[Address, Outbox] = {}
+        self._last_used: dict[Address, float] = {}
+
+    def send(self, address: Address, message: msgspec.Struct) -> None:
+        self._last_used[address] = now = time.monotonic()
+        if (link := self._links.get(address)) is None:
+            for old in [each for each, used in self._last_used.items() if now - used > _UNUSED_LINK_S]:
+                del self._last_used[old]
+                self._links.pop(old).close()
+            link = self._links[address] = Outbox(self._node, address)
+        link.send(message)
 
 
 def _open(kind: int) -> "zmq.Socket[bytes]":
