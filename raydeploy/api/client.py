@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import time
 import uuid
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +22,7 @@ logger = logging.getLogger("ray.serve")
 ENGINE_WAIT_S = 30
 """How long a request waits for an engine to take it, as while one is being replaced."""
 STATUS_WAIT_S = 5
+_FRESH_ROUND_S = 0.5
 _LOST_TOKENS = "tokens were lost between the engine and the API; send the request again"
 
 
@@ -91,6 +94,7 @@ class EngineClient:
         self._open: dict[str, _Open] = {}
         self._watchers: set[asyncio.Task[None]] = set()
         self._orchestrators = Outboxes(node)
+        self._last_round = -math.inf
         self._inbox: Inbox[ToCaller] = Inbox(node, ToCaller)
         self._inbox.listen(self._handle)
 
@@ -115,6 +119,10 @@ class EngineClient:
         else:
             self._orchestrators.send(entry.abort_at, Abort(generation.request.id))
 
+    async def healthy(self) -> bool:
+        """Flowing tokens settle it: in a flood of requests, Serve's calls to a working engine can take seconds."""
+        return self._tokens_flow() or bool(await self.statuses()) or self._tokens_flow()
+
     async def statuses(self) -> list[EngineStatus]:
         """Of the engines that work."""
         try:
@@ -128,11 +136,16 @@ class EngineClient:
     def close(self) -> None:
         self._inbox.close()
 
+    def _tokens_flow(self) -> bool:
+        return time.monotonic() - self._last_round < _FRESH_ROUND_S
+
     async def _watch(self, request_id: str, call: Any) -> None:
         try:
             failure = await call
         except Exception as error:
             failure = f"its replica was lost: {type(error).__name__}"
+        if failure is not None:
+            self._last_round = -math.inf
         if (entry := self._open.get(request_id)) is None or entry.generation.left_engine:
             return
         if failure is None:
@@ -144,6 +157,7 @@ class EngineClient:
 
     def _handle(self, message: ToCaller) -> None:
         if isinstance(message, Round):
+            self._last_round = time.monotonic()
             for attempt, output in message.outputs:
                 if (entry := self._open.get(output.id)) is not None and entry.generation.attempt == attempt:
                     entry.generation.receive(output)

@@ -87,7 +87,7 @@ class Routes:
         return json_response(self._card)
 
     async def health(self, request: Request) -> Response:
-        if not await self._client.statuses():
+        if not await self._client.healthy():
             raise EngineDownError("no engine is working")
         return json_response({"status": "ok"})
 

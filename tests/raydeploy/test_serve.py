@@ -168,4 +168,6 @@ def test_several_replicas_serve_one_port(tiny_model, api_flags):
 def test_killing_the_command_outright_still_ends_its_ray(tiny_model):
     with Server("--model", tiny_model) as server:
         psutil.Process(server.ready().process.pid).kill()
-        wait_for(lambda: not server.processes())
+        wait_for(lambda: len(server.processes()) <= 2)
+        # Ray's two node agents first spend a minute trying to report the death.
+        wait_for(lambda: not server.processes(), 120)
