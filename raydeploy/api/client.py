@@ -40,14 +40,14 @@ class Generation:
         self._tokenizer = tokenizer
         self._received = 0
         self._unread: list[Output] = []
-        self._error: Exception | None = None
+        self.error: Exception | None = None
         self._changed = asyncio.Event()
 
     async def read(self) -> str:
         """Wait for a round, then return the text of all rounds not yet read. It may be empty."""
         while not self._unread:
-            if self._error is not None:
-                raise self._error
+            if self.error is not None:
+                raise self.error
             self._changed.clear()
             await self._changed.wait()
         outputs, self._unread = self._unread, []
@@ -62,7 +62,7 @@ class Generation:
         return text
 
     def receive(self, output: Output) -> None:
-        if self._error is not None:
+        if self.error is not None:
             return
         if output.offset != self._received:
             self.fail(EngineDownError(_LOST_TOKENS))
@@ -74,7 +74,7 @@ class Generation:
 
     def fail(self, error: Exception) -> None:
         """`read` raises this after the rounds that came before it."""
-        self._error = self._error or error
+        self.error = self.error or error
         self._changed.set()
 
 
@@ -157,10 +157,13 @@ class EngineClient:
 
     def _handle(self, message: ToCaller) -> None:
         if isinstance(message, Round):
-            self._last_round = time.monotonic()
+            now = time.monotonic()
             for attempt, output in message.outputs:
                 if (entry := self._open.get(output.id)) is not None and entry.generation.attempt == attempt:
                     entry.generation.receive(output)
+                    # An orchestrator outlives its replica by a moment, and what it sends then proves nothing.
+                    if entry.generation.error is None:
+                        self._last_round = now
         elif (entry := self._open.get(message.request_id)) is None or entry.generation.attempt != message.attempt:
             if isinstance(message, Queued):
                 self._orchestrators.send(message.abort_at, Abort(message.request_id))
