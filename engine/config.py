@@ -9,6 +9,8 @@ from engine.errors import ConfigError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_DEPTH = 4
+MOST_ROWS = 64
+"""A row's ancestors are the bits of one integer."""
 
 
 def setting(
@@ -65,20 +67,37 @@ class EngineConfig(Settings):
     load_format: str = setting(
         "auto", "dummy makes random weights from config.json alone, for timing.", choices=("auto", "dummy")
     )
+    attention_backend: str = setting(
+        "auto",
+        "Attention kernels on a GPU. flash is FlashAttention 3 from the vllm package. auto: triton.",
+        choices=("auto", "triton", "flash"),
+    )
     disable_cuda_graph: bool = setting(False, "Launch kernels one by one, for debugging.")
 
     speculative_algorithm: str | None = setting(
-        None, "Draft method. Default: eagle3 if a draft is given or bundled, else none.", choices=("none", "eagle3")
+        None,
+        "Draft method. Default: that of the draft given, eagle3 for the default model, else none.",
+        choices=("none", "eagle", "eagle3", "dflash", "ngram"),
     )
     speculative_draft_model_path: str | None = setting(
         None, "Hugging Face name or folder of the draft.", aliases=("speculative_draft_model",)
     )
     speculative_num_steps: int | None = setting(
-        None, f"Tokens drafted a round. Default: {DEFAULT_DEPTH}.", minimum=1
+        None,
+        f"Most tokens drafted in a row. Default: {DEFAULT_DEPTH} for EAGLE, 7 for ngram, a block for DFlash.",
+        minimum=1,
     )
-    speculative_eagle_topk: int = setting(1, "Children of each draft token. Only 1, a chain, is supported.", minimum=1)
+    speculative_eagle_topk: int = setting(
+        1, "Children of each EAGLE draft token; above 1, drafts form a tree.", minimum=1
+    )
     speculative_num_draft_tokens: int | None = setting(
-        None, "Rows verified a round, counting the root: the number of steps plus one.", minimum=2
+        None,
+        "Most rows verified a round, counting the root. Default: steps + 1, or steps x topk for a tree.",
+        minimum=2,
+    )
+    speculative_adaptive: bool = setting(True, "Verify fewer drafts, down to none, whenever that is faster.")
+    speculative_taps: tuple[int, ...] | None = setting(
+        None, "Target layers whose inputs the draft reads. Default: from the draft's config."
     )
 
     mem_fraction_static: float = setting(0.85, "Share of the GPU's memory for weights, KV and working space.")
@@ -102,20 +121,31 @@ class EngineConfig(Settings):
             raise ConfigError(f"--page-size must be a power of two, not {self.page_size}")
         if (chunk := self.chunked_prefill_size) is not None and chunk < 1 and chunk != -1:
             raise ConfigError(f"--chunked-prefill-size must be positive, or -1 for no limit, not {chunk}")
-        if self.speculative_eagle_topk != 1:
-            raise ConfigError("draft trees are not supported; use --speculative-eagle-topk 1")
         steps, rows = self.speculative_num_steps, self.speculative_num_draft_tokens
-        if steps is not None and rows is not None and rows != steps + 1:
+        if max(1 + (steps or 0), rows or 0) > MOST_ROWS:
+            raise ConfigError(
+                f"--speculative-num-draft-tokens can be at most {MOST_ROWS}, and --speculative-num-steps one less"
+            )
+        if self.speculative_eagle_topk == 1 and steps is not None and rows is not None and rows != steps + 1:
             raise ConfigError(
                 f"a chain of --speculative-num-steps {steps} verifies {steps + 1} rows, "
                 f"not --speculative-num-draft-tokens {rows}; give just one of the two"
             )
-        if self.speculative_algorithm == "none" and self.speculative_draft_model_path is not None:
-            raise ConfigError("--speculative-algorithm none takes no --speculative-draft-model-path; drop one of them")
+        if self.speculative_algorithm in ("none", "ngram") and self.speculative_draft_model_path is not None:
+            raise ConfigError(
+                f"--speculative-algorithm {self.speculative_algorithm} takes no --speculative-draft-model-path; "
+                "drop one of them"
+            )
 
     @property
-    def depth(self) -> int:
-        """Tokens drafted a round when there is a draft."""
+    def asks_for_speculation(self) -> bool:
+        sizes = self.speculative_num_steps, self.speculative_num_draft_tokens, self.speculative_eagle_topk > 1
+        return self.speculative_algorithm != "none" and any((self.speculative_algorithm, self.speculative_taps, *sizes))
+
+    def chain_depth(self, default: int) -> int:
+        """The most drafts a round, for a method that proposes a chain."""
+        if self.speculative_eagle_topk != 1:
+            raise ConfigError("only eagle and eagle3 drafts form trees; drop --speculative-eagle-topk")
         if self.speculative_num_draft_tokens is not None:
             return self.speculative_num_draft_tokens - 1
-        return self.speculative_num_steps or DEFAULT_DEPTH
+        return self.speculative_num_steps or default

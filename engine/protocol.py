@@ -34,6 +34,8 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     """Matched where the tokens become text, which then aborts the request; the scheduler never reads it."""
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
+    speculate: bool = True
+    """False takes one token a round, whatever the draft proposes."""
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):
@@ -94,7 +96,10 @@ class ShardReport(Struct, frozen=True, kw_only=True):
     chunk_size: int
     algorithm: str
     """The draft method, or "none"."""
-    depth: int
+    depths: tuple[int, ...]
+    """The numbers of drafts that a round may verify, ascending. There is one if the depth is pinned."""
+    reach: int
+    """The most rows past a request's length that a round writes."""
     taps: tuple[int, ...]
     lookahead: int
     """How many later tokens a row's KV depends on."""
@@ -102,6 +107,14 @@ class ShardReport(Struct, frozen=True, kw_only=True):
     """Segment counts with a captured decode round, ascending."""
     prefill_buckets: tuple[int, ...]
     """Row counts with a captured prefill step, ascending."""
+
+    costed_sizes: tuple[int, ...] = ()
+    costs: tuple[tuple[float, ...], ...] = ()
+    """Seconds a round, for each of `costed_sizes` segments and then each of `depths`."""
+
+    @property
+    def depth(self) -> int:
+        return self.depths[-1]
 
     def check(self, request: Request) -> None:
         """Raise `RequestError` unless this engine can run the request."""
@@ -133,6 +146,7 @@ class Admission(Struct, array_like=True):
     top_k: int
     top_p: float
     min_p: float
+    speculate: bool
 
 
 class Chunk(Struct, array_like=True):
@@ -163,6 +177,8 @@ class StepResult(Struct, array_like=True):
     step: int
     tokens: list[list[int]]
     """For each segment, its accepted drafts and then the token drawn after them."""
+    hits: list[int]
+    """For each of the round's drafts, how many segments accepted it."""
 
 
 class SchedulerStats(Struct, frozen=True, kw_only=True):
@@ -177,6 +193,6 @@ class SchedulerStats(Struct, frozen=True, kw_only=True):
     preemptions: int
 
 
-def lookahead_rows(depth: int) -> int:
+def lookahead_rows(reach: int) -> int:
     """Rows that the steps in flight may write beyond what the host knows of a request."""
-    return STEPS_IN_FLIGHT * (1 + depth)
+    return STEPS_IN_FLIGHT * reach

@@ -59,13 +59,13 @@ def save_tiny_model(folder, family="llama", shard_size="1GB", stored_as=torch.fl
     return folder
 
 
-def save_tiny_draft(folder, target_folder, **overrides):
-    """An EAGLE-3 draft that mostly passes the last token's embedding to the target's head.
+def save_tiny_draft(folder, target_folder, algorithm="eagle3", **overrides):
+    """A draft that mostly passes the last token's embedding to the target's head.
 
     The taps and the earlier rows add enough to change many guesses, so wrong draft KV shows in the acceptance.
     """
     target = transformers.AutoModelForCausalLM.from_pretrained(target_folder, dtype=torch.float32)
-    generator, eye = torch.Generator().manual_seed(1), torch.eye(WIDTH)
+    generator, eye, norm = torch.Generator().manual_seed(1), torch.eye(WIDTH), target.model.norm.weight.data
 
     def noise(*shape, size):
         return torch.randn(shape, generator=generator) * size * shape[-1] ** -0.5
@@ -73,35 +73,45 @@ def save_tiny_draft(folder, target_folder, **overrides):
     def from_embedding(gain):
         return torch.cat([gain * eye, noise(WIDTH, WIDTH, size=0.2)], dim=1)
 
-    tensors = {
-        "fc.weight": noise(WIDTH, 3 * WIDTH, size=0.2),
-        "midlayer.self_attn.q_proj.weight": from_embedding(1.1),
-        "midlayer.self_attn.k_proj.weight": from_embedding(1.1),
-        "midlayer.self_attn.v_proj.weight": from_embedding(1.0),
-        "midlayer.self_attn.o_proj.weight": eye.clone(),
-        "midlayer.mlp.gate_proj.weight": noise(96, WIDTH, size=1),
-        "midlayer.mlp.up_proj.weight": noise(96, WIDTH, size=1),
-        "midlayer.mlp.down_proj.weight": noise(WIDTH, 96, size=0.1),
-        "norm.weight": target.model.norm.weight.data,
-        "lm_head.weight": target.lm_head.weight.data,
-    }
-    for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm"):
-        tensors[f"midlayer.{name}.weight"] = 1 + noise(WIDTH, size=0.4)
+    def layer(name, q, k, v, o, norms=()):
+        parts = {f"self_attn.{x}_proj": weight for x, weight in zip("qkvo", (q, k, v, o), strict=True)}
+        parts |= {f"mlp.{x}_proj": noise(96, WIDTH, size=1) for x in ("gate", "up")}
+        parts |= {"mlp.down_proj": noise(WIDTH, 96, size=0.1)}
+        parts |= {each: 1 + noise(WIDTH, size=0.4) for each in (*norms, "post_attention_layernorm")}
+        return {f"{name}.{part}.weight": tensor for part, tensor in parts.items()}
+
     config = {
-        "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
         "vocab_size": VOCAB,
-        "draft_vocab_size": VOCAB,
         "hidden_size": WIDTH,
         "intermediate_size": 96,
         "num_hidden_layers": 1,
         "num_attention_heads": 1,
         "num_key_value_heads": 1,
-        "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]},
     }
+    if algorithm == "eagle3":
+        config |= {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": VOCAB}
+        config |= {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}}
+        tensors = {"fc.weight": noise(WIDTH, 3 * WIDTH, size=0.2), "norm.weight": norm}
+        tensors |= {"lm_head.weight": target.lm_head.weight.data}
+        attention = from_embedding(1.1), from_embedding(1.1), from_embedding(1.0), eye
+        tensors |= layer("midlayer", *attention, ("input_layernorm", "hidden_norm"))
+    elif algorithm == "eagle":
+        config |= {"architectures": ["LlamaForCausalLM"]}
+        tensors = {"fc.weight": norm[:, None] * from_embedding(1.0), "fc.bias": noise(WIDTH, size=0.1)}
+        tensors |= layer("layers.0", *(noise(WIDTH, WIDTH, size=size) for size in (4, 4, 1, 0.4)))
+    else:
+        # Every row averages the block and the context. Only the anchor's and the context's values are not zero.
+        config |= {"architectures": ["DFlashDraftModel"], "model_type": "qwen3", "head_dim": WIDTH, "block_size": 6}
+        config |= {"dflash_config": {"mask_token_id": 0, "target_layer_ids": [0, 2]}}
+        mask = torch.nn.functional.normalize(target.model.embed_tokens.weight.data[0], dim=0)
+        tensors = {"fc.weight": noise(WIDTH, 2 * WIDTH, size=1), "hidden_norm.weight": torch.full((WIDTH,), 0.03)}
+        attention = noise(WIDTH, WIDTH, size=1), noise(WIDTH, WIDTH, size=1), eye - mask.outer(mask), 2000 * eye
+        tensors |= layer("layers.0", *attention) | {"norm.weight": norm, "layers.0.input_layernorm.weight": eye.diag()}
+        tensors |= {f"layers.0.self_attn.{x}_norm.weight": 0.5 + noise(WIDTH, size=0.4) for x in "qk"}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config | overrides))
-    save_file(tensors, folder / "model.safetensors")
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
     return folder
 
 

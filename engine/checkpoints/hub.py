@@ -8,6 +8,7 @@ from engine.errors import ConfigError
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
+_PICKLED_WEIGHTS = "pytorch_model.bin"
 
 
 def resolve(name: str, *, weights: bool) -> Path:
@@ -37,7 +38,10 @@ def _fetch(name: str, weights: bool) -> Path:
     except OSError:
         pass
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        if weights and not _is_complete(folder, weights):
+            snapshot_download(name, allow_patterns=[_PICKLED_WEIGHTS])
+        return folder
     except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise ConfigError(
@@ -52,10 +56,11 @@ def _is_complete(folder: Path, weights: bool) -> bool:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The safetensors files that the checkpoint should have."""
+    """The files of tensors that the checkpoint should have. safetensors are preferred."""
     index = folder / "model.safetensors.index.json"
     if not index.is_file():
-        return [folder / "model.safetensors"]
+        single, pickled = folder / "model.safetensors", folder / _PICKLED_WEIGHTS
+        return [pickled if pickled.is_file() and not single.is_file() else single]
     names = read_json(index).get("weight_map")
     if not isinstance(names, dict):
         raise ConfigError(f"{index} has no weight_map")

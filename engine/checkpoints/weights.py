@@ -1,9 +1,11 @@
 """Reading tensors so that a checkpoint loads exactly or is refused by name (I9)."""
 
-from collections.abc import Iterator
+import pickle
+import zipfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import repeat
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,38 +16,45 @@ from engine.errors import ConfigError
 
 
 class Weights:
-    """The tensors of a safetensors checkpoint, handed out on the engine's device and in its dtype."""
+    """The tensors of a checkpoint, handed out on the engine's device and in its dtype."""
 
     def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
         self.folder, self.dtype, self.device = folder, dtype, device
-        self._unread: dict[str, Any] = self._open()
+        # Old checkpoints store RoPE's frequencies, which follow from the config.
+        self._readers = {name: read for name, read in self._open() if not name.endswith("rotary_emb.inv_freq")}
+        self.names = frozenset(self._readers)
+        self._unread = set(self.names)
 
-    def _open(self) -> dict[str, Any]:
-        files = {}
+    def _open(self) -> Iterator[tuple[str, Callable[[str], Tensor]]]:
         for path in weight_files(self.folder):
             if not path.is_file():
-                raise ConfigError(f"{self.folder} has no {path.name}; weights must be in safetensors files")
+                raise ConfigError(f"{self.folder} has no {path.name}, so its weights are missing")
             try:
-                file = safe_open(path, framework="pt")
-            except (SafetensorError, OSError) as error:
+                if path.suffix == ".safetensors":
+                    file = safe_open(path, framework="pt")
+                    yield from zip(file.keys(), repeat(file.get_tensor))
+                else:
+                    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+                    yield from zip(tensors.keys(), repeat(tensors.get))
+            except pickle.UnpicklingError:
+                raise ConfigError(f"{path} is damaged, or holds more than tensors; code in it is never run") from None
+            except (SafetensorError, OSError, RuntimeError, EOFError, AttributeError) as error:
                 raise ConfigError(f"{path} is damaged or incomplete: {error}") from None
-            # Old checkpoints store RoPE's frequencies, which follow from the config.
-            files.update({name: file for name in file.keys() if not name.endswith("rotary_emb.inv_freq")})  # noqa: SIM118
-        return files
 
     def __contains__(self, name: str) -> bool:
-        return name in self._unread
+        return name in self.names
 
     def stored(self, name: str, *shape: int) -> Tensor:
         """The tensor on the device, in the file's own dtype."""
-        if name not in self._unread:
+        if name not in self.names:
             raise ConfigError(f"the checkpoint in {self.folder} lacks the tensor {name}")
-        tensor = self._unread.pop(name).get_tensor(name)
+        self._unread.discard(name)
+        tensor = self._readers[name](name)
         if tensor.shape != shape:
             raise ConfigError(
                 f"the tensor {name} in {self.folder} has shape {list(tensor.shape)}, but the config needs {list(shape)}"
             )
-        return tensor.to(self.device)
+        return tensor.to(self.device).contiguous()
 
     def take(self, name: str, *shape: int, scale: Tensor | None = None) -> Tensor:
         """A weight, with its columns multiplied by `scale` before it is rounded."""
@@ -72,9 +81,9 @@ class Weights:
 class DummyWeights(Weights):
     """Random tensors of whatever shape is asked for."""
 
-    def _open(self) -> dict[str, Any]:
+    def _open(self) -> Iterator[tuple[str, Callable[[str], Tensor]]]:
         self._generator = torch.Generator(self.device).manual_seed(0)
-        return {}
+        return iter(())
 
     def stored(self, name: str, *shape: int) -> Tensor:
         tensor = torch.empty(shape, dtype=self.dtype, device=self.device)

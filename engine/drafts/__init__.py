@@ -1,19 +1,29 @@
 """The draft methods, and the choice of a draft for a target."""
 
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from engine.checkpoints.hub import resolve
+from engine.checkpoints.spec import DecoderSpec
 from engine.checkpoints.weights import Weights
 from engine.config import DEFAULT_MODEL, EngineConfig
 from engine.drafts.base import DraftSource
+from engine.drafts.checkpoint import DraftFiles
+from engine.drafts.dflash import DFlashSource
+from engine.drafts.eagle import EagleSource
 from engine.drafts.eagle3 import Eagle3Source
+from engine.drafts.ngram import NgramSource
 from engine.errors import ConfigError
 from engine.models import TargetSource
 
-METHODS: dict[str, type[DraftSource]] = {"eagle3": Eagle3Source}
+TRAINED_METHODS: dict[str, Callable[[DraftFiles, DecoderSpec, EngineConfig], DraftSource]] = {
+    "eagle": EagleSource,
+    "eagle3": Eagle3Source,
+    "dflash": DFlashSource,
+}
 DEFAULT_METHOD = "eagle3"
 
 BUNDLED = Path(__file__).parent / "bundled"
@@ -22,21 +32,30 @@ _DEFAULT_MODEL_FINGERPRINT = "f31c210454bc31ec"
 
 def find_draft(config: EngineConfig, target: TargetSource) -> DraftSource | None:
     """The draft that the settings ask for, or the bundled one if they leave it open and it suits the target."""
-    if config.speculative_algorithm == "none":
+    asked, dummy = config.speculative_algorithm, config.load_format == "dummy"
+    if asked == "none":
         return None
-    algorithm, real = config.speculative_algorithm or DEFAULT_METHOD, config.load_format != "dummy"
+    if asked == "ngram":
+        return NgramSource(config)
     if config.speculative_draft_model_path is not None:
-        return METHODS[algorithm](resolve(config.speculative_draft_model_path, weights=real), target.spec)
-    if (BUNDLED / algorithm).is_dir() and (
-        target.name == DEFAULT_MODEL or (real and _fingerprint(target) == _DEFAULT_MODEL_FINGERPRINT)
-    ):
-        return METHODS[algorithm](BUNDLED / algorithm, target.spec)
-    if config.speculative_algorithm or config.speculative_num_steps or config.speculative_num_draft_tokens:
+        folder = resolve(config.speculative_draft_model_path, weights=not dummy)
+    elif (bundled := BUNDLED / (asked or DEFAULT_METHOD)).is_dir() and _is_default_model(target, dummy):
+        folder = bundled
+    elif config.asks_for_speculation:
         raise ConfigError(
-            f"speculation needs a draft, and none is bundled for {target.name}; "
-            "give --speculative-draft-model-path, or make one with `outrider train-draft`"
+            f"speculation needs a draft, and none is bundled for {target.name}; give --speculative-draft-model-path, "
+            "make one with `outrider train-draft`, or use --speculative-algorithm ngram"
         )
-    return None
+    else:
+        return None
+    files = DraftFiles(folder, dummy)
+    if asked not in (None, files.algorithm):
+        raise ConfigError(f"{files.name} is for {files.algorithm}, not {asked}; drop or change --speculative-algorithm")
+    return TRAINED_METHODS[files.algorithm](files, target.spec, config)
+
+
+def _is_default_model(target: TargetSource, dummy: bool) -> bool:
+    return target.name == DEFAULT_MODEL or (not dummy and _fingerprint(target) == _DEFAULT_MODEL_FINGERPRINT)
 
 
 def _fingerprint(target: TargetSource) -> str:

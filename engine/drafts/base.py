@@ -1,44 +1,55 @@
 """The one interface between the step and a draft method."""
 
-from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from engine.checkpoints.spec import DecoderSpec
-from engine.checkpoints.weights import Weights
 from engine.kernels.accept import Accepted
 from engine.kernels.rows import Paging, Rows
-from engine.layers.attention import Attention
+from engine.layers.attention import Attend
 from engine.models.base import Target
 from engine.sampling import Sampler
 
 
-class Drafter(Protocol):
-    """Holds weights and KV, but nothing about any request: that lives in the future map, by slot (I3)."""
+class Proposal(NamedTuple):
+    tokens: Tensor  # [segments, depth] int32
+    parents: Tensor | None = None  # for a tree, [segments, 1 + depth] int32, counting the root, whose own is -1
 
-    attentions: list[Attention]
-    """Layers that need a share of the pool. They use the target's page tables."""
+
+class PagedMemory(Protocol):
+    """Whatever a draft keeps for each row. It lies in the target's pages, so the prefix cache serves it too."""
+
+    bytes_per_token: int
+
+    def allocate(self, pages: int, page_size: int, attend: Attend) -> None: ...
+
+
+class Drafter(Protocol):
+    """Holds nothing about any request outside its pages: the rest lives in the future map, by slot (I3)."""
+
+    @property
+    def pool(self) -> PagedMemory: ...
+
     state_width: int
     """Size of the vector that `extend` leaves for the next `propose`."""
 
-    def propose(self, slots: Tensor, paging: Paging, state: Tensor, depth: int) -> list[Tensor]:
-        """`depth` tensors of [segments] tokens, each a guess at the one after the last. May overwrite `state`."""
+    def propose(self, slots: Tensor, paging: Paging, roots: Tensor, state: Tensor, depth: int) -> Proposal:
+        """Guess at `depth` tokens to follow each root, likeliest first. May overwrite `state`."""
 
-    def extend(self, rows: Rows, taps: Tensor, accepted: Accepted) -> Tensor:
+    def extend(self, rows: Rows, taps: Tensor, accepted: Accepted) -> Tensor | None:
         """Catch up with the rows that the target has just run, and return the new state, [segments, state_width]."""
 
 
 class DraftSource(Protocol):
-    """A draft on disk whose config has been checked against its target."""
+    """A draft that has been checked against its target and the settings, but not loaded."""
 
-    algorithm: ClassVar[str]
-    lookahead: ClassVar[int]
+    algorithm: str
+    lookahead: int
     """How many later tokens a row's draft KV depends on."""
-    folder: Path
-    spec: DecoderSpec
     taps: tuple[int, ...]
+    depth: int
+    """The most drafts that a round verifies."""
+    scratch_rows: int
+    """How many rows past a request's length `propose` may write."""
 
-    def __init__(self, folder: Path, target: DecoderSpec) -> None: ...
-
-    def load(self, weights: Weights, target: Target, sampler: Sampler, positions: int) -> Drafter: ...
+    def load(self, target: Target, sampler: Sampler, positions: int) -> Drafter: ...

@@ -1,79 +1,91 @@
-"""EAGLE-3 chains.
-
-Draft row t pairs the target's taps at t with token t + 1, and predicts token t + 2. Catching up needs only each
-row's KV; the rest of the layer matters for the last row alone, so that row's input and query are the state, and
-the next proposal finishes it.
-"""
+"""EAGLE-3, in the original, SpecForge and `speculators` layouts."""
 
 import torch
 from torch import Tensor
 
+from engine.checkpoints.spec import DecoderSpec
 from engine.checkpoints.weights import Weights
-from engine.drafts.eagle3_checkpoint import Eagle3Checkpoint
-from engine.kernels.accept import Accepted
+from engine.config import EngineConfig
+from engine.drafts.checkpoint import DraftFiles
+from engine.drafts.stepwise import StepwiseDrafter, TreeSize
+from engine.errors import ConfigError
 from engine.kernels.norm import rms_norm
-from engine.kernels.rows import Paging, Rows, locate
+from engine.kernels.rows import Rows
 from engine.layers.attention import Attention
 from engine.layers.projection import MLP, Head, Projection
 from engine.layers.rotary import rope_table
 from engine.models.base import Target
 from engine.sampling import Sampler
 
+TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 
-class Eagle3Source(Eagle3Checkpoint):
+
+def default_taps(layers: int) -> tuple[int, ...]:
+    return 2, layers // 2, layers - 3
+
+
+class Eagle3Source:
     algorithm = "eagle3"
     lookahead = 1
 
-    def load(self, weights: Weights, target: Target, sampler: Sampler, positions: int) -> "Eagle3":
-        return Eagle3(self, weights, target, sampler, positions)
+    def __init__(self, files: DraftFiles, target: DecoderSpec, config: EngineConfig) -> None:
+        self.files, self.spec, self.size = files, files.read_spec(target), TreeSize.of(config)
+        self.depth, self.scratch_rows = self.size.depth, self.size.scratch_rows
+        nested = files.section("eagle_config")
+        if self.spec.layers != 1:
+            raise ConfigError(
+                f"{files.name} has {self.spec.layers} layers; only one-layer EAGLE-3 drafts are supported"
+            )
+        if not nested.get("use_aux_hidden_state", True):
+            raise ConfigError(f"{files.name} sets use_aux_hidden_state to false, which is not supported")
+        # At the top level an id names a layer's input; under eagle_config, its output.
+        listed = (files.config.get(TAPS_KEY), 0), (nested.get(TAPS_KEY), 1)
+        self.taps = files.read_taps(listed, default_taps(target.layers), config.speculative_taps, target.layers)
+
+    def load(self, target: Target, sampler: Sampler, positions: int) -> "Eagle3":
+        with self.files.open(target.embedding) as weights:
+            return Eagle3(self, weights, target, sampler, positions)
 
 
-class Eagle3:
+class Eagle3(StepwiseDrafter):
     def __init__(
-        self, checkpoint: Eagle3Checkpoint, weights: Weights, target: Target, sampler: Sampler, positions: int
+        self, source: Eagle3Source, weights: Weights, target: Target, sampler: Sampler, positions: int
     ) -> None:
-        self.spec = spec = checkpoint.spec
-        self.sampler, self.tap_width, self.norms_taps = sampler, target.spec.width, checkpoint.norms_taps
-        self.embedding = target.embedding
-        if "embed_tokens.weight" in weights or spec.width != target.spec.width:
-            own = weights.take("embed_tokens.weight", spec.vocab_size, spec.width)
-            self.embedding = target.embedding if torch.equal(own, target.embedding) else own
+        files, spec, options = source.files, source.spec, source.files.config
+        layer = "layers.0" if "layers.0.hidden_norm.weight" in weights else "midlayer"
+        self.eps, self.embedding = spec.eps, files.read_embedding(weights, spec, target.embedding)
 
-        taps, tap_norms = range(len(checkpoint.taps)), None
-        if self.norms_taps:
-            tap_norms = torch.cat([weights.stored(f"fc_norm.{tap}.weight", self.tap_width) for tap in taps])
-        self.fuse = Projection.load(weights, {"fc": spec.width}, len(taps) * self.tap_width, norm=tap_norms)
-        norms = [weights.stored(f"midlayer.{name}.weight", spec.width) for name in ("input_layernorm", "hidden_norm")]
-        rope = rope_table(spec, positions, weights.device)
-        self.attention = Attention(weights, "midlayer", spec, torch.cat(norms), rope)
-        self.mlp = MLP(weights, "midlayer", spec)
-        matrix, self.vocabulary = checkpoint.read_head(weights, target.head.weight)
+        taps, width = len(source.taps), target.spec.width
+        self.joint_norm = weights.take("input_norm.weight", taps * width) if options.get("norm_before_fc") else None
+        self.normed_tap_width, tap_norms = 0, None
+        if options.get("fc_norm"):
+            self.normed_tap_width = width
+            tap_norms = torch.cat([weights.stored(f"fc_norm.{tap}.weight", width) for tap in range(taps)])
+        self.fuse = Projection.load(weights, {"fc": spec.width}, taps * width, "fc.bias" in weights, tap_norms)
+
+        norms = [weights.stored(f"{layer}.{name}.weight", spec.width) for name in ("input_layernorm", "hidden_norm")]
+        self.residual_norm = norms[1].to(weights.dtype) if options.get("norm_before_residual") else None
+        self.carries_normed = bool(options.get("norm_output"))
+        matrix, vocabulary = files.read_head(weights, spec, target.head.weight)
         self.head = Head(weights.take("norm.weight", spec.width), matrix, spec.eps)
+        rope = rope_table(spec, positions, weights.device)
+        attention = Attention(weights, layer, spec, torch.cat(norms), rope, spec.windows[0])
+        super().__init__(attention, MLP(weights, layer, spec), vocabulary, sampler, source.size)
 
-        self.attentions = [self.attention]
-        self.state_width = spec.width + spec.heads * spec.head_dim
+    def features(self, taps: Tensor) -> Tensor:
+        if self.joint_norm is not None:
+            taps = rms_norm(taps, self.eps, self.joint_norm)
+        if self.normed_tap_width:
+            taps = rms_norm(taps.view(-1, self.normed_tap_width), self.eps).view(taps.shape)
+        return self.fuse(taps)
 
-    def propose(self, slots: Tensor, paging: Paging, state: Tensor, depth: int) -> list[Tensor]:
-        hidden, queries = (part.contiguous() for part in state.tensor_split([self.spec.width], dim=1))
-        drafts: list[Tensor] = []
-        for step in range(depth):
-            rows = locate(slots, paging, len(slots), offset=step - 1)
-            if drafts:
-                queries = self._store(drafts[-1], hidden, rows)
-            self.attention.add_to(hidden, queries, rows)
-            self.mlp.add_to(hidden)
-            drafts.append(self.sampler.guess(self.head(hidden), rows, 2, self.vocabulary))
-        return drafts
+    def enter(self, tokens: Tensor, features: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+        both = features.new_empty(len(features), 2, features.shape[1])
+        rms_norm(self.embedding, self.eps, index=tokens, out=both[:, 0])
+        rms_norm(features, self.eps, out=both[:, 1])
+        residual = features if self.residual_norm is None else rms_norm(features, self.eps, self.residual_norm)
+        return residual, self.attention.store(both.flatten(1), rows, normed=True)
 
-    def extend(self, rows: Rows, taps: Tensor, accepted: Accepted) -> Tensor:
-        if self.norms_taps:
-            taps = rms_norm(taps.view(-1, self.tap_width), self.spec.eps).view(taps.shape)
-        hidden = self.fuse(taps)
-        queries = self._store(accepted.following, hidden, rows)
-        return torch.cat([part.index_select(0, accepted.last_rows) for part in (hidden, queries)], dim=1)
-
-    def _store(self, tokens: Tensor, hidden: Tensor, rows: Rows) -> Tensor:
-        both = hidden.new_empty(len(hidden), 2, self.spec.width)
-        rms_norm(self.embedding, self.spec.eps, index=tokens, out=both[:, 0])
-        rms_norm(hidden, self.spec.eps, out=both[:, 1])
-        return self.attention.store(both.flatten(1), rows, normed=True)
+    def leave(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        normed = self.head.features(hidden)
+        return self.head.logits(normed), normed if self.carries_normed else hidden

@@ -1,4 +1,4 @@
-"""The accept walk: follow the drafts for as long as they equal what the target drew."""
+"""The accept walk: from the root, follow the drafts that equal what the target drew. A chain is the simplest tree."""
 
 from typing import NamedTuple
 
@@ -10,69 +10,104 @@ from engine.kernels.rows import Rows
 
 
 class Accepted(NamedTuple):
-    """All int32."""
+    """All int32. Rows are counted as they lie once each accepted path has been moved into line."""
 
-    emitted: Tensor  # [segments, 1 + draws]: how many of the draws stand, then the draws
+    emitted: Tensor  # [segments, 1 + 2 * draws]: the path's length, the draws along it, and 1 for each row on it
     kept: Tensor  # [segments]: rows that join the request; 0 for padding
     last_rows: Tensor  # [segments]: the last of those rows
     last_tokens: Tensor  # [segments]: the token after it
     following: Tensor  # [rows]: the token after each row, right for the kept rows
+    sources: Tensor  # [segments * draws]: the verified row that belongs at each drawn row
 
 
-def accept_torch(tokens: Tensor, drawn: Tensor, rows: Rows, given: Tensor | None = None) -> Accepted:
-    """`drawn` is [segments, draws], for each segment's last rows. `given` replaces a segment's draw unless it is -1."""
-    draws, ends = drawn.shape[1], rows.starts[1:]
+def accept_torch(
+    tokens: Tensor, drawn: Tensor, rows: Rows, speculating: Tensor, given: Tensor | None = None
+) -> Accepted:
+    """`drawn` is [segments, draws], for each segment's last rows. `given` replaces a segment's draw unless it is -1.
+
+    A slot whose entry in `speculating` is 0 accepts no draft.
+    """
+    (segments, draws), ends = drawn.shape, rows.starts[1:]
     if given is not None:
         drawn = torch.where(given[:, None] < 0, drawn, given[:, None])
-    window = ends[:, None] + torch.arange(-draws, 0, dtype=torch.int32, device=tokens.device)
-    count = 1 + (tokens[window[:, 1:]] == drawn[:, :-1]).cumprod(1).sum(1, dtype=torch.int32)
-    filled = ends > rows.starts[:-1]
-    following = tokens.roll(-1)
+    node = torch.arange(draws, device=tokens.device)
+    window = ends[:, None] - draws + node
+    # above[segment, i, j]: row j is row i or one of its ancestors
+    parents, above = (node - 1).expand(segments, -1), (node[:, None] >= node).expand(segments, -1, -1)
+    if rows.parents is not None and rows.ancestors is not None:
+        parents, above = rows.parents.long(), (rows.ancestors.view(segments, draws, 1) >> node & 1).bool()
+    wrong = (tokens[window] != drawn.gather(1, parents.clamp(min=0))) | (speculating[rows.slots, None] == 0)
+    count, last = (above.sum(2) * ~(above & (wrong & (node > 0))[:, None]).any(2)).max(1)
+    taken = above[torch.arange(segments), last]
+    path = (~taken).int().argsort(dim=1, stable=True).where(node < count[:, None], node)
+
+    drawn, filled, following = drawn.gather(1, path), ends > rows.starts[:-1], tokens.roll(-1)
     following[window[filled]] = drawn[filled]
-    last_rows = ends - draws + count - 1
+    last_rows = ends - draws + count.int() - 1
     return Accepted(
-        emitted=torch.cat([count[:, None], drawn], dim=1),
+        emitted=torch.cat([count[:, None], drawn, taken], dim=1).int(),
         kept=(last_rows + 1 - rows.starts[:-1]).masked_fill_(rows.slots == 0, 0),
         last_rows=last_rows,
-        last_tokens=drawn.gather(1, count[:, None].long() - 1)[:, 0],
+        last_tokens=drawn.gather(1, count[:, None] - 1)[:, 0],
         following=following,
+        sources=window.gather(1, path).flatten().int(),
     )
 
 
-@triton.jit(do_not_specialize_on_alignment=["given", "slots", "starts"])
+@triton.jit(do_not_specialize=["draws"], do_not_specialize_on_alignment=["given", "slots", "starts"])
 def _accept(
-    tokens: Value, drawn: Value, given: Value, slots: Value, starts: Value,
-    emitted: Value, kept: Value, last_rows: Value, last_tokens: Value, following: Value,
-    DRAWS: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    tokens: Value, drawn: Value, given: Value, speculating: Value,
+    slots: Value, starts: Value, parents: Value, ancestors: Value,
+    emitted: Value, kept: Value, last_rows: Value, last_tokens: Value, following: Value, sources: Value,
+    draws: Value, LANES: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(PDL)
-    segment, lane = tl.program_id(0), tl.arange(0, LANES)
-    start, window = tl.load(starts + segment), tl.load(starts + segment + 1) - DRAWS
-    draws = tl.load(drawn + segment * DRAWS + lane, mask=lane < DRAWS, other=0)
+    segment, node = tl.program_id(0), tl.arange(0, LANES)
+    live, own, slot = node < draws, segment * draws, tl.load(slots + segment)
+    start, window = tl.load(starts + segment), tl.load(starts + segment + 1) - draws
+    if ancestors is not None:
+        parent = tl.load(parents + own + node, mask=live, other=0)
+        above = (tl.load(ancestors + own + node, mask=live, other=0)[:, None] >> node[None, :] & 1).to(tl.int32)
+    else:
+        parent = node - 1
+        above = (node[:, None] >= node[None, :]).to(tl.int32)
+    is_draft = live & (node > 0)
+    differs = tl.load(tokens + window + node, mask=is_draft) != tl.load(drawn + own + parent, mask=is_draft)
+    wrong = is_draft.to(tl.int32) * tl.where(differs, 1, 1 - tl.load(speculating + slot))
+    level = tl.sum(above, 1)
+    reached = tl.where(live & (tl.sum(above * wrong[None, :], 1) == 0), level, 0)
+    count, last = tl.max(reached, 0, return_indices=True)
+    taken = tl.sum(tl.where(node[:, None] == last, above, 0), 0)
+    path = tl.sum(tl.where((taken * level)[None, :] == node[:, None] + 1, node[None, :], 0), 1)
+    path = tl.where(node < count, path, node)
+
+    chosen = tl.load(drawn + own + path, mask=live, other=0)
     if given is not None:
         token = tl.load(given + segment)
-        draws = tl.where(token < 0, draws, token)
-    drafts = tl.load(tokens + window + 1 + lane, mask=lane < DRAWS - 1, other=-1)
-    count = 1 + tl.min(tl.where(drafts != draws, lane, LANES))
-
-    tl.store(emitted + segment * (1 + DRAWS), count)
-    tl.store(emitted + segment * (1 + DRAWS) + 1 + lane, draws, mask=lane < DRAWS)
-    tl.store(kept + segment, tl.where(tl.load(slots + segment) == 0, 0, window + count - start))
+        chosen = tl.where(token < 0, chosen, token)
+    emitted += segment * (1 + 2 * draws)
+    tl.store(emitted, count)
+    tl.store(emitted + 1 + node, chosen, mask=live)
+    tl.store(emitted + 1 + draws + node, taken, mask=live)
+    tl.store(kept + segment, tl.where(slot == 0, 0, window + count - start))
     tl.store(last_rows + segment, window + count - 1)
-    tl.store(last_tokens + segment, tl.sum(tl.where(lane == count - 1, draws, 0)))
-    tl.store(following + window + lane, draws, mask=(lane < DRAWS) & (window + lane >= start))
+    tl.store(last_tokens + segment, tl.sum(tl.where(node == count - 1, chosen, 0)))
+    tl.store(sources + own + node, window + path, mask=live)
+    tl.store(following + window + node, chosen, mask=live & (window + node >= start))
     for first in range(start, window, BLOCK):
         row = first + tl.arange(0, BLOCK)
         tl.store(following + row, tl.load(tokens + row + 1, mask=row < window), mask=row < window)
 
 
-def accept_triton(tokens: Tensor, drawn: Tensor, rows: Rows, given: Tensor | None = None) -> Accepted:
+def accept_triton(
+    tokens: Tensor, drawn: Tensor, rows: Rows, speculating: Tensor, given: Tensor | None = None
+) -> Accepted:
     segments, draws = drawn.shape
-    new = tokens.new_empty
-    out = Accepted(new(segments, 1 + draws), new(segments), new(segments), new(segments), new(len(tokens)))
+    sizes = (segments, 1 + 2 * draws), segments, segments, segments, len(tokens), segments * draws
+    out, lanes = Accepted(*map(tokens.new_empty, sizes)), max(power_of_two(draws), 8)
     launch(
-        _accept, (segments,), tokens, drawn, given, rows.slots, rows.starts, *out,
-        DRAWS=draws, LANES=power_of_two(draws), BLOCK=256, num_warps=1,
+        _accept, (segments,), tokens, drawn, given, speculating, rows.slots, rows.starts, rows.parents, rows.ancestors,
+        *out, draws, LANES=lanes, BLOCK=256, num_warps=max(lanes // 16, 1),
     )  # fmt: skip
     return out
 

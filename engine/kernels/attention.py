@@ -1,4 +1,4 @@
-"""Causal attention over paged KV, for prefill, decode and verify alike.
+"""Attention over paged KV, for prefill, decode and verify alike.
 
 A tile packs the rows of one segment with the query heads that share a KV head, so a verify reads KV once, as a
 decode does. When tiles are too few to fill the GPU, each tile's keys are split over several programs and merged.
@@ -41,6 +41,13 @@ def _bundle(rows: Rows, window: int, group: int, dtype: torch.dtype) -> list[_Bu
         cells = rows.paging.pages[rows.slots[members, None], held // page_size] * page_size + held % page_size
         distance = rows.positions[index].repeat_interleave(group, dim=1)[:, None, :, None] - keys
         hidden = (distance < 0) | (distance >= window) if window else distance < 0
+        if rows.span:
+            node = (keys - (end - rows.span))[:, None, None]
+            seen = node < rows.span
+            if rows.ancestors is not None:
+                bits = rows.ancestors[index].repeat_interleave(group, dim=1)[:, None, :, None]
+                seen = seen & (bits >> node.clamp(0, 63) & 1).bool()
+            hidden = hidden.where(node < 0, ~seen)
         mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf)
         bundles.append(_Bundle(index, cells.flatten(), mask))
     return bundles
@@ -65,15 +72,15 @@ def attention_torch(queries: Tensor, rows: Rows, kv: KV, window: int = 0) -> Ten
 
 
 @triton.jit(
-    do_not_specialize=["segments", "segment_tiles", "table_width", "window"],
+    do_not_specialize=["segments", "segment_tiles", "table_width", "window", "span"],
     do_not_specialize_on_alignment=["slots", "starts"],
 )
 def _attention(
     queries: Value, keys: Value, values: Value, out: Value, weights: Value,
-    slots: Value, starts: Value, ends: Value, pages: Value,
-    segments: Value, segment_tiles: Value, table_width: Value, window: Value, scale: Value,
+    slots: Value, starts: Value, ends: Value, pages: Value, positions: Value, ancestors: Value,
+    segments: Value, segment_tiles: Value, table_width: Value, window: Value, span: Value, scale: Value,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SEARCH: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
+    SPAN: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(PDL)
     head, tile = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
@@ -102,10 +109,18 @@ def _attention(
     # [BM]: an index into rows * heads.
     place = (start + row).to(tl.int64) * KV_HEADS * GROUP + head * GROUP + packed % GROUP
     query = tl.load(queries + place[:, None] * DIM + lane[None, :], mask=in_head, other=0.0)
-    position = past + row
-
-    low = tl.maximum(past + tile * BM // GROUP + 1 - window, 0) // BN * BN
-    high = past + tl.minimum((tile * BM + BM - 1) // GROUP + 1, size)
+    if SPAN:
+        position = tl.load(positions + start + row)
+        high = past + size
+        base = high - span
+        low = base
+        if ancestors is not None:
+            bits = tl.load(ancestors + start + row)
+    else:
+        position = past + row
+        high = past + tl.minimum((tile * BM + BM - 1) // GROUP + 1, size)
+        low = past + tile * BM // GROUP
+    low = tl.maximum(low + 1 - window, 0) // BN * BN
     share = tl.cdiv(tl.cdiv(high - low, splits), BN) * BN
     low += split * share
     high = tl.minimum(high, low + share)
@@ -122,7 +137,15 @@ def _attention(
         value = tl.load(values + cells, mask=held[:, None] & in_head, other=0.0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
         distance = position[:, None] - key_position[None, :]
-        scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
+        if SPAN:
+            node = (key_position - base)[None, :]
+            in_span = node < span
+            if ancestors is not None:
+                in_span = in_span & (bits[:, None] >> (node & 63) & 1 != 0)
+            visible = tl.where(node < 0, distance < window, in_span)
+        else:
+            visible = (distance >= 0) & (distance < window)
+        scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         decay = tl.exp2(peak - new_peak)
         scores = tl.exp2(scores - new_peak[:, None])
@@ -172,11 +195,12 @@ def attention_tiled(tiling: AttentionTiling, queries: Tensor, rows: Rows, kv: KV
         weights = parts.new_empty(places, tiling.splits)
     launch(
         _attention, (tiles * kv_heads, tiling.splits), queries, *kv, parts, weights,
-        rows.slots, rows.starts, rows.ends, pages,
-        segments, segment_tiles, pages.shape[1], window or 1 << 30, math.log2(math.e) / math.sqrt(dim),
+        rows.slots, rows.starts, rows.ends, pages, rows.positions, rows.ancestors,
+        segments, segment_tiles, pages.shape[1], window or 1 << 30, rows.span, math.log2(math.e) / math.sqrt(dim),
         KV_HEADS=kv_heads, GROUP=group, DIM=dim, PAGE=rows.paging.page_size,
         SEARCH=0 if rows.width else power_of_two(max(segments, len(pages))),
-        BM=tiling.rows, BN=tiling.keys, BD=lanes, num_warps=tiling.warps, num_stages=tiling.stages,
+        SPAN=rows.span > 0, BM=tiling.rows, BN=tiling.keys, BD=lanes,
+        num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     if weights is not None:
         launch(_merge, (places,), parts, weights, out, SPLITS=tiling.splits, DIM=dim, BD=lanes, num_warps=1)

@@ -27,10 +27,11 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
 def rope_store_torch(qkv: Tensor, rows: Rows, table: Tensor, kv: KV, norms: Tensor | None, eps: float) -> Tensor:
     """Store each row's key and value in its cell and return the queries, [rows, heads * head_dim].
 
+    `qkv` may be a column slice, and may hold no queries at all.
     `table` is [positions, head_dim] float32. `norms` is [2, head_dim]: the weights of the query and key norms.
     """
     kv_heads, dim = kv.keys.shape[2:]
-    heads = qkv.view(len(qkv), -1, dim)
+    heads = qkv.unflatten(1, (-1, dim))
     both = heads[:, :-kv_heads]
     if norms is not None:
         both = rms_norm_torch(both.float(), eps)
@@ -45,13 +46,13 @@ def rope_store_torch(qkv: Tensor, rows: Rows, table: Tensor, kv: KV, norms: Tens
 @triton.jit
 def _rope_store(
     qkv: Value, positions: Value, cells: Value, table: Value, norms: Value,
-    queries: Value, keys: Value, values: Value, eps: Value,
+    queries: Value, keys: Value, values: Value, stride: Value, eps: Value,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     MEMBERS: tl.constexpr, HALF: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(PDL)
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    source = qkv + row * (GROUP + 2) * KV_HEADS * DIM
+    source = qkv + row * stride
     cell = (tl.load(cells + row).to(tl.int64) * KV_HEADS + head) * DIM
     lane = tl.arange(0, HALF)[None, :]
     angles = table + tl.load(positions + row) * DIM + lane
@@ -83,7 +84,8 @@ def rope_store_triton(qkv: Tensor, rows: Rows, table: Tensor, kv: KV, norms: Ten
     group = qkv.shape[1] // (kv_heads * dim) - 2
     queries = qkv.new_empty(len(qkv), group * kv_heads * dim)
     launch(
-        _rope_store, (len(qkv), kv_heads), qkv, rows.positions, rows.cells, table, norms, queries, *kv, eps,
+        _rope_store, (len(qkv), kv_heads), qkv, rows.positions, rows.cells, table, norms, queries, *kv,
+        qkv.stride(0), eps,
         KV_HEADS=kv_heads, GROUP=group, DIM=dim, MEMBERS=power_of_two(group + 1), HALF=power_of_two(dim // 2),
         num_warps=2,
     )  # fmt: skip

@@ -20,7 +20,7 @@ class Paging:
 
 @dataclass(frozen=True)
 class Rows:
-    """The rows of one forward pass. Every row belongs to a segment; all tensors are int32."""
+    """The rows of one forward pass. Every row belongs to a segment; indices are int32."""
 
     paging: Paging
     width: int  # rows in every segment, or 0 if segments differ
@@ -30,6 +30,11 @@ class Rows:
     row_slots: Tensor  # [rows]
     positions: Tensor  # [rows]
     cells: Tensor  # [rows]: page * page_size + place in the page
+    # Attention is causal, except among each request's last `span` cells. There a row sees the cells whose bits
+    # are set in its `ancestors`, or all of them if there is no tree.
+    span: int = 0
+    parents: Tensor | None = None  # [segments, span]
+    ancestors: Tensor | None = None  # [rows] int64
     memo: dict[Any, Any] = field(default_factory=dict)  # what attention works out once for all layers
 
 

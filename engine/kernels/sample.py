@@ -22,6 +22,18 @@ class SamplingTable(NamedTuple):
     knobs: Tensor  # [slots, 4] float32: temperature (0 is greedy), top-k (0 is off), top-p, min-p
 
 
+def perturb_torch(
+    logits: Tensor, table: SamplingTable, slots: Tensor, positions: Tensor, ahead: int, vocabulary: Tensor | None
+) -> Tensor:
+    """Every token's key for the draw at `position + ahead`. A greedy row's keys are its logits."""
+    temperature = table.knobs[slots, :1]
+    if not temperature.any():
+        return logits
+    tokens = torch.arange(logits.shape[1], device=logits.device).int() if vocabulary is None else vocabulary
+    noise = uniform_torch(table.seeds[slots, None], positions[:, None] + ahead, tokens).log_().neg_().log_()
+    return (logits * (1 / temperature) - noise).where(temperature > 0, logits)
+
+
 def sample_torch(
     logits: Tensor,
     table: SamplingTable,
@@ -39,8 +51,7 @@ def sample_torch(
     if len(warm):
         temperature, top_k, top_p, min_p = table.knobs[slots[warm]].T[:, :, None]
         scaled = logits[warm] * (1 / temperature)
-        noise = uniform_torch(table.seeds[slots[warm], None], positions[warm, None] + ahead, tokens)
-        keys = scaled - noise.log_().neg_().log_()
+        keys = perturb_torch(logits[warm], table, slots[warm], positions[warm], ahead, vocabulary)
         if filtered and bool(((top_k > 0) | (top_p < 1) | (min_p > 0)).any()):
             _drop_filtered(keys, scaled, top_k.clamp(max=columns).long() % columns, top_p, min_p)
         winners[warm] = keys.argmax(1)
@@ -74,6 +85,30 @@ def _keys(scaled: Value, column: Value, vocabulary: Value, seed: Value, position
 @triton.jit
 def _scaled(logits: Value, column: Value, coldness: Value, N: tl.constexpr) -> Value:
     return tl.load(logits + column, mask=column < N, other=float("-inf")) * coldness
+
+
+@triton.jit(do_not_specialize=["ahead"])
+def _perturb(
+    logits: Value, seeds: Value, knobs: Value, slots: Value, positions: Value, vocabulary: Value, out: Value,
+    ahead: Value, N: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(PDL)
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    slot = tl.load(slots + row)
+    temperature = tl.load(knobs + slot * 4)
+    keys = _scaled(logits + row * N, column, 1 / tl.where(temperature > 0, temperature, 1.0), N)
+    if temperature > 0:
+        keys = _keys(keys, column, vocabulary, tl.load(seeds + slot), tl.load(positions + row) + ahead, N)
+    tl.store(out + row * N + column, keys, mask=column < N)
+
+
+def perturb_triton(
+    logits: Tensor, table: SamplingTable, slots: Tensor, positions: Tensor, ahead: int, vocabulary: Tensor | None
+) -> Tensor:
+    (rows, columns), out = logits.shape, torch.empty_like(logits)
+    grid = rows, ceil_div(columns, 1024)
+    launch(_perturb, grid, logits, *table, slots, positions, vocabulary, out, ahead, N=columns, BLOCK=1024)
+    return out
 
 
 @triton.jit(do_not_specialize=["ahead"], do_not_specialize_on_alignment=["slots"])
@@ -224,4 +259,5 @@ def sample_triton(
     return out
 
 
+perturb = twins(perturb_torch, perturb_triton)
 sample = twins(sample_torch, sample_triton)

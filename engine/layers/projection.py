@@ -57,6 +57,9 @@ class Head:
     def features(self, hidden: Tensor, index: Tensor | None = None) -> Tensor:
         return rms_norm(hidden, self.eps, self.norm, index)
 
+    def logits(self, features: Tensor) -> Tensor:
+        return linear(features, self.weight, float_out=True)
+
     def __call__(self, hidden: Tensor, index: Tensor | None = None) -> Tensor:
         """float32 logits of `hidden`, or of `hidden[index]`."""
-        return linear(self.features(hidden, index), self.weight, float_out=True)
+        return self.logits(self.features(hidden, index))

@@ -7,7 +7,7 @@ from torch import Tensor
 from engine.checkpoints.spec import DecoderSpec
 from engine.checkpoints.weights import Weights
 from engine.kernels.rows import Rows
-from engine.layers.attention import Attention
+from engine.layers.pool import KVPool
 from engine.layers.projection import Head
 
 
@@ -15,7 +15,7 @@ class Target(Protocol):
     spec: DecoderSpec
     embedding: Tensor
     head: Head
-    attentions: list[Attention]
+    pool: KVPool
 
     def __init__(self, weights: Weights, spec: DecoderSpec, positions: int, taps: tuple[int, ...]) -> None:
         """Tap j is the residual stream entering layer j. Taps are fixed here, so no graph can lack them (I4)."""

@@ -8,6 +8,7 @@ from engine.checkpoints.spec import DecoderSpec
 from engine.checkpoints.weights import Weights
 from engine.kernels.rows import Rows
 from engine.layers.attention import Attention
+from engine.layers.pool import KVPool
 from engine.layers.projection import MLP, Head
 from engine.layers.rotary import rope_table
 
@@ -29,6 +30,7 @@ class DenseDecoder:
             norm = weights.stored(f"{layer}.input_layernorm.weight", spec.width)
             self.attentions.append(Attention(weights, layer, spec, norm, rope, window))
             self.mlps.append(MLP(weights, layer, spec))
+        self.pool = KVPool(self.attentions)
 
     def __call__(self, tokens: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
         hidden = self.embedding.index_select(0, tokens)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from engine.kernels.backend import upload
 from engine.kernels.rows import Rows
-from engine.kernels.sample import SamplingTable, sample
+from engine.kernels.sample import SamplingTable, perturb, sample
 from engine.protocol import Admission
 
 # Beyond these, dividing by the temperature overflows or flushes to zero in float32.
@@ -39,3 +39,11 @@ class Sampler:
         Filters are left out: they would cost a pass over the logits for each draft, and cannot affect the output.
         """
         return sample(logits, self.table, rows.row_slots, rows.positions, ahead, vocabulary, filtered=False)
+
+    def guess_several(
+        self, logits: Tensor, rows: Rows, ahead: int, vocabulary: Tensor | None, count: int
+    ) -> tuple[Tensor, Tensor]:
+        """The draft's `count` best guesses, [rows, count]: the log of its confidence in each, and the tokens."""
+        keys = perturb(logits, self.table, rows.row_slots, rows.positions, ahead, vocabulary)
+        scores, columns = keys.log_softmax(1).topk(count)
+        return scores, columns.int() if vocabulary is None else vocabulary[columns]

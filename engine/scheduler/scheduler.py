@@ -1,8 +1,10 @@
 """Continuous batching. A step is planned while the one before it runs, so pages cover the worst case of both."""
 
+import time
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from engine.config import EngineConfig
 from engine.errors import QueueFullError, RequestError
@@ -20,21 +22,32 @@ from engine.protocol import (
 )
 from engine.scheduler.pages import PagePool
 from engine.scheduler.state import RequestState, Residence
+from engine.scheduler.tuner import Tuner
 
 _Segment = tuple[RequestState, Residence]
 
 
+class _Flight(NamedTuple):
+    plan: StepPlan
+    segments: list[_Segment]  # those that draw a token
+    speculating: int
+    follows_its_like: bool  # queued behind a round of the same depth, so the gap between their results is its cost
+
+
 class Scheduler:
-    def __init__(self, config: EngineConfig, reports: Sequence[ShardReport]) -> None:
-        self.config = config
+    def __init__(
+        self, config: EngineConfig, reports: Sequence[ShardReport], clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self.config, self._clock, self._last_commit = config, clock, 0.0
         self.report = min(reports, key=lambda report: report.pages)
+        self._tuner = Tuner(self.report)
         self._pool = PagePool(self.report.pages)
         self._free_slots = list(range(SCRATCH_SLOT + config.max_running_requests, SCRATCH_SLOT, -1))
         self._requests: dict[str, RequestState] = {}
         self._waiting: deque[RequestState] = deque()
         self._running: dict[RequestState, Residence] = {}  # oldest first
         self._aborted: list[RequestState] = []
-        self._in_flight: deque[tuple[StepPlan, list[_Segment]]] = deque()
+        self._in_flight: deque[_Flight] = deque()
         self._outputs: list[Output] = []
         self._steps = self._largest_round = self._preemptions = 0
 
@@ -79,25 +92,33 @@ class Scheduler:
         segments += self._plan_chunks(plan, admit=self._preemptions == preemptions)
         if not plan.slots and not plan.chunks:
             return None
+        speculating = sum(state.request.params.speculate for state, _ in segments)
         if plan.chunks:
             size, buckets = len(plan.slots) + sum(len(c.tokens) for c in plan.chunks), self.report.prefill_buckets
         else:
-            size, buckets, plan.depth = len(plan.slots), self.report.decode_buckets, self.report.depth
+            size, buckets = len(plan.slots), self.report.decode_buckets
+            plan.depth = self._tuner.choose(size, speculating)
         plan.bucket = buckets[index] if (index := bisect_left(buckets, size)) < len(buckets) else 0
 
         for _, residence in segments:
             residence.rows_in_flight += 1 + plan.depth
             residence.draws_in_flight += 1
-        self._in_flight.append((plan, segments))
+        alike = any(not ahead.plan.chunks and ahead.plan.depth == plan.depth for ahead in self._in_flight)
+        self._in_flight.append(_Flight(plan, segments, speculating, alike))
         self._steps += 1
         self._largest_round = max(self._largest_round, len(plan.slots))
         return plan
 
     def commit(self, result: StepResult) -> None:
         """Take the result of the oldest step in flight."""
-        plan, segments = self._in_flight.popleft()
+        plan, segments, speculating, follows_its_like = self._in_flight.popleft()
         if result.step != plan.step:
             raise RuntimeError(f"a shard answered step {result.step} when step {plan.step} was due")
+        previous, self._last_commit = self._last_commit, self._clock()
+        if not plan.chunks:
+            self._tuner.observe(speculating, result.hits)
+            if follows_its_like:
+                self._tuner.observe_time(len(segments), plan.depth, self._last_commit - previous)
         # A chunk that leaves some of its prompt for later is always the step's last segment, and draws nothing.
         for (state, residence), tokens in zip(segments, result.tokens, strict=False):
             residence.rows_in_flight -= 1 + plan.depth
@@ -123,11 +144,11 @@ class Scheduler:
 
     def _reserve_round(self, plan: StepPlan) -> list[_Segment]:
         """The requests that decode in this step, with pages for it. The youngest give way when pages run short."""
-        segments, page_size, width = [], self.config.page_size, 1 + self.report.depth
+        segments, page_size, reach = [], self.config.page_size, self.report.reach
         for state, residence in list(self._running.items()):
             if residence.prefilling or len(state.tokens) + residence.draws_in_flight >= state.limit:
                 continue
-            rows = len(state.tokens) - 1 + residence.rows_in_flight + width
+            rows = len(state.tokens) - 1 + residence.rows_in_flight + reach
             while state.residence is residence and len(residence.pages) * page_size < rows:
                 if self._pool.available:
                     self._grow(residence, self._pool.allocate(), plan)
@@ -169,7 +190,7 @@ class Scheduler:
         needed = -(-len(state.tokens) // page_size)
         taken = needed - sum(map(pool.is_held, found))
         # Room for everyone's next rounds, so that an admission does not force a preemption at once.
-        headroom = -(-lookahead_rows(self.report.depth) // page_size) * (1 + len(self._running))
+        headroom = -(-lookahead_rows(self.report.reach) // page_size) * (1 + len(self._running))
         if self._running and taken + headroom > pool.available:
             return None
 

@@ -58,9 +58,8 @@ class RequestState:
 
     def admission(self, residence: Residence) -> Admission:
         params = self.request.params
-        return Admission(
-            residence.slot, residence.planned, self.seed, params.temperature, params.top_k, params.top_p, params.min_p
-        )
+        knobs = params.temperature, params.top_k, params.top_p, params.min_p
+        return Admission(residence.slot, residence.planned, self.seed, *knobs, params.speculate)
 
     def extend(self, tokens: list[int], depth: int) -> Output:
         """Take a step's tokens as if they came one at a time (I7)."""
@@ -71,7 +70,7 @@ class RequestState:
         if not self.stop_tokens.isdisjoint(tokens):
             first = next(index for index, token in enumerate(tokens) if token in self.stop_tokens)
             tokens, reason = tokens[: first + 1], "stop"
-        if depth:
+        if depth and self.request.params.speculate:
             self.rounds += 1
             self.drafted += depth
             self.accepted += len(tokens) - 1

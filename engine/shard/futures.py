@@ -17,12 +17,14 @@ class FutureMap:
             page_size=page_size,
         )
         self.last_tokens = like.new_zeros(slots, dtype=torch.int32)
+        self.speculating = like.new_zeros(slots, dtype=torch.int32)
         self.draft_state = like.new_zeros(slots, state_width)
         # Pad rows pass for a request with one row behind it, all of whose pages are the scratch page (I6).
         self.paging.lengths[SCRATCH_SLOT] = 1
 
     def admit(self, slots: Tensor, admissions: list[Admission]) -> None:
-        self.paging.lengths[slots] = upload([each.length for each in admissions], slots.device)
+        columns = upload([(each.length, each.speculate) for each in admissions], slots.device).unbind(1)
+        self.paging.lengths[slots], self.speculating[slots] = columns
 
     def add_pages(self, new_pages: list[tuple[int, int, int]]) -> None:
         slots, indices, pages = upload(new_pages, self.last_tokens.device, torch.int64).unbind(1)

@@ -62,7 +62,7 @@ class Captured:
 
 
 def decode_buckets(max_requests: int) -> tuple[int, ...]:
-    sizes = [1, 2, 3, 4, 6, 8, 12, *range(16, 64, 8), *range(64, 256, 16), *range(256, max_requests, 64)]
+    sizes = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, *range(64, 256, 32), *range(256, max_requests, 64)]
     return (*(size for size in sizes if size < max_requests), max_requests)
 
 

@@ -2,8 +2,10 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from engine.checkpoints.spec import read_eos_tokens
@@ -13,9 +15,9 @@ from engine.kernels.backend import upload
 from engine.preflight import preflight
 from engine.protocol import ShardReport, StepPlan, StepResult, lookahead_rows
 from engine.sampling import Sampler
-from engine.shard import memory
+from engine.shard import costs, memory
 from engine.shard.batch import Shape, pack
-from engine.shard.device import pick_device, pick_dtype
+from engine.shard.device import pick_attention, pick_device, pick_dtype
 from engine.shard.futures import FutureMap
 from engine.shard.graphs import Captured, Eager, Launcher, decode_buckets, prefill_buckets
 from engine.shard.step import Step
@@ -23,6 +25,7 @@ from engine.shard.step import Step
 logger = logging.getLogger(__name__)
 
 _DEFAULT_CHUNK = {"cuda": 8192, "cpu": 512}
+_UNCAPTURED_SIZES = (1, 6)  # few and small, as a CPU is slow; its costs grow in a straight line anyway
 _PADDING = StepPlan(step=-1, slots=[], depth=0, chunks=[], bucket=0, admissions=[], new_pages=[])
 
 
@@ -40,7 +43,9 @@ class Pending:
     def result(self) -> StepResult:
         if self.published is not None:
             self.published.synchronize()
-        return StepResult(self.step, [row[1 : 1 + row[0]] for row in self.emitted.tolist()])
+        emitted, draws = self.emitted.numpy(), self.emitted.shape[1] // 2
+        tokens = [row[1 : 1 + row[0]] for row in emitted[:, : 1 + draws].tolist()]
+        return StepResult(self.step, tokens, emitted[:, 2 + draws :].sum(0).tolist())
 
 
 class Shard:
@@ -51,7 +56,9 @@ class Shard:
             with torch.inference_mode():
                 self._load()
                 if self.device.type == "cuda":
-                    self._prepare_kernels()
+                    self._capture()
+                if len(self.report.depths) > 1:
+                    self._measure_costs()
         except torch.OutOfMemoryError:
             fix = "lower --max-total-tokens or --chunked-prefill-size"
             raise memory.shortage(config, self.device, "an allocation failed while loading", fix) from None
@@ -60,12 +67,16 @@ class Shard:
         config, device, sources = self.config, self.device, preflight(self.config)
         spec, draft = sources.target.spec, sources.draft
         dtype = pick_dtype(config.dtype, spec, device)
-        depth, taps = (config.depth, draft.taps) if draft else (0, ())
+        attend = pick_attention(config.attention_backend, device, dtype)
+        if config.attention_backend == "flash" and config.speculative_eagle_topk > 1:
+            logger.info("FlashAttention has no tree mask, so draft trees use the Triton kernel")
+        depth, taps = (draft.depth, draft.taps) if draft else (0, ())
+        reach = max(1 + depth, draft.scratch_rows if draft else 0)
         context = config.context_length or spec.max_positions
         chunk = context if config.chunked_prefill_size == -1 else config.chunked_prefill_size
         chunk = chunk or _DEFAULT_CHUNK[device.type]
         graphs = device.type == "cuda" and not config.disable_cuda_graph
-        slots, spare = config.max_running_requests + 1, lookahead_rows(depth)
+        slots, spare = config.max_running_requests + 1, lookahead_rows(reach)
         # The dummy request grows as long as a step's padding.
         positions = max(context + spare, 1 + prefill_buckets(chunk)[-1])
 
@@ -75,23 +86,23 @@ class Shard:
             target = sources.target.model(weights, spec, positions, taps)
         sampler, drafter = Sampler(slots, device), None
         if draft is not None:
-            logger.info("%s draft from %s taps the inputs of layers %s", draft.algorithm, draft.folder, list(taps))
-            with reader(draft.folder, dtype, device).exactly() as weights:
-                drafter = draft.load(weights, target, sampler, positions)
+            if taps:
+                logger.info("the %s draft taps the inputs of layers %s", draft.algorithm, list(taps))
+            drafter = draft.load(target, sampler, positions)
         futures = FutureMap(slots, positions, config.page_size, drafter.state_width if drafter else 0, target.embedding)
         self.step = Step(target, drafter, sampler, futures)
 
-        attentions = target.attentions + (drafter.attentions if drafter else [])
-        drawn_rows = slots * (1 + depth)
+        pools = [target.pool, drafter.pool] if drafter else [target.pool]
+        drawn_rows = slots * reach
         pages = memory.pool_pages(
             config,
             device,
-            token_bytes=sum(attention.bytes_per_token for attention in attentions),
+            token_bytes=sum(pool.bytes_per_token for pool in pools),
             working=memory.working_bytes(spec, dtype.itemsize, len(taps), max(chunk + slots, drawn_rows), drawn_rows),
             least_tokens=(config.context_length or 2) + spare,
         )
-        for attention in attentions:
-            attention.allocate(1 + pages, config.page_size)
+        for pool in pools:
+            pool.allocate(1 + pages, config.page_size, attend)
         if (held := pages * config.page_size - spare) < context:
             logger.warning("the KV pool limits the context to %d tokens, of the model's %d", held, context)
 
@@ -104,17 +115,18 @@ class Shard:
             pages=pages,
             chunk_size=chunk,
             algorithm=draft.algorithm if draft else "none",
-            depth=depth,
+            depths=costs.depth_ladder(depth) if config.speculative_adaptive else (depth,),
+            reach=reach,
             taps=taps,
             lookahead=draft.lookahead if draft else 0,
             decode_buckets=decode_buckets(config.max_running_requests) if graphs else (),
             prefill_buckets=prefill_buckets(chunk) if graphs else (),
         )
 
-    def _prepare_kernels(self) -> None:
+    def _capture(self) -> None:
         """Capture every graph, largest first so that the others fit in its memory."""
         report, pool = self.report, torch.cuda.graph_pool_handle()
-        shapes = [Shape.for_decode(size, report.depth) for size in report.decode_buckets]
+        shapes = [Shape.for_decode(size, depth) for size in report.decode_buckets for depth in report.depths]
         shapes += [Shape.for_prefill(size, self.config.max_running_requests) for size in report.prefill_buckets]
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -122,6 +134,19 @@ class Shard:
                 self._graphs[shape] = Captured(self.step, shape, pack(_PADDING, shape), pool, self.device)
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
+
+    def _measure_costs(self) -> None:
+        """Time rounds of padding, which do all the work of real ones but for attention over long contexts."""
+
+        def run(size: int, depth: int) -> None:
+            shape = Shape.for_decode(size, depth)
+            launcher = self._graphs.get(shape) or Eager(self.step, shape, self.device)
+            launcher.verify(pack(_PADDING, shape))
+            launcher.catch_up()
+
+        sizes = self.report.decode_buckets or _UNCAPTURED_SIZES
+        seconds = tuple(costs.measure(partial(run, size), self.report.depths, self.device) for size in sizes)
+        self.report = replace(self.report, costed_sizes=sizes, costs=seconds)
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> Pending:

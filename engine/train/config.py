@@ -3,23 +3,28 @@
 import math
 from dataclasses import dataclass
 
-from engine.config import DEFAULT_MODEL, Settings, setting
+from engine.config import DEFAULT_MODEL, MOST_ROWS, Settings, flag, setting
 from engine.errors import ConfigError
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(Settings):
     model: str = setting(DEFAULT_MODEL, "Hugging Face name or folder of the target.", aliases=("model_path",))
-    algorithm: str = setting("eagle3", "Draft method.", choices=("eagle3",))
+    algorithm: str = setting("eagle3", "Draft method.", choices=("eagle3", "dflash"))
     out: str | None = setting(None, "Folder for the draft (required). The same command again resumes from it.")
     minutes: float = setting(10.0, "Time budget over all runs. A quarter of it goes on writing conversations.")
     prompts: str | None = setting(
         None, 'File of your own user messages, to add to those the target writes: one a line, or JSONL with "prompt".'
     )
     device: str = setting("auto", "auto takes a GPU if there is one.", choices=("auto", "cuda", "cpu"))
-    draft_vocab_size: int = setting(32000, "The draft proposes only so many of the commonest tokens.", minimum=2)
+    draft_vocab_size: int = setting(
+        32000, "Train mostly on so many of the commonest tokens. An eagle3 draft proposes no others.", minimum=2
+    )
     intermediate_size: int | None = setting(None, "Width of the draft's MLP. Default: the target's.", minimum=1)
-    borrow_head: bool = setting(False, "Save no output head, for a smaller file; the engine uses the target's.")
+    num_kv_heads: int | None = setting(None, "KV heads of the draft. Default: the target's.", minimum=1)
+    borrow_head: bool = setting(False, "eagle3: save no output head, for a smaller file, and use the target's.")
+    num_layers: int | None = setting(None, "dflash: layers of the draft. Default: 5.", minimum=1)
+    block_size: int | None = setting(None, "dflash: rows in a block, counting the root. Default: 16.", minimum=2)
     seed: int = setting(0, "Seed for the conversations, the first weights and the batches.", minimum=0)
 
     def __post_init__(self) -> None:
@@ -30,3 +35,8 @@ class TrainConfig(Settings):
             raise ConfigError(f"--minutes must be above 0, not {self.minutes}")
         if self.seed >= 2**32:
             raise ConfigError(f"--seed must be below 2**32, not {self.seed}")
+        if (self.block_size or 0) > MOST_ROWS:
+            raise ConfigError(f"--block-size can be at most {MOST_ROWS}, not {self.block_size}")
+        for name, algorithm in (("borrow_head", "eagle3"), ("num_layers", "dflash"), ("block_size", "dflash")):
+            if getattr(self, name) and self.algorithm != algorithm:
+                raise ConfigError(f"{flag(name)} is for --algorithm {algorithm} alone")

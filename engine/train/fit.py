@@ -6,20 +6,18 @@ from typing import Any
 
 import torch
 
-from engine.config import DEFAULT_DEPTH
 from engine.train.conversations import Conversation
 from engine.train.corpus import SAVE_EVERY, progress_bar
-from engine.train.eagle3 import Eagle3Student
 from engine.train.store import Store
+from engine.train.student import Guesses, Student
 from engine.train.teacher import Lesson, Teacher, batches
 
 _BATCH_TOKENS = {"cuda": 12288, "cpu": 1024}
-_STEP_DECAY = 0.8  # a later draft counts only if the earlier ones were right
 _WARM_UP_STEPS = 20
 
 
 class Fit:
-    def __init__(self, student: Eagle3Student, teacher: Teacher, saved: dict[str, Any] | None) -> None:
+    def __init__(self, student: Student, teacher: Teacher, saved: dict[str, Any] | None) -> None:
         self.student, self.teacher, self.steps, self.seconds = student, teacher, 0, 0.0
         self._peak_rate = 0.07 * student.spec.width**-0.5
         matrices, norms = ([each for each in student.parameters() if each.ndim == ndim] for ndim in (2, 1))
@@ -55,12 +53,12 @@ class Fit:
                     rate = self._peak_rate * min(
                         (self.steps + 1) / _WARM_UP_STEPS, 1, (1 - self.seconds / seconds) / 0.8
                     )
-                    features = self._learn(lesson, rate)
+                    guesses = self._learn(lesson, rate)
                     self.steps, self.seconds = self.steps + 1, time.monotonic() - began
                     if self.seconds - shown > 1:
                         shown = self.seconds
-                        right = self.teacher.agreement(features, lesson.tokens.roll(-2, 1), _weights(lesson, 0))
-                        bar.set_postfix_str(f"step {self.steps}, first draft right {right:.0%}", refresh=False)
+                        right = lesson.agreement(guesses.features, guesses.rows)
+                        bar.set_postfix_str(f"step {self.steps}, guesses right {right:.0%}", refresh=False)
                         bar.update(min(self.seconds, seconds) - bar.n)
                     if self.seconds - saved > SAVE_EVERY:
                         self.save(store)
@@ -68,23 +66,16 @@ class Fit:
             finally:
                 self.save(store)
 
-    def _learn(self, lesson: Lesson, rate: float) -> torch.Tensor:
-        """One update. Returns the features of each row's first draft."""
+    def _learn(self, lesson: Lesson, rate: float) -> Guesses:
+        """One update. Returns some of its guesses."""
+        if not self.steps:
+            self.student.calibrate(lesson)
         with torch.autocast("cuda", torch.bfloat16, enabled=self.teacher.device.type == "cuda"):
-            features = self.student(lesson.taps, self.teacher.target.embedding[lesson.tokens], DEFAULT_DEPTH)
-        losses = [
-            self.teacher.loss(each, lesson.labels.roll(-1 - step, 1), _weights(lesson, step)) * _STEP_DECAY**step
-            for step, each in enumerate(features)
-        ]
-        (torch.stack(losses).sum() / lesson.in_reply.sum()).backward()
+            guesses = self.student.guess(lesson)
+        (torch.stack([lesson.loss(*each) for each in guesses]).sum() / lesson.in_reply.sum()).backward()
         torch.nn.utils.clip_grad_norm_(self.student.parameters(), 1.0)
         for optimizer in self._optimizers:
             optimizer.param_groups[0]["lr"] = rate
             optimizer.step()
             optimizer.zero_grad()
-        return features[0]
-
-
-def _weights(lesson: Lesson, step: int) -> torch.Tensor:
-    """1 for the rows whose draft at this step predicts a token of the reply."""
-    return torch.nn.functional.pad(lesson.in_reply[:, 1 + step :], (0, 1 + step))
+        return guesses[0]

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
 
 from engine.checkpoints.hub import read_json
 from engine.config import flag
-from engine.drafts.eagle3_checkpoint import SHORTLIST_FILE
+from engine.drafts.checkpoint import SHORTLIST_FILE
 from engine.errors import ConfigError
 from engine.train.config import TrainConfig
+from engine.train.student import Export
 
 FORMAT_VERSION = 1
 _FREE_TO_CHANGE = ("out", "minutes", "device")
@@ -65,25 +65,19 @@ class Store:
         _write_json(self._manifest, {"format_version": FORMAT_VERSION, "settings": self._settings})
         _replace(self._training / f"{name}.pt", lambda path: torch.save(content, path))
 
-    def save_draft(self, config: dict[str, Any], tensors: dict[str, Tensor], head: Tensor, vocabulary: Tensor) -> None:
-        """`head` is the target's, and `vocabulary` the rows of it that the draft was trained on."""
-        tensors = {name: tensor.bfloat16() for name, tensor in tensors.items()}
-        if self.config.borrow_head:
-            _write_json(self.folder / SHORTLIST_FILE, {"token_ids": vocabulary.tolist()}, indent=None)
-        else:
-            tensors["lm_head.weight"] = head[vocabulary].bfloat16()
-            tensors["d2t"] = vocabulary - torch.arange(len(vocabulary), device=vocabulary.device)
-            tensors["t2d"] = torch.isin(torch.arange(len(head), device=vocabulary.device), vocabulary)
+    def save_draft(self, export: Export) -> None:
+        tensors = {name: x.bfloat16() if x.is_floating_point() else x for name, x in export.tensors.items()}
+        if export.shortlist is not None:
+            _write_json(self.folder / SHORTLIST_FILE, {"token_ids": export.shortlist}, indent=None)
         _replace(self.folder / "model.safetensors", lambda path: save_file(tensors, path, {"format": "pt"}))
-        head_size = None if self.config.borrow_head else len(vocabulary)
-        _write_json(self.folder / "config.json", config | {"draft_vocab_size": head_size})
+        _write_json(self.folder / "config.json", export.config)
 
     def save_card(self, facts: list[str]) -> None:
         words, defaults = ["outrider", "train-draft"], asdict(TrainConfig(out="."))
         for name, value in asdict(self.config).items():
             if name in ("model", "algorithm", "out") or value != defaults[name]:
                 words += [flag(name)] if value is True else [flag(name), str(value)]
-        lines = [f"# EAGLE-3 draft for {self.config.model}", "", "```sh", shlex.join(words), "```", ""]
+        lines = [f"# {self.config.algorithm} draft for {self.config.model}", "", "```sh", shlex.join(words), "```", ""]
         text = "\n".join(lines + [f"- {fact}" for fact in facts]) + "\n"
         _replace(self.folder / "README.md", lambda path: path.write_text(text, encoding="utf-8"))
 

@@ -25,6 +25,32 @@ class Lesson(NamedTuple):
     taps: Tensor  # [batch, length, taps * width]
     labels: Tensor  # [batch, length, width]: the head's rows, averaged under the target's next-token distribution
     in_reply: Tensor  # [batch, length]: whether that next token is part of the reply
+    embedding: Tensor  # the target's table
+    head: Tensor  # some rows of the target's head
+    head_tokens: Tensor  # their ids
+
+    def loss(self, features: Tensor, rows: Tensor, weights: Tensor | float) -> Tensor:
+        """Stands in for the cross-entropy with the target's `rows`: its gradient is the same, its value is not.
+
+        That gradient is the difference of two expected rows of the head, so no logits are kept for the backward pass.
+        """
+        with torch.no_grad():
+            rows = rows.clamp(max=self.tokens.shape[1] - 1)
+            error = _expected_row(features, self.head).float() - self.labels.take_along_dim(rows[..., None], dim=1)
+            gradient = error * (weights * self.in_reply.gather(1, rows))[..., None]
+        return (features * gradient).sum()
+
+    @torch.no_grad()
+    def agreement(self, features: Tensor, rows: Tensor) -> float:
+        """How often the likeliest token under `features` is the one that follows the row."""
+        rows = rows.clamp(max=self.tokens.shape[1] - 1)
+        guessed = self.head_tokens[(features.to(self.head.dtype) @ self.head.T).argmax(-1)]
+        counted = self.in_reply.gather(1, rows)
+        return float(((guessed == self.tokens.roll(-1, 1).gather(1, rows)) * counted).sum() / counted.sum())
+
+
+def _expected_row(features: Tensor, head: Tensor) -> Tensor:
+    return (features.to(head.dtype) @ head.T).softmax(-1) @ head
 
 
 def commonest_tokens(conversations: list[Conversation], vocab_size: int, count: int) -> list[int]:
@@ -47,13 +73,10 @@ class Teacher:
     def __init__(self, target: Target, vocabulary: list[int]) -> None:
         self.target, self.device, self._pages = target, target.embedding.device, 0
         self.vocabulary = torch.tensor(vocabulary, device=self.device)
-        rows = target.head.weight[self.vocabulary].float()
+        others = sorted(set(range(target.spec.vocab_size)) - set(vocabulary))
+        self._others = torch.tensor(others, dtype=torch.int64, device=self.device)
         # Softmax ignores a vector added to every row, and without it the rows lose less to rounding.
-        self.head = (rows - rows.mean(0)).to(target.embedding.dtype)
-
-    def expected_row(self, features: Tensor) -> Tensor:
-        """The head's rows, averaged under the softmax of these features."""
-        return (features.to(self.head.dtype) @ self.head.T).softmax(-1) @ self.head
+        self._centre = target.head.weight[self.vocabulary].float().mean(0)
 
     @torch.no_grad()
     def teach(self, conversations: list[Conversation]) -> Lesson:
@@ -67,26 +90,15 @@ class Teacher:
 
         if count * pages > self._pages:
             self._pages = count * pages
-            for attention in self.target.attentions:
-                attention.allocate(self._pages, _PAGE)
+            self.target.pool.allocate(self._pages, _PAGE)
         numbers = torch.arange(count * pages + 1, dtype=torch.int32, device=self.device)
         paging = Paging(numbers.new_zeros(count), numbers[:-1].view(count, pages), _PAGE)
         rows = locate(numbers[:count], paging, count * length, numbers[: count + 1] * length)
         hidden, taps = self.target(tokens.flatten(), rows)
-        labels = self.expected_row(self.target.head.features(hidden) / _LABEL_TEMPERATURE)
-        return Lesson(tokens, taps.view(count, length, -1), labels.view(count, length, -1), in_reply)
-
-    def loss(self, features: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-        """Stands in for the weighted cross-entropy with the target: its gradient is the same, its value is not.
-
-        That gradient is the difference of the two expected rows, so no logits are kept for the backward pass.
-        """
-        with torch.no_grad():
-            gradient = (self.expected_row(features).float() - labels) * weights[..., None]
-        return (features * gradient).sum()
-
-    @torch.no_grad()
-    def agreement(self, features: Tensor, tokens: Tensor, weights: Tensor) -> float:
-        """How often the likeliest token under `features` is the one in `tokens`."""
-        guesses = self.vocabulary[(features.to(self.head.dtype) @ self.head.T).argmax(-1)]
-        return float(((guesses == tokens) * weights).sum() / weights.sum())
+        # A few rare tokens in each batch keep the draft from favouring them when it is served with the whole head.
+        rare = torch.randperm(len(self._others), device=self.device)[: len(self.vocabulary) // 384 * 64]
+        head_tokens = torch.cat([self.vocabulary, self._others[rare]])
+        head = (self.target.head.weight[head_tokens] - self._centre).to(hidden.dtype)
+        labels = _expected_row(self.target.head.features(hidden) / _LABEL_TEMPERATURE, head)
+        taps, labels = taps.view(count, length, -1), labels.view(count, length, -1)
+        return Lesson(tokens, taps, labels, in_reply, self.target.embedding, head, head_tokens)

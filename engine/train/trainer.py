@@ -8,7 +8,7 @@ import shlex
 import torch
 
 from engine.checkpoints.weights import Weights
-from engine.config import DEFAULT_DEPTH, EngineConfig
+from engine.config import EngineConfig
 from engine.llm import LLM
 from engine.models import TargetSource, find_target
 from engine.protocol import SamplingParams
@@ -17,11 +17,14 @@ from engine.text import read_prompts
 from engine.train.config import TrainConfig
 from engine.train.conversations import Conversation
 from engine.train.corpus import Corpus
-from engine.train.eagle3 import Eagle3Student, choose_taps
+from engine.train.dflash import DFlashStudent
+from engine.train.eagle3 import Eagle3Student
 from engine.train.fit import Fit
 from engine.train.store import Store
+from engine.train.student import Student
 from engine.train.teacher import Teacher, commonest_tokens
 
+STUDENTS = {"eagle3": Eagle3Student, "dflash": DFlashStudent}
 _WRITING_SHARE = 0.25
 _CONTEXT = 2048
 _RUNNING = {"cuda": 768, "cpu": 8}
@@ -32,6 +35,8 @@ def train_draft(config: TrainConfig) -> float:
     """Returns the draft's tokens a round on held-out prompts."""
     prompts = read_prompts(config.prompts) if config.prompts else []
     device, source = pick_device(config.device), find_target(config.model)
+    torch.manual_seed(config.seed)
+    student = STUDENTS[config.algorithm](source.spec, config)
     store = Store(config, hashlib.sha256(json.dumps(prompts).encode()).hexdigest() if prompts else None)
     # Training runs in bfloat16 on a GPU whatever the checkpoint's type, since float16 would need loss scaling.
     dtype = "bfloat16" if device.type == "cuda" else "float32"
@@ -42,6 +47,7 @@ def train_draft(config: TrainConfig) -> float:
         context_length=min(source.spec.max_positions, _CONTEXT),
         max_running_requests=_RUNNING[device.type],
         max_queued_requests=0,
+        speculative_adaptive=False,
     )
 
     corpus, writing = Corpus.load(store), 60 * config.minutes * _WRITING_SHARE
@@ -51,7 +57,8 @@ def train_draft(config: TrainConfig) -> float:
         _release_memory()
     training, held_out = corpus.split()
     seconds = 60 * config.minutes - min(corpus.seconds, writing)
-    steps = _train(config, source, store, training, seconds, getattr(torch, dtype), device)
+    steps = _train(student, source, store, training, seconds, getattr(torch, dtype), device)
+    del student
     _release_memory()
 
     llm = LLM(engine, speculative_draft_model_path=str(store.folder), max_running_requests=len(held_out))
@@ -61,7 +68,7 @@ def train_draft(config: TrainConfig) -> float:
     facts = [
         f"Trained for {steps:,} steps on {len(training):,} conversations ({sum(len(c.tokens) for c in training):,} "
         f"tokens) whose replies the target wrote. Device: {llm.shard.report.device}.",
-        f"{gain:.2f} tokens a round at depth {DEFAULT_DEPTH}, greedy, on {len(held_out)} held-out prompts.",
+        f"{gain:.2f} tokens a round at depth {llm.shard.report.depth}, greedy, on {len(held_out)} held-out prompts.",
     ]
     store.save_card(facts)
     serve = ["outrider", "serve", "--model", config.model, "--speculative-draft-model-path", str(store.folder)]
@@ -70,7 +77,7 @@ def train_draft(config: TrainConfig) -> float:
 
 
 def _train(
-    config: TrainConfig,
+    student: Student,
     source: TargetSource,
     store: Store,
     conversations: list[Conversation],
@@ -79,20 +86,20 @@ def _train(
     device: torch.device,
 ) -> int:
     """Train and save the draft. Returns the steps taken over all runs."""
-    spec, taps, saved = source.spec, choose_taps(source.spec.layers), store.load("state")
+    spec, saved = source.spec, store.load("state")
     with Weights(source.folder, dtype, device).exactly() as weights:
-        target = source.model(weights, spec, _CONTEXT, taps)
+        target = source.model(weights, spec, _CONTEXT, student.taps)
     vocabulary = (
-        saved["vocabulary"] if saved else commonest_tokens(conversations, spec.vocab_size, config.draft_vocab_size)
+        saved["vocabulary"]
+        if saved
+        else commonest_tokens(conversations, spec.vocab_size, store.config.draft_vocab_size)
     )
     teacher = Teacher(target, vocabulary)
-    torch.manual_seed(config.seed)
-    student = Eagle3Student(spec, taps, config.intermediate_size or spec.mlp_width).to(device)
-    student.norm.weight.data.copy_(target.head.norm)
+    student.to(device).norm.weight.data.copy_(target.head.norm)
 
     fit = Fit(student, teacher, saved)
     fit.run(conversations, seconds, store)
-    store.save_draft(student.checkpoint_config(), student.state_dict(), target.head.weight, teacher.vocabulary)
+    store.save_draft(student.export(target.head.weight, teacher.vocabulary))
     return fit.steps
 
 

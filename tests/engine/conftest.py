@@ -1,6 +1,17 @@
 import pytest
 
 from tests.engine.support import make_llm
+from tests.tiny import save_tiny_draft
+
+TREE = {"speculative_num_steps": 3, "speculative_eagle_topk": 3, "speculative_num_draft_tokens": 9}
+METHODS = {
+    "eagle3": ("eagle3", {}),
+    "eagle3 tree": ("eagle3", TREE),
+    "eagle": ("eagle", {}),
+    "eagle tree": ("eagle", TREE),
+    "dflash": ("dflash", {}),
+    "ngram": (None, {"speculative_algorithm": "ngram"}),
+}
 
 
 @pytest.fixture(scope="session")
@@ -8,6 +19,19 @@ def plain(tiny_model):
     return make_llm(tiny_model)
 
 
+@pytest.fixture(scope="session", params=METHODS)
+def speculate(request, tiny_model, tmp_path_factory):
+    """Makes engines for the tiny model, with each draft method in turn."""
+    algorithm, options = METHODS[request.param]
+    draft = algorithm and save_tiny_draft(tmp_path_factory.mktemp("draft"), tiny_model, algorithm)
+
+    def make(**fields):
+        return make_llm(tiny_model, draft, **options | fields)
+
+    make.method = request.param
+    return make
+
+
 @pytest.fixture(scope="session")
-def drafted(tiny_model, tiny_draft):
-    return make_llm(tiny_model, tiny_draft)
+def drafted(speculate):
+    return speculate()

@@ -1,4 +1,4 @@
-"""Helpers for tests of the whole engine. They run on a GPU if there is one, always in float32."""
+"""Helpers for tests of the whole engine. They run on a GPU if there is one, in float32 at a pinned depth."""
 
 import random
 
@@ -12,6 +12,7 @@ from tests.tiny import VOCAB
 
 def make_llm(model, draft=None, **fields):
     settings = {"dtype": "float32", "max_total_tokens": 16384, "max_running_requests": 24}
+    settings["speculative_adaptive"] = False
     return LLM(model=str(model), speculative_draft_model_path=draft and str(draft), **settings | fields)
 
 

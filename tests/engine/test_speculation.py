@@ -7,6 +7,7 @@ import torch
 from scipy import stats
 
 from engine import SamplingParams
+from engine.scheduler.tuner import Tuner
 from tests.engine.support import (
     accepted,
     assert_pool_is_whole,
@@ -17,13 +18,14 @@ from tests.engine.support import (
     rounds_of,
     tokens_of,
 )
-from tests.tiny import VOCAB
+from tests.tiny import VOCAB, save_tiny_draft
 
 DEPTH = 4
 
 
 def sampled(max_tokens, seed, **fields):
-    return SamplingParams(**{"max_tokens": max_tokens, "seed": seed, "ignore_eos": True} | fields)
+    """Cool enough that the text repeats itself, so that n-gram drafts are accepted too."""
+    return SamplingParams(**{"max_tokens": max_tokens, "seed": seed, "ignore_eos": True, "temperature": 0.4} | fields)
 
 
 def test_twenty_long_greedy_answers_equal_plain(plain, drafted):
@@ -33,22 +35,34 @@ def test_twenty_long_greedy_answers_equal_plain(plain, drafted):
     assert all(each.accepted_drafts > 0 for each in completions)
 
 
-@pytest.mark.parametrize("depth", [1, 4, 7])
-def test_seeded_samples_equal_plain_in_a_mixed_batch(plain, tiny_model, tiny_draft, depth):
-    options = [{}, {"temperature": 0.5}, {"top_k": 5}, {"top_p": 0.7}, {"min_p": 0.2}, {"temperature": 0}]
+@pytest.mark.parametrize("changing", [False, True])
+def test_seeded_samples_equal_plain_in_a_mixed_batch(plain, speculate, changing, monkeypatch):
+    llm, rng = speculate(speculative_adaptive=changing), random.Random(0)
+    depths = []
+
+    def choose(tuner, requests, speculating):
+        depths.append(rng.choice(llm.shard.report.depths))
+        return depths[-1]
+
+    monkeypatch.setattr(Tuner, "choose", choose)
+    options = [{}, {"temperature": 1}, {"top_k": 5}, {"top_p": 0.7}, {"min_p": 0.2}, {"temperature": 0}]
     options += [{"temperature": 1.4, "top_k": 30, "top_p": 0.9, "min_p": 0.01}]
-    params = [sampled(60, seed - 3, **each) for seed, each in enumerate(options)]
+    params = [sampled(120, seed - 3, **each) for seed, each in enumerate(options)]
     prompts = random_prompts(9) * len(params)
-    completions = make_llm(tiny_model, tiny_draft, speculative_num_steps=depth).generate(prompts, params)
+    completions = llm.generate(prompts, params)
+    monkeypatch.undo()
+    assert set(depths) == set(llm.shard.report.depths)
+    assert (0 in depths) == changing
     assert tokens_of(completions) == tokens_of(plain.generate(prompts, params))
     assert len({tuple(each.token_ids) for each in completions}) == len(params)
-    assert all(each.accepted_drafts > 0 for each in completions)
+    assert sum(each.accepted_drafts > 0 for each in completions) >= 5
 
 
-def test_later_positions_follow_the_targets_distribution(drafted, tiny_model):
+def test_later_positions_follow_the_targets_distribution(tiny_model, tiny_draft):
     """The place of each token within the oracle's own distribution, given its prefix, must be uniform."""
     (prompt,), count, top_p = random_prompts(6), 2000, 0.9
-    completions = drafted.generate([prompt] * count, [sampled(4, seed, top_p=top_p) for seed in range(count)])
+    params = [sampled(4, seed, temperature=1, top_p=top_p) for seed in range(count)]
+    completions = make_llm(tiny_model, tiny_draft).generate([prompt] * count, params)
     assert accepted(completions) > count / 10
 
     texts = torch.tensor([prompt + each.token_ids for each in completions])
@@ -65,7 +79,7 @@ def test_later_positions_follow_the_targets_distribution(drafted, tiny_model):
 
 
 def test_a_seed_gives_one_text_alone_later_and_among_others(drafted):
-    prompt, params = random_prompts(12), sampled(40, 7, temperature=0.8)
+    prompt, params = random_prompts(12), sampled(100, 7, temperature=0.8)
     (alone,) = drafted.generate(prompt, params)
     assert alone.accepted_drafts > 0
     drafted.generate(random_prompts(*[10] * 50, seed=1), sampled(5, None))
@@ -78,28 +92,32 @@ def test_a_seed_gives_one_text_alone_later_and_among_others(drafted):
     assert crowd[1].token_ids == drafted.generate(prompt, neighbours[1])[0].token_ids
 
 
-def test_a_stop_token_or_a_limit_inside_an_accepted_run_cuts_there(drafted):
+def test_a_stop_token_or_a_limit_inside_an_accepted_run_cuts_there(tiny_model, tiny_draft):
+    drafted = make_llm(tiny_model, tiny_draft)
     (prompt,) = random_prompts(10)
-    rounds = rounds_of(drafted, prompt, sampled(120, 1))
+    rounds = rounds_of(drafted, prompt, sampled(120, 1, temperature=1))
     answer = [token for tokens in rounds for token in tokens]
     inside = {token for tokens in rounds for token in tokens[:-1]}
     stops = [index for index, token in enumerate(answer) if token in inside and token not in answer[:index]]
     assert max(map(len, rounds)) >= 3
     assert len(stops) > DEPTH
 
-    params = [sampled(120, 1, stop_token_ids=[answer[index]]) for index in stops]
+    params = [sampled(120, 1, temperature=1, stop_token_ids=[answer[index]]) for index in stops]
     for index, completion in zip(stops, drafted.generate([prompt] * len(stops), params), strict=True):
         assert (completion.token_ids, completion.finish_reason) == (answer[: index + 1], "stop")
-    for index, completion in enumerate(drafted.generate([prompt] * 40, [sampled(n + 1, 1) for n in range(40)])):
+    for index, completion in enumerate(
+        drafted.generate([prompt] * 40, [sampled(n + 1, 1, temperature=1) for n in range(40)])
+    ):
         assert (completion.token_ids, completion.finish_reason) == (answer[: index + 1], "length")
     assert_pool_is_whole(drafted)
 
 
-def test_a_stop_string_inside_an_accepted_run_gives_plains_text_and_count(plain, drafted):
+def test_a_stop_string_inside_an_accepted_run_gives_plains_text_and_count(plain, tiny_model, tiny_draft):
+    drafted = make_llm(tiny_model, tiny_draft)
     prompt = random_prompts(10)
-    text = plain.generate(prompt, sampled(150, 2))[0].text
+    text = plain.generate(prompt, sampled(150, 2, temperature=1))[0].text
     stops = [text[at : at + size] for at in range(len(text) - 3) for size in (1, 3) if text[at : at + size].isascii()]
-    params = [sampled(150, 2, stop=stop) for stop in stops]
+    params = [sampled(150, 2, temperature=1, stop=stop) for stop in stops]
     completions = drafted.generate(prompt * len(stops), params)
     assert len(stops) >= 60
     assert [each.text for each in completions] == [text[: text.index(stop)] for stop in stops]
@@ -108,8 +126,8 @@ def test_a_stop_string_inside_an_accepted_run_gives_plains_text_and_count(plain,
 
 
 @pytest.mark.parametrize("page_size", [1, 16])
-def test_requests_fill_the_context_exactly(plain, tiny_model, tiny_draft, page_size):
-    llm = make_llm(tiny_model, tiny_draft, context_length=256, page_size=page_size)
+def test_requests_fill_the_context_exactly(plain, speculate, page_size):
+    llm = speculate(context_length=256, page_size=page_size)
     prompts = random_prompts(*range(256 - 2 * DEPTH - 2, 256), 200, 5)
     completions = llm.generate(prompts, greedy(None))
     expected = plain.generate(prompts, [greedy(256 - len(prompt)) for prompt in prompts])
@@ -119,8 +137,8 @@ def test_requests_fill_the_context_exactly(plain, tiny_model, tiny_draft, page_s
     assert_pool_is_whole(llm)
 
 
-def test_preempted_requests_lose_and_repeat_nothing(plain, tiny_model, tiny_draft):
-    llm = make_llm(tiny_model, tiny_draft, max_total_tokens=3 * 336)
+def test_preempted_requests_lose_and_repeat_nothing(plain, speculate):
+    llm = speculate(max_total_tokens=3 * 336)
     prompts, params = random_prompts(*[20] * 16), [greedy(300) if n % 2 else sampled(300, n) for n in range(16)]
     completions = llm.generate(prompts, params)
     assert llm.scheduler.stats().preemptions > 5
@@ -130,8 +148,8 @@ def test_preempted_requests_lose_and_repeat_nothing(plain, tiny_model, tiny_draf
 
 
 @pytest.mark.parametrize("page_size", [1, 16])
-def test_every_page_returns_however_requests_end(tiny_model, tiny_draft, page_size):
-    llm, rng = make_llm(tiny_model, tiny_draft, page_size=page_size, max_total_tokens=1024), random.Random(0)
+def test_every_page_returns_however_requests_end(speculate, page_size):
+    llm, rng = speculate(page_size=page_size, max_total_tokens=1024), random.Random(0)
     endings = [{"ignore_eos": False}, {"stop_token_ids": [*range(0, VOCAB, 9)]}, {"stop": ["a", "b", "c"]}, {}]
     params = [sampled(rng.randint(1, 33), n, **endings[n % 4]) for n in range(500)]
     completions = llm.generate(random_prompts(*(1 + n % 37 for n in range(500))), params)
@@ -141,8 +159,8 @@ def test_every_page_returns_however_requests_end(tiny_model, tiny_draft, page_si
     assert_pool_is_whole(llm)
 
 
-def test_a_cached_prefix_gives_the_same_text_and_acceptance(tiny_model, tiny_draft):
-    llm = make_llm(tiny_model, tiny_draft)
+def test_a_cached_prefix_gives_the_same_text_and_acceptance(speculate):
+    llm = speculate()
     prompt, more = random_prompts(2000, 30)
     cold = rounds_of(llm, prompt, sampled(80, 3))
     assert max(map(len, cold)) > 1
@@ -152,24 +170,52 @@ def test_a_cached_prefix_gives_the_same_text_and_acceptance(tiny_model, tiny_dra
 
     second_turn = prompt + [token for tokens in cold for token in tokens] + more
     (warm,) = llm.generate([second_turn], sampled(80, 4))
-    (fresh,) = make_llm(tiny_model, tiny_draft).generate([second_turn], sampled(80, 4))
+    (fresh,) = speculate().generate([second_turn], sampled(80, 4))
     assert (warm.cached_tokens, fresh.cached_tokens) == (2064, 0)
     assert (warm.token_ids, warm.rounds) == (fresh.token_ids, fresh.rounds)
 
 
 def test_a_page_is_reused_only_with_the_token_that_its_last_draft_row_saw(plain, drafted):
     (page,) = random_prompts(16, seed=5)
-    for llm, expected in ((plain, 16), (drafted, 0)):
+    for llm, expected in ((plain, 16), (drafted, 16 if drafted.shard.report.algorithm == "dflash" else 0)):
         llm.generate([[*page, 10, 11]], greedy(1))
         assert llm.generate([[*page, 20, 21]], greedy(1))[0].cached_tokens == expected
         assert llm.generate([[*page, 10, 21]], greedy(1))[0].cached_tokens == 16
 
 
-def test_the_chunk_size_changes_neither_the_text_nor_any_rounds_acceptance(tiny_model, tiny_draft):
+def test_the_chunk_size_changes_neither_the_text_nor_any_rounds_acceptance(speculate):
     (prompt,) = random_prompts(500)
-    runs = [
-        rounds_of(make_llm(tiny_model, tiny_draft, chunked_prefill_size=size), prompt, sampled(150, 5))
-        for size in (1, 16, 64, -1)
-    ]
+    runs = [rounds_of(speculate(chunked_prefill_size=size), prompt, sampled(150, 5)) for size in (1, 16, 64, -1)]
     assert max(map(len, runs[0])) > 1
     assert runs[1:] == runs[:-1]
+
+
+def test_a_request_can_turn_speculation_off_for_itself(plain, drafted):
+    prompts = random_prompts(12) * 2
+    on, off = drafted.generate(prompts, [greedy(120), greedy(120, speculate=False)])
+    assert on.token_ids == off.token_ids == plain.generate(prompts[:1], greedy(120))[0].token_ids
+    assert on.accepted_drafts > 0
+    assert (off.rounds, off.accepted_drafts) == (0, 0)
+
+
+def test_the_drafts_state_survives_a_spell_at_depth_zero(speculate, monkeypatch):
+    llm, (prompt,) = speculate(speculative_adaptive=True), random_prompts(12)
+    deepest = llm.shard.report.depth
+    monkeypatch.setattr(Tuner, "choose", lambda *_: deepest)
+    always = rounds_of(llm, prompt, greedy(200))
+    depths = iter([0] * sum(map(len, always[1:40])))
+    monkeypatch.setattr(Tuner, "choose", lambda *_: next(depths, deepest))
+    later = always[40:]
+    assert max(map(len, later)) > 1
+    assert rounds_of(llm, prompt, greedy(200))[-len(later) :] == later
+
+
+@pytest.mark.parametrize("algorithm", ["eagle", "eagle3"])
+def test_a_tree_accepts_more_than_the_chain_of_its_depth(tiny_model, tmp_path, algorithm):
+    draft, prompts = save_tiny_draft(tmp_path, tiny_model, algorithm), random_prompts(*range(5, 13))
+    params = [sampled(100, seed, temperature=seed % 2) for seed in range(8)]
+    chain, tree = (
+        make_llm(tiny_model, draft, speculative_num_steps=3, speculative_eagle_topk=k).generate(prompts, params)
+        for k in (1, 4)
+    )
+    assert all(wide.rounds < narrow.rounds for wide, narrow in zip(tree, chain, strict=True))

@@ -39,3 +39,7 @@ def make_kv(rows, kv_heads, dim, dtype):
         pages = paging.pages[slot, held // paging.page_size]
         pool[:, pages, held % paging.page_size] = torch.randn(2, end, kv_heads, dim, dtype=dtype)
     return KV(*pool)
+
+
+def random_parents(segments, nodes):
+    return (torch.rand(segments, nodes) * torch.arange(nodes)).int() - (torch.arange(nodes) == 0).int()

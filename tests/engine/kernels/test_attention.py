@@ -1,9 +1,14 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
+from engine.kernels import flash
 from engine.kernels.attention import attention_tiled, attention_torch, attention_triton
+from engine.kernels.rope import KV
 from engine.kernels.tilings import AttentionTiling
-from tests.engine.kernels.cases import assert_near, make_kv, make_rows
+from engine.kernels.tree import branch_torch
+from tests.engine.kernels.cases import assert_near, make_kv, make_rows, random_parents
 
 CASES = {
     "decode": ([0, 17, 200], 1, 3, 64, 16, 0),
@@ -12,12 +17,20 @@ CASES = {
     "windowed verify": ([3, 150], 5, 2, 80, 4, 40),
     "prefill beside decodes": ([70, 9, 0, 33, 1], [1, 1, 75, 20, 0], 3, 64, 16, 0),
     "windowed prefill": ([0, 100], [90, 7], 1, 16, 16, 24),
+    "block": ([1, 70], 16, 4, 64, 16, 0),
+    "windowed block": ([2, 130], 6, 1, 64, 16, 20),
+    "tree": ([1, 100], 64, 2, 16, 16, 0),
+    "windowed tree, last level": ([20, 125], 4, 3, 64, 4, 30),
 }
 
 
 def build(case, dtype):
     pasts, sizes, group, dim, page_size, window = CASES[case]
     rows = make_rows(pasts, sizes, page_size)
+    if "block" in case:
+        rows = replace(rows, span=sizes)
+    if "tree" in case:
+        rows = branch_torch(random_parents(len(pasts), max(sizes, 12)), rows)
     return torch.randn(len(rows.cells), 2 * group * dim, dtype=dtype), rows, make_kv(rows, 2, dim, dtype), window
 
 
@@ -34,13 +47,37 @@ def test_splitting_the_keys_changes_nothing(splits):
     assert_near(actual, attention_torch(*arguments), torch.float32)
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not flash.is_installed(), reason="needs the flash extra")
+@pytest.mark.parametrize("case", CASES)
+def test_flash_attention_matches_triton(case):
+    queries, rows, kv, window = build(case, torch.bfloat16)
+    arguments = queries, rows, KV(*(pool.nan_to_num(7) for pool in kv)), window
+    assert_near(flash.flash_attention(*arguments), attention_triton(*arguments), torch.bfloat16)
+
+
+def cells_seen(rows, row, window):
+    position = int(rows.positions[row])
+    first = max(position + 1 - window, 0) if window else 0
+    if not rows.span:
+        return list(range(first, position + 1))
+    segment, base = row // rows.width, int(rows.ends[row // rows.width]) - rows.span
+    if rows.parents is None:
+        return list(range(first, base + rows.span))
+    path = [rows.span - rows.width + row % rows.width]
+    while (parent := int(rows.parents[segment, path[-1]])) >= 0:
+        path.append(parent)
+    assert position == base + len(path) - 1
+    return [*range(first, base), *(base + node for node in path)]
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_the_twin_matches_attention_worked_row_by_row(case):
     queries, rows, kv, window = build(case, torch.float32)
     size, dim = rows.paging.page_size, kv.keys.shape[-1]
     expected = []
-    for query, slot, position in zip(queries, rows.row_slots.tolist(), rows.positions.tolist(), strict=True):
-        seen = torch.arange(position + 1)[-window:]
+    for row, (query, slot) in enumerate(zip(queries, rows.row_slots.tolist(), strict=True)):
+        seen = torch.tensor(cells_seen(rows, row, window))
         keys, values = (pool[rows.paging.pages[slot, seen // size], seen % size] for pool in kv)
         weights = (torch.einsum("hgd,khd->hgk", query.view(2, -1, dim), keys) / dim**0.5).softmax(-1)
         expected.append(torch.einsum("hgk,khd->hgd", weights, values).flatten())

@@ -80,10 +80,10 @@ def test_linear_matches_its_twin_at_the_tilings_of_real_models(rows, use, output
     check_linear(linear_triton, rows, outputs, depth, use, False, torch.bfloat16)
 
 
-@pytest.mark.parametrize(("group", "dim", "normed"), [(3, 64, False), (4, 128, True), (1, 80, True)])
+@pytest.mark.parametrize(("group", "dim", "normed"), [(3, 64, False), (4, 128, True), (1, 80, True), (0, 64, True)])
 def test_rope_store_matches_its_twin(group, dim, normed, dtype):
     rows = make_rows([0, 30], [3, 4])
-    qkv, table = torch.randn(7, (group + 2) * 2 * dim, dtype=dtype), torch.randn(40, dim)
+    qkv, table = torch.randn(7, 2, (group + 2) * 2 * dim, dtype=dtype)[:, 1], torch.randn(40, dim)
     norms = torch.randn(2, dim, dtype=dtype) if normed else None
     expected = KV(*(pool.nan_to_num(1) for pool in make_kv(rows, 2, dim, dtype)))
     actual = KV(*(pool.clone() for pool in expected))

@@ -5,10 +5,9 @@ import triton.language as tl
 from scipy import stats
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from engine.kernels.accept import accept_torch, accept_triton
 from engine.kernels.noise import uniform_torch, uniform_triton
-from engine.kernels.sample import SamplingTable, sample_torch, sample_triton
-from tests.engine.kernels.cases import ints, make_rows
+from engine.kernels.sample import SamplingTable, perturb_torch, perturb_triton, sample_torch, sample_triton
+from tests.engine.kernels.cases import ints
 
 # temperature, top-k, top-p, min-p
 KNOBS = [
@@ -112,25 +111,9 @@ def test_draws_follow_the_softmax(sample, knobs):
     assert stats.chisquare(counts[expected > 0].numpy(), expected[expected > 0].numpy()).pvalue > 1e-3
 
 
-@pytest.mark.parametrize("accept", [accept_torch, accept_triton])
-def test_the_walk_stops_at_the_first_wrong_draft(accept):
-    rows = make_rows([4, 4, 4, 4], 3)
-    rows.slots[3] = 0
-    tokens = ints([[9, 1, 2], [9, 1, 2], [9, 1, 2], [9, 1, 2]]).flatten()
-    accepted = accept(tokens, ints([[1, 2, 3], [1, 7, 3], [7, 2, 3], [1, 2, 3]]), rows)
-    assert accepted.emitted.tolist() == [[3, 1, 2, 3], [2, 1, 7, 3], [1, 7, 2, 3], [3, 1, 2, 3]]
-    assert accepted.kept.tolist() == [3, 2, 1, 0]
-    assert accepted.last_rows.tolist() == [2, 4, 6, 11]
-    assert accepted.last_tokens.tolist() == [3, 7, 7, 3]
-    assert accepted.following.tolist() == [1, 2, 3, 1, 7, 3, 7, 2, 3, 1, 2, 3]
-
-
-@pytest.mark.parametrize("accept", [accept_torch, accept_triton])
-def test_a_chunk_is_followed_by_its_next_prompt_token_or_its_draw(accept):
-    rows = make_rows([9, 0, 5, 1], [1, 300, 2, 0])
-    rows.slots[3] = 0
-    accepted = accept(ints(range(303)), ints([[500], [501], [502], [0]]), rows, ints([-1, -1, 77, 0]))
-    assert accepted.following.tolist() == [500, *range(2, 301), 501, 302, 77]
-    assert accepted.kept.tolist() == [1, 300, 2, 0]
-    assert accepted.last_rows.tolist() == [0, 300, 302, 302]
-    assert accepted.last_tokens.tolist() == [500, 501, 77, 0]
+@pytest.mark.parametrize("vocabulary", [False, True])
+def test_perturb_matches_its_twin(vocabulary):
+    arguments = torch.randn(3, 1500), table_of(KNOBS), ints([1, 2, 3]), ints([4, 5, 6]), 2
+    vocabulary = ints(range(0, 3000, 2)) if vocabulary else None
+    expected = perturb_torch(*arguments, vocabulary)
+    torch.testing.assert_close(perturb_triton(*arguments, vocabulary), expected, atol=1e-4, rtol=0)

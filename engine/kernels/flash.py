@@ -1,0 +1,39 @@
+"""FlashAttention 3, from vLLM's build of it, behind the signature of our own attention."""
+
+import importlib.util
+
+from torch import Tensor
+
+from engine.kernels.attention import attention
+from engine.kernels.rope import KV
+from engine.kernels.rows import Rows
+
+_MOST_SPLITS = 32  # a fixed ceiling, as graphs need; the kernel picks the count under it
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("vllm") is not None
+
+
+def flash_attention(queries: Tensor, rows: Rows, kv: KV, window: int = 0) -> Tensor:
+    if rows.ancestors is not None:
+        return attention(queries, rows, kv, window)  # FlashAttention has no tree mask
+    from vllm.vllm_flash_attn import flash_attn_varlen_func
+
+    if "pages" not in rows.memo:
+        rows.memo["pages"] = rows.paging.pages.index_select(0, rows.slots)
+    pages, causal = rows.memo["pages"], not rows.span
+    return flash_attn_varlen_func(
+        q=queries.view(len(queries), -1, kv.keys.shape[-1]),
+        k=kv.keys,
+        v=kv.values,
+        max_seqlen_q=rows.width or len(queries),
+        cu_seqlens_q=rows.starts,
+        max_seqlen_k=pages.shape[1] * rows.paging.page_size,
+        seqused_k=rows.ends,
+        block_table=pages,
+        causal=causal,
+        window_size=[window - 1, 0 if causal else window - 1] if window else None,
+        num_splits=_MOST_SPLITS if rows.width else 1,
+        fa_version=3,
+    ).flatten(1)

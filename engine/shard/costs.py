@@ -1,0 +1,40 @@
+"""What a round costs on this machine, for the scheduler's choice of depth."""
+
+import time
+from collections.abc import Callable
+from itertools import accumulate, pairwise
+
+import torch
+
+_ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48)
+
+
+def depth_ladder(most: int) -> tuple[int, ...]:
+    """The depths to choose among. Speed is flat near the best one, so the rungs can widen."""
+    return (*(rows - 1 for rows in _ROWS if rows <= most), most)
+
+
+def measure(run: Callable[[int], None], depths: tuple[int, ...], device: torch.device) -> tuple[float, ...]:
+    """Seconds for `run(depth)` at each depth."""
+    timer = _time_on_gpu if device.type == "cuda" else _time_on_cpu
+    passes = [timer(run, depths) for _ in range(2)]
+    # Noise only adds time, and no round costs more than a deeper one.
+    return tuple(accumulate(map(min, *map(reversed, passes)), min))[::-1]
+
+
+def _time_on_gpu(run: Callable[[int], None], depths: tuple[int, ...]) -> list[float]:
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(1 + len(depths))]
+    # The first run is not timed; it lets the host get ahead of the device, as it is when serving.
+    for mark, depth in zip(marks, (depths[0], *depths), strict=True):
+        run(depth)
+        mark.record()
+    marks[-1].synchronize()
+    return [start.elapsed_time(end) / 1000 for start, end in pairwise(marks)]
+
+
+def _time_on_cpu(run: Callable[[int], None], depths: tuple[int, ...]) -> list[float]:
+    marks = [time.perf_counter()]
+    for depth in depths:
+        run(depth)
+        marks.append(time.perf_counter())
+    return [end - start for start, end in pairwise(marks)]

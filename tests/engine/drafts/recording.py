@@ -1,0 +1,30 @@
+"""Right output does not prove a right draft, so these tests look at the draft's own logits."""
+
+import torch
+
+from engine import SamplingParams
+from tests.engine.support import rounds_of
+
+
+def record_rounds(llm, prompt, tokens=60):
+    """For each round: the text before it, the draft's logits [depth, columns], and the drafts.
+
+    The engine must run a chain, without graphs. The request is so hot that the shared noise decides, and so even a
+    random draft is often accepted.
+    """
+    sampler, logits, drafts = llm.shard.step.sampler, [], []
+    guess, depth = sampler.guess, llm.shard.report.depth
+
+    def recording(scores, *rest):
+        guessed = guess(scores, *rest)
+        logits.extend(scores.cpu())
+        drafts.extend(guessed.tolist())
+        return guessed
+
+    sampler.guess = recording
+    rounds = rounds_of(llm, prompt, SamplingParams(max_tokens=tokens, temperature=30, seed=0, ignore_eos=True))
+    assert {1, depth + 1} <= {len(each) for each in rounds}, "the rounds should cover none accepted and all"
+    text = prompt
+    for number, emitted in enumerate(rounds[:-1]):
+        text, own = text + emitted, slice(number * depth, (number + 1) * depth)
+        yield text, torch.stack(logits[own]), drafts[own]

@@ -1,0 +1,68 @@
+"""What is trained is what is served."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from engine.models import find_target
+from engine.train import TrainConfig
+from engine.train.store import Store
+from engine.train.teacher import Lesson
+from engine.train.trainer import STUDENTS
+from tests.engine.drafts.recording import record_rounds
+from tests.engine.support import load_oracle, make_llm, random_prompts
+
+VOCABULARY = torch.arange(3, 259)[torch.arange(256) % 5 > 0]
+
+
+def lesson_of(oracle, student, tokens):
+    states = oracle(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+    taps = torch.cat([states[tap] for tap in student.taps], dim=-1)
+    return Lesson(torch.tensor([tokens]), taps, None, None, oracle.model.embed_tokens.weight, None, None)
+
+
+def serve_random_student(model, folder, oracle, **fields):
+    torch.manual_seed(0)
+    config = TrainConfig(out=str(folder), intermediate_size=80, **fields)
+    student = STUDENTS[config.algorithm](find_target(str(model)).spec, config)
+    for tensor in student.parameters():
+        tensor.data = (tensor.data * (3 if tensor.ndim == 2 else torch.rand(tensor.shape) + 0.5)).bfloat16().float()
+    for tensor in student.buffers():
+        tensor.copy_(2.0 ** torch.randint(-2, 2, tensor.shape))
+    Store(config, None).save_draft(student.export(oracle.lm_head.weight, VOCABULARY))
+    return student, make_llm(model, folder, chunked_prefill_size=7, page_size=4, disable_cuda_graph=True)
+
+
+@pytest.mark.parametrize("borrow_head", [False, True])
+@torch.no_grad()
+def test_served_eagle3_logits_equal_the_unrolled_training_pass(tiny_model, tmp_path, borrow_head):
+    oracle = load_oracle(tiny_model)
+    student, llm = serve_random_student(tiny_model, tmp_path, oracle, borrow_head=borrow_head)
+    head = load_file(tmp_path / "model.safetensors").get("lm_head.weight", oracle.lm_head.weight[VOCABULARY]).float()
+    for text, logits, drafts in record_rounds(llm, *random_prompts(23)):
+        guesses = student.guess(lesson_of(oracle, student, text + drafts))
+        expected = torch.stack([each.features[0, len(text) - 2] for each in guesses]) @ head.T
+        torch.testing.assert_close(logits, expected, atol=2e-3, rtol=0)
+        assert [int(each.rows[0, len(text) - 2]) for each in guesses] == [len(text) - 1 + n for n in range(4)]
+
+
+@torch.no_grad()
+def test_served_dflash_logits_equal_the_training_pass_over_many_blocks(tiny_model, tmp_path):
+    oracle = load_oracle(tiny_model)
+    sizes = {"num_layers": 2, "block_size": 4, "num_kv_heads": 4}
+    student, llm = serve_random_student(tiny_model, tmp_path, oracle, algorithm="dflash", **sizes)
+    texts, logits, _ = zip(*record_rounds(llm, *random_prompts(23)), strict=True)
+    features = student(lesson_of(oracle, student, texts[-1]), torch.tensor([[len(text) - 1 for text in texts]]))
+    torch.testing.assert_close(torch.stack(logits), oracle.lm_head(features[0, :, 1:]), atol=2e-3, rtol=0)
+
+
+def test_the_stand_in_loss_has_the_gradient_of_cross_entropy():
+    torch.manual_seed(0)
+    head, target = torch.randn(30, 8), torch.randn(2, 5, 30).softmax(-1)
+    in_reply, rows = torch.tensor([[0, 1, 1, 1, 0], [1, 1, 0, 0, 0]]), torch.tensor([[1, 3, 9], [0, 1, 2]])
+    lesson, features = Lesson(in_reply, None, target @ head, in_reply, None, head, None), torch.randn(2, 3, 8)
+    features.requires_grad_()
+    counted = [(0, 0, 1), (0, 1, 3), (1, 0, 0), (1, 1, 1)]
+    entropy = sum(-0.5 * target[b, row] @ (head @ features[b, n]).log_softmax(0) for b, n, row in counted)
+    gradients = [torch.autograd.grad(loss, features)[0] for loss in (lesson.loss(features, rows, 0.5), entropy)]
+    torch.testing.assert_close(*gradients)
