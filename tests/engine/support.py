@@ -49,6 +49,15 @@ def load_oracle(model):
 
 
 @torch.no_grad()
+def taps_in(oracle, tokens, taps):
+    """The inputs of those layers, [1, tokens, taps * width]. transformers' own last state has passed the final norm."""
+    last = []
+    with oracle.model.norm.register_forward_pre_hook(lambda norm, inputs: last.extend(inputs)):
+        states = [*oracle(torch.tensor([tokens]), output_hidden_states=True).hidden_states[:-1], *last]
+    return torch.cat([states[tap] for tap in taps], dim=-1)
+
+
+@torch.no_grad()
 def assert_greedy_in_transformers(oracle, prompts, completions):
     """Each token is the oracle's argmax given those before it, which is what its greedy decoding would give."""
     for prompt, completion in zip(prompts, completions, strict=True):

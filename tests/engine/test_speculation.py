@@ -128,7 +128,9 @@ def test_a_stop_string_inside_an_accepted_run_gives_plains_text_and_count(plain,
 @pytest.mark.parametrize("page_size", [1, 16])
 def test_requests_fill_the_context_exactly(plain, speculate, page_size):
     llm = speculate(context_length=256, page_size=page_size)
-    prompts = random_prompts(*range(256 - 2 * DEPTH - 2, 256), 200, 5)
+    (text,) = random_prompts(5)
+    text += plain.generate([text], greedy(250))[0].token_ids  # it repeats itself, which n-gram drafts need
+    prompts = [text[:length] for length in (*range(256 - 2 * DEPTH - 2, 256), 200, 5)]
     completions = llm.generate(prompts, greedy(None))
     expected = plain.generate(prompts, [greedy(256 - len(prompt)) for prompt in prompts])
     assert tokens_of(completions) == tokens_of(expected)

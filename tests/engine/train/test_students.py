@@ -10,14 +10,13 @@ from engine.train.store import Store
 from engine.train.teacher import Lesson
 from engine.train.trainer import STUDENTS
 from tests.engine.drafts.recording import record_rounds
-from tests.engine.support import load_oracle, make_llm, random_prompts
+from tests.engine.support import load_oracle, make_llm, random_prompts, taps_in
 
 VOCABULARY = torch.arange(3, 259)[torch.arange(256) % 5 > 0]
 
 
 def lesson_of(oracle, student, tokens):
-    states = oracle(torch.tensor([tokens]), output_hidden_states=True).hidden_states
-    taps = torch.cat([states[tap] for tap in student.taps], dim=-1)
+    taps = taps_in(oracle, tokens, student.taps)
     return Lesson(torch.tensor([tokens]), taps, None, None, oracle.model.embed_tokens.weight, None, None)
 
 
