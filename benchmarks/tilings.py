@@ -68,11 +68,8 @@ def candidates(model: Model, product: str, rows: int) -> Iterator[Tiling]:
         weights = columns * (1 + (product == "gate_up")) * step * 2
         if not 8192 <= weights <= 32768 or 2 * columns < height or (product == "head" and columns < 64):
             continue
-        for stages in {min(room // (weights + height * step * 2), 8) for room in (68_000, 106_000, 200_000)} - {
-            0,
-            1,
-            2,
-        }:
+        depths = {min(room // (weights + height * step * 2), 8) for room in (68_000, 106_000, 200_000)}
+        for stages in depths - {0, 1, 2}:
             for fuse_norm in {height < 128, height < 32} if "norm_eps" in OPTIONS.get(product, {}) else {True}:
                 yield Tiling(height, columns, step, 8 if columns == 128 else 4, stages, 512, fuse_norm)
 
@@ -138,9 +135,10 @@ def tune(model: Model, rows: int, usable: set[tuple[str, int, Tiling]]) -> dict[
         variants = [each._replace(prefetch=prefetch) for each in tilings for prefetch in PREFETCHES]
         best[product] = min([None, *variants], key=lambda each: cost(product, each))
     after = cost("qkv", best["qkv"]), cost("head", best["head"])
-    print(
-        f"width {model.width}, {rows} rows: layer {before[0]:.1f} -> {after[0]:.1f} us, head {before[1]:.1f} -> {after[1]:.1f} us"
+    changes = (
+        f"{name} {old:.1f} -> {new:.1f} us" for name, old, new in zip(("layer", "head"), before, after, strict=True)
     )
+    print(f"width {model.width}, {rows} rows:", ", ".join(changes))
     return best
 
 

@@ -56,8 +56,8 @@ class DFlashSource:
         self.depth = config.chain_depth(self.scratch_rows - 1)
         if self.depth >= self.scratch_rows:
             raise ConfigError(
-                f"{files.name} has a block of {self.scratch_rows}, so it drafts at most {self.scratch_rows - 1} tokens, "
-                f"not {self.depth}; lower --speculative-num-steps or --speculative-num-draft-tokens"
+                f"{files.name} has a block of {self.scratch_rows}, so it drafts at most {self.scratch_rows - 1} "
+                f"tokens, not {self.depth}; lower --speculative-num-steps or --speculative-num-draft-tokens"
             )
 
     def option(self, key: str, default: Any = None) -> Any:

@@ -22,6 +22,7 @@ from engine.sampling import Sampler
 class EagleSource:
     algorithm = "eagle"
     lookahead = 1
+    taps: tuple[int, ...]
 
     def __init__(self, files: DraftFiles, target: DecoderSpec, config: EngineConfig) -> None:
         spec = files.read_spec(target)

@@ -102,7 +102,8 @@ class StepwiseDrafter(ABC):
         count = len(slots)
         frontier_scores = logits.new_zeros(count, 1)
         frontier = slots.new_full((count, 1), -1, dtype=torch.int64)  # as indices among all nodes; the root is -1
-        all_scores, all_tokens, all_parents, cell_parents = [], [], [], []
+        all_scores: list[Tensor] = []
+        all_tokens, all_parents, cell_parents = [], [], []
         for step in range(steps):
             scores, tokens = self.sampler.guess_several(logits, rows, 2, self.vocabulary, k)
             scores, tokens = (scores + frontier_scores.view(-1, 1)).view(count, -1), tokens.view(count, -1)

@@ -103,8 +103,8 @@ def accept_triton(
     tokens: Tensor, drawn: Tensor, rows: Rows, speculating: Tensor, given: Tensor | None = None
 ) -> Accepted:
     segments, draws = drawn.shape
-    sizes = (segments, 1 + 2 * draws), segments, segments, segments, len(tokens), segments * draws
-    out, lanes = Accepted(*map(tokens.new_empty, sizes)), max(power_of_two(draws), 8)
+    sizes = (segments, 1 + 2 * draws), *[(segments,)] * 3, (len(tokens),), (segments * draws,)
+    out, lanes = Accepted(*(tokens.new_empty(size) for size in sizes)), max(power_of_two(draws), 8)
     launch(
         _accept, (segments,), tokens, drawn, given, speculating, rows.slots, rows.starts, rows.parents, rows.ancestors,
         *out, draws, LANES=lanes, BLOCK=256, num_warps=max(lanes // 16, 1),

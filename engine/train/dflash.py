@@ -1,5 +1,7 @@
 """Training DFlash on many blocks of a conversation at once, and saving it in the z-lab layout."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +20,7 @@ _BLOCK_ROWS_PER_TOKEN = 2
 
 class DFlashStudent(Student):
     tap_scale: Tensor
+    layers: Any
 
     def __init__(self, target: DecoderSpec, config: TrainConfig) -> None:
         super().__init__(target, config)
