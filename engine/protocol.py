@@ -15,14 +15,19 @@ SCRATCH_PAGE = 0
 STEPS_IN_FLIGHT = 2
 """A step is planned while the one before it runs."""
 
-FinishReason = Literal["stop", "length", "abort"]
+MOST_LOGPROBS = 20
+MOST_BIASES = 4096
+
+FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True):
     """How one request chooses its tokens and when it ends."""
 
     max_tokens: int | None = None
-    """`None` runs to the end of the context."""
+    """`None` runs to the end of the context. 0 only reads the prompt."""
+    min_tokens: int = 0
+    """No stop token is drawn before so many others, unless a grammar allows nothing else."""
     temperature: float = 1.0
     """0 is greedy."""
     top_k: int = 0
@@ -30,6 +35,19 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int | None = None
+    frequency_penalty: float = 0.0
+    """Taken from a token's logit for each time that it is in the output."""
+    presence_penalty: float = 0.0
+    """Taken once from the logit of each token in the output."""
+    repetition_penalty: float = 1.0
+    """Divides the positive logits, and multiplies the negative ones, of the tokens in the prompt or the output."""
+    logit_bias: dict[int, float] = {}
+    grammar: str | None = None
+    """An llguidance grammar that the output must follow."""
+    logprobs: int | None = None
+    """Report each output token's log-probability, and so many of the likeliest tokens at its place."""
+    prompt_logprobs: int | None = None
+    """The same for the prompt's tokens."""
     stop: tuple[str, ...] = ()
     """Matched where the tokens become text, which then aborts the request; the scheduler never reads it."""
     stop_token_ids: tuple[int, ...] = ()
@@ -45,13 +63,24 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
                 msgspec.structs.force_setattr(self, each.name, msgspec.convert(getattr(self, each.name), each.type))
             except msgspec.ValidationError as error:
                 raise RequestError(f"{each.name} has the wrong type: {error}", each.name) from None
+        most, bias = 2**30 if self.max_tokens is None else min(self.max_tokens, 2**30), self.logit_bias
         for name, valid, expected in (
-            ("max_tokens", self.max_tokens is None or 1 <= self.max_tokens < 2**63, "at least 1 and below 2**63"),
+            ("max_tokens", self.max_tokens is None or 0 <= self.max_tokens < 2**63, "0 or more, and below 2**63"),
+            ("min_tokens", 0 <= self.min_tokens <= most, "between 0 and max_tokens"),
             ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
             ("top_k", -1 <= self.top_k < 2**31, "a count below 2**31, or 0 or -1 for no limit"),
             ("top_p", 0 <= self.top_p <= 1, "between 0 and 1"),
             ("min_p", 0 <= self.min_p <= 1, "between 0 and 1"),
             ("seed", self.seed is None or -(2**63) <= self.seed < 2**64, "a 64-bit integer"),
+            ("frequency_penalty", -2 <= self.frequency_penalty <= 2, "between -2 and 2"),
+            ("presence_penalty", -2 <= self.presence_penalty <= 2, "between -2 and 2"),
+            ("repetition_penalty", 0.01 <= self.repetition_penalty <= 100, "between 0.01 and 100"),
+            ("logit_bias", len(bias) <= MOST_BIASES, f"at most {MOST_BIASES} entries"),
+            ("logit_bias", all(0 <= token < 2**31 for token in bias), "keyed by token ids"),
+            ("logit_bias", all(-100 <= value <= 100 for value in bias.values()), "between -100 and 100"),
+            ("ignore_eos", not (self.ignore_eos and self.grammar is not None), "false when there is a grammar"),
+            ("logprobs", 0 <= (self.logprobs or 0) <= MOST_LOGPROBS, f"between 0 and {MOST_LOGPROBS}"),
+            ("prompt_logprobs", 0 <= (self.prompt_logprobs or 0) <= MOST_LOGPROBS, f"between 0 and {MOST_LOGPROBS}"),
             ("stop", all(self.stop), "free of empty strings"),
             ("stop_token_ids", all(0 <= token < 2**31 for token in self.stop_token_ids), "a list of token ids"),
         ):
@@ -66,6 +95,16 @@ class Request(Struct, frozen=True):
     id: str
     prompt: list[int]
     params: SamplingParams
+    choice: int = 0
+    """Requests that differ only in this draw with different noise."""
+
+
+class Logprobs(Struct, array_like=True):
+    """At one place in the text, under the model's own distribution: before temperature, penalties and masks."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+    """(token, log-probability), likeliest first."""
 
 
 class Output(Struct, array_like=True):
@@ -81,6 +120,12 @@ class Output(Struct, array_like=True):
     """Rounds that verified drafts. Together they gave `rounds + accepted` tokens."""
     drafted: int
     accepted: int
+    logprobs: list[Logprobs] | None = None
+    """One for each of `tokens`, if asked for."""
+    prompt_logprobs: list[Logprobs] | None = None
+    """In the first output, if asked for: one for each prompt token but the first."""
+    error: str | None = None
+    """Why the request alone failed, if its finish reason is "error"."""
 
 
 class ShardReport(Struct, frozen=True, kw_only=True):
@@ -127,7 +172,12 @@ class ShardReport(Struct, frozen=True, kw_only=True):
                 f"in the context length of {self.context_length}",
                 "prompt",
             )
-        for name, ids in (("prompt", prompt), ("stop_token_ids", request.params.stop_token_ids)):
+        params = request.params
+        for name, ids in (
+            ("prompt", prompt),
+            ("stop_token_ids", params.stop_token_ids),
+            ("logit_bias", params.logit_bias),
+        ):
             for token in (min(ids), max(ids)) if ids else ():
                 if not 0 <= token < self.vocab_size:
                     raise RequestError(
