@@ -40,7 +40,7 @@ class Scheduler:
     ) -> None:
         self.config, self._clock, self._last_commit = config, clock, 0.0
         self.report = min(reports, key=lambda report: report.pages)
-        self._tuner = Tuner(self.report)
+        self.tuner = Tuner(self.report)
         self._pool = PagePool(self.report.pages)
         self._free_slots = list(range(SCRATCH_SLOT + config.max_running_requests, SCRATCH_SLOT, -1))
         self._requests: dict[str, RequestState] = {}
@@ -97,7 +97,7 @@ class Scheduler:
             size, buckets = len(plan.slots) + sum(len(c.tokens) for c in plan.chunks), self.report.prefill_buckets
         else:
             size, buckets = len(plan.slots), self.report.decode_buckets
-            plan.depth = self._tuner.choose(size, speculating)
+            plan.depth = self.tuner.choose(size, speculating)
         plan.bucket = buckets[index] if (index := bisect_left(buckets, size)) < len(buckets) else 0
 
         for _, residence in segments:
@@ -116,9 +116,9 @@ class Scheduler:
             raise RuntimeError(f"a shard answered step {result.step} when step {plan.step} was due")
         previous, self._last_commit = self._last_commit, self._clock()
         if not plan.chunks:
-            self._tuner.observe(speculating, result.hits)
+            self.tuner.observe(speculating, result.hits)
             if follows_its_like:
-                self._tuner.observe_time(len(segments), plan.depth, self._last_commit - previous)
+                self.tuner.observe_time(len(segments), plan.depth, self._last_commit - previous)
         # A chunk that leaves some of its prompt for later is always the step's last segment, and draws nothing.
         for (state, residence), tokens in zip(segments, result.tokens, strict=False):
             residence.rows_in_flight -= 1 + plan.depth

@@ -5,13 +5,13 @@ import torch
 from msgspec.structs import replace
 
 from engine import SamplingParams
-from engine.kernels import backend
+from engine.kernels import backend, flash
 from engine.layers.pool import KVPool
 from engine.protocol import Request
 from engine.scheduler import Scheduler
 from engine.shard.batch import Shape
 from engine.shard.graphs import Eager
-from tests.engine.support import accepted, assert_pool_is_whole, greedy, random_prompts
+from tests.engine.support import accepted, assert_pool_is_whole, greedy, load_oracle, random_prompts
 
 
 def mixed_load(llm, lengths, tokens):
@@ -78,6 +78,19 @@ def test_no_step_waits_for_the_device(speculate, eager):
     assert accepted(completions) > 0
     assert llm.scheduler.stats().preemptions > 0
     assert_pool_is_whole(llm)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton", "flash"])
+def test_in_16_bits_each_backend_leaves_the_oracle_only_at_near_ties(tiny_model, speculate, backend):
+    if backend == "flash" and not flash.is_installed():
+        pytest.skip("needs the flash extra")
+    prompts, oracle = random_prompts(1, 20, 300, 1500, 77), load_oracle(tiny_model)
+    completions = speculate(dtype="float16", attention_backend=backend).generate(prompts, greedy(150))
+    assert accepted(completions) > 0
+    for prompt, each in zip(prompts, completions, strict=True):
+        logits = oracle(torch.tensor([prompt + each.token_ids[:-1]])).logits[0, len(prompt) - 1 :]
+        assert (logits.amax(1) - logits[range(150), each.token_ids]).max() < 0.05
 
 
 @pytest.mark.gpu

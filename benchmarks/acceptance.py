@@ -1,0 +1,46 @@
+"""Tokens a round for each draft method on the default model.
+
+    python -m benchmarks.acceptance PROMPT_FILE ...
+
+Each prompt is one user turn, answered with at most 256 tokens at a pinned depth.
+"""
+
+import gc
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+from engine import LLM, SamplingParams
+from engine.text import read_prompts
+
+METHODS: dict[str, dict[str, Any]] = {
+    "eagle3, chain of 4": {"speculative_algorithm": "eagle3"},
+    "eagle3, tree 4 deep, 16 rows": {"speculative_algorithm": "eagle3", "speculative_eagle_topk": 4},
+    "dflash, 7 drafts": {"speculative_algorithm": "dflash"},
+    "ngram, 7 drafts": {"speculative_algorithm": "ngram"},
+}
+
+
+def tokens_a_round(llm: LLM, prompts: list[str], temperature: float) -> float:
+    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    params = [SamplingParams(temperature=temperature, max_tokens=256, seed=seed) for seed in range(len(chats))]
+    completions = llm.generate(chats, params)
+    return 1 + sum(each.accepted_drafts for each in completions) / sum(each.rounds for each in completions)
+
+
+def main(files: list[str]) -> None:
+    sets = {Path(file).stem: read_prompts(file) for file in files}
+    for method, fields in METHODS.items():
+        llm = LLM(speculative_adaptive=False, max_running_requests=48, max_total_tokens=32768, **fields)
+        for temperature in (0, 1):
+            gains = {name: tokens_a_round(llm, prompts, temperature) for name, prompts in sets.items()}
+            gains["mean"] = statistics.mean(gains.values())
+            figures = ", ".join(f"{name} {gain:.2f}" for name, gain in gains.items())
+            print(f"{method}, temperature {temperature}: {figures}", flush=True)
+        del llm
+        gc.collect()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

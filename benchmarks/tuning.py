@@ -1,0 +1,93 @@
+"""Self-tuning depth against each fixed depth and against no draft, in tokens a second.
+
+    python -m benchmarks.tuning [--prompts FILE ...] [the model and draft flags of `outrider serve`]
+
+Every setting answers the same prompts in the same order, greedy, keeping a number of requests running. One tuner
+lives through all the loads, the last of which shows whether it climbs back.
+"""
+
+import argparse
+import itertools
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from engine import LLM, EngineConfig, SamplingParams
+from engine.config import Settings, setting
+from engine.protocol import Request
+from engine.scheduler import Scheduler
+from engine.text import read_prompts
+from raydeploy.settings import add_flags, pick
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningConfig(Settings):
+    prompts: tuple[str, ...] = setting((), "Files of user messages. Default: 512 random tokens each.")
+    concurrency: tuple[int, ...] = setting((1, 8, 32, 128, 1), "Requests running at once.")
+    depths: tuple[int, ...] = setting((), "The fixed depths to try. Default: all that the tuner has.")
+    seconds: float = setting(1.0, "Length of each run.")
+
+
+def tokens_a_second(llm: LLM, prompts: Sequence[list[int]], running: int, bench: TuningConfig) -> float:
+    """Timed from when every request has a token."""
+    params = SamplingParams(temperature=0, max_tokens=256 if bench.prompts else None, ignore_eos=not bench.prompts)
+    requests = (Request(str(number), prompt, params) for number, prompt in enumerate(itertools.cycle(prompts)))
+    for request in itertools.islice(requests, running):
+        llm.scheduler.add(request)
+    begun: set[str] = set()
+    tokens, added, start = 0, running, 0.0
+    while not start or (elapsed := time.perf_counter() - start) < bench.seconds:
+        for output in llm.step():
+            begun.add(output.id)
+            tokens += len(output.tokens)
+            if output.finish_reason:
+                llm.scheduler.add(next(requests))
+                added += 1
+        if not start and len(begun) >= running:
+            tokens, start = 0, time.perf_counter()
+    for number in range(added):
+        llm.scheduler.abort(str(number))
+    while not llm.scheduler.idle:
+        llm.step()
+    return tokens / elapsed
+
+
+def load(config: EngineConfig) -> tuple[LLM, LLM]:
+    sizes = {"speculative_num_steps": None, "speculative_num_draft_tokens": None, "speculative_eagle_topk": 1}
+    return LLM(config), LLM(config, speculative_algorithm="none", speculative_draft_model_path=None, **sizes)
+
+
+def compare(drafted: LLM, plain: LLM, bench: TuningConfig) -> None:
+    report, rng = drafted.shard.report, random.Random(0)
+    messages = [message for file in bench.prompts for message in read_prompts(file)]
+    prompts = [plain.tokenizer.encode_chat([{"role": "user", "content": message}]) for message in messages]
+    rng.shuffle(prompts)
+    prompts = prompts or [rng.choices(range(report.vocab_size), k=512) for _ in range(max(bench.concurrency))]
+    tuner = drafted.scheduler.tuner  # each run gets a fresh scheduler, so that none finds its prompts cached
+    settings = {"none": (plain, plain.shard.report)}
+    settings |= {f"depth {n}": (drafted, replace(report, depths=(n,))) for n in bench.depths or report.depths}
+    for running in bench.concurrency:
+        rates = {}
+        for name, (llm, pinned) in (settings | {"tuned": (drafted, report)}).items():
+            llm.scheduler = Scheduler(llm.config, [pinned])
+            if name == "tuned":
+                llm.scheduler.tuner = tuner
+            rates[name] = tokens_a_second(llm, prompts, running, bench)
+        share = rates["tuned"] / max(rates[name] for name in settings)
+        figures = ", ".join(f"{name} {rate:.0f}" for name, rate in rates.items())
+        print(f"{running} running: {figures}; {share:.3f} of the best fixed", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add_flags(parser, EngineConfig, "model and engine")
+    add_flags(parser, TuningConfig, "benchmark")
+    given = vars(parser.parse_args())
+    compare(*load(pick(EngineConfig, given)), pick(TuningConfig, given))
+
+
+if __name__ == "__main__":
+    main()
