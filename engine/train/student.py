@@ -5,12 +5,16 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention, silu
 
 from engine.checkpoints.spec import DecoderSpec
 from engine.errors import ConfigError
 from engine.train.config import TrainConfig
 from engine.train.teacher import Lesson
+
+# Not cuDNN, which plans anew for each shape, and nearly every batch has its own.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Guesses(NamedTuple):
@@ -78,7 +82,8 @@ class Student(nn.Module, ABC):
     ) -> Tensor:
         if (group := self.spec.heads // self.spec.kv_heads) > 1:
             key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
-        mixed = scaled_dot_product_attention(query, key, value, visible)
+        with sdpa_kernel(_BACKENDS):
+            mixed = scaled_dot_product_attention(query, key, value, visible)
         hidden = hidden + layer.self_attn.o_proj(mixed.transpose(1, 2).flatten(2))
         x = layer.post_attention_layernorm(hidden)
         return hidden + layer.mlp.down_proj(silu(layer.mlp.gate_proj(x)) * layer.mlp.up_proj(x))
