@@ -1,5 +1,6 @@
 """The dimensions of a decoder, read from its config."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,18 @@ from engine.checkpoints.hub import read_json
 from engine.errors import ConfigError
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "max_position_embeddings",
+    "rms_norm_eps",
+)
+_ROPE_NUMBERS = ("rope_theta", "factor", "original_max_position_embeddings")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +73,11 @@ class DecoderSpec:
             raise ConfigError(f"{source} uses RoPE settings {rope}; supported: whole-head {', '.join(ROPE_TYPES)}")
         if config.hidden_act != "silu":
             raise ConfigError(f"{source} uses the activation {config.hidden_act}; only silu is supported")
+        numbers = {key: getattr(config, key) for key in _SIZES if getattr(config, key, None) is not None}
+        for key, value in (numbers | {key: rope[key] for key in _ROPE_NUMBERS if key in rope}).items():
+            # YaRN works its factor out if it is null.
+            if (key, value, rope["rope_type"]) != ("factor", None, "yarn"):
+                check_positive(value, key, source)
         if config.num_attention_heads % config.num_key_value_heads:
             raise ConfigError(
                 f"{source} has {config.num_attention_heads} attention heads, "
@@ -94,10 +112,19 @@ class DecoderSpec:
         )
 
 
+def check_positive(value: Any, key: str, source: str) -> float:
+    if type(value) not in (int, float) or not 0 < value < math.inf:
+        raise ConfigError(f"{key} in the config.json of {source} must be a number above 0, not {value!r}")
+    return value
+
+
 def read_eos_tokens(folder: Path) -> tuple[int, ...]:
     """Chat models often list their end-of-turn token in generation_config.json alone."""
     tokens: set[int] = set()
     for path in (folder / "config.json", folder / "generation_config.json"):
         if path.is_file() and (listed := read_json(path).get("eos_token_id")) is not None:
-            tokens.update(listed if isinstance(listed, list) else [listed])
+            ids = listed if isinstance(listed, list) else [listed]
+            if any(type(each) is not int for each in ids):
+                raise ConfigError(f"eos_token_id in {path} must be a token id or a list of them, not {listed!r}")
+            tokens.update(ids)
     return tuple(sorted(tokens))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,13 @@ class DraftFiles:
         spec = DecoderSpec.parse(raw, self.name)
         self.check_fit("hidden size", self.config.get("target_hidden_size") or spec.width, target.width)
         self.check_fit("vocabulary", spec.vocab_size, target.vocab_size)
-        return spec
+        if not (kinds := raw.get("layer_types")):
+            return spec
+        # The makers mask by these two keys whatever the family, though a Llama model itself has no windows.
+        window: Any = raw.get("sliding_window") if raw["model_type"] == "llama" else max(spec.windows)
+        if "sliding_attention" in kinds and (type(window) is not int or window < 1):
+            raise ConfigError(f"{self.name} has sliding_attention layers, but no sliding_window is in force")
+        return replace(spec, windows=tuple(window if kind == "sliding_attention" else 0 for kind in kinds))
 
     def check_fit(self, what: str, drafts: int, targets: int) -> None:
         if drafts != targets:
@@ -114,12 +121,7 @@ class DraftFiles:
         """The head's matrix, and the target's token id for each of its rows unless they are the same."""
         size, tokens = self.config.get("draft_vocab_size") or spec.vocab_size, None
         if size != spec.vocab_size or "d2t" in weights:
-            offsets = weights.stored("d2t", size)
-            tokens = self._check_tokens(
-                offsets + torch.arange(size, device=offsets.device), "d2t, read as offsets,", spec
-            )
-            if "t2d" in weights and not weights.stored("t2d", spec.vocab_size)[tokens].all():
-                raise ConfigError(f"d2t and t2d of {self.name} disagree; d2t must hold offsets, not token ids")
+            tokens = self._read_vocabulary(weights, spec, size)
         if "lm_head.weight" in weights or tokens is not None or spec.width != borrowed.shape[1]:
             own = weights.take("lm_head.weight", size, spec.width)
             return borrowed if torch.equal(own, borrowed) else own, tokens
@@ -129,6 +131,20 @@ class DraftFiles:
             raise ConfigError(f"{self.folder / SHORTLIST_FILE} must hold a list of token_ids")
         tokens = self._check_tokens(torch.tensor(ids, device=borrowed.device), SHORTLIST_FILE, spec)
         return borrowed[tokens], tokens
+
+    def _read_vocabulary(self, weights: Weights, spec: DecoderSpec, size: int) -> Tensor:
+        offsets = weights.stored("d2t", size)
+        if offsets.is_floating_point():
+            raise ConfigError(f"d2t of {self.name} is {offsets.dtype}; it must hold integers, which do not round")
+        tokens = self._check_tokens(offsets + torch.arange(size, device=offsets.device), "d2t, read as offsets,", spec)
+        if "t2d" in weights and not torch.equal(
+            weights.stored("t2d", spec.vocab_size).nonzero()[:, 0], tokens.sort().values.long()
+        ):
+            raise ConfigError(
+                f"d2t and t2d of {self.name} name different tokens; d2t must hold offsets, not token ids, "
+                "and both must have been filled in when the draft was saved"
+            )
+        return tokens
 
     def _check_tokens(self, tokens: Tensor, table: str, spec: DecoderSpec) -> Tensor:
         if tokens.min() < 0 or tokens.max() >= spec.vocab_size:

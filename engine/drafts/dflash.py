@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.checkpoints.spec import DecoderSpec
+from engine.checkpoints.spec import DecoderSpec, check_positive
 from engine.checkpoints.weights import Weights
 from engine.config import MOST_ROWS, EngineConfig
 from engine.drafts.base import Proposal
@@ -38,7 +38,8 @@ class DFlashSource:
     lookahead = 0
 
     def __init__(self, files: DraftFiles, target: DecoderSpec, config: EngineConfig) -> None:
-        self.files, self.spec = files, files.read_spec(target)
+        # The layers are Qwen3's, even where `speculators` describes them with a Llama config.
+        self.files, self.spec = files, replace(files.read_spec(target), qk_norm=True, mlp_bias=False)
         files.check_fit("hidden size", self.spec.width, target.width)
         files.check_fit("layer count", self.option("num_target_layers", target.layers), target.layers)
         listed = (self.option("target_layer_ids"), 1), (self.option("aux_hidden_state_layer_ids"), 0)
@@ -53,6 +54,8 @@ class DFlashSource:
             raise ConfigError(f"{files.name} has a block_size of {self.scratch_rows!r}; it must be from 2 to {most}")
         if self.option("sample_from_anchor"):
             raise ConfigError(f"{files.name} sets sample_from_anchor, which is not supported")
+        self.embedding_scale, self.logit_scale = self.scale("input_embedding_scale"), self.scale("output_multiplier")
+        self.logit_cap = self.scale("final_logit_softcapping") if self.option("final_logit_softcapping") else None
         self.depth = config.chain_depth(self.scratch_rows - 1)
         if self.depth >= self.scratch_rows:
             raise ConfigError(
@@ -63,6 +66,9 @@ class DFlashSource:
     def option(self, key: str, default: Any = None) -> Any:
         given = self.files.section("dflash_config").get(key, self.files.config.get(key))
         return default if given is None else given
+
+    def scale(self, key: str) -> float:
+        return check_positive(self.option(key, 1), key, self.files.name)
 
     def is_causal(self, window: int) -> bool:
         """Unless the config says otherwise, windowed layers are causal and the others are not."""
@@ -83,11 +89,8 @@ class DFlash:
         spec, self.sampler = source.spec, sampler
         self.eps, self.embedding = spec.eps, source.files.read_embedding(weights, spec, target.embedding)
         self.masks = torch.full((1, source.scratch_rows - 1), source.mask_token, device=weights.device).int()
-        self.embedding_scale = source.option("input_embedding_scale", 1)
-        self.logit_scale, self.logit_cap = (
-            source.option("output_multiplier", 1),
-            source.option("final_logit_softcapping"),
-        )
+        self.embedding_scale = source.embedding_scale
+        self.logit_scale, self.logit_cap = source.logit_scale, source.logit_cap
 
         layers, rope = [f"layers.{index}" for index in range(spec.layers)], rope_table(spec, positions, weights.device)
         self.fuse = Projection.load(weights, {"fc": spec.width}, len(source.taps) * spec.width)

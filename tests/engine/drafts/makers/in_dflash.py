@@ -1,0 +1,47 @@
+"""Runs where the `dflash` package is installed."""
+
+import torch
+from dflash.model import DFlashDraftModel, extract_context_feature
+from transformers import Qwen3Config
+
+from tests.engine.drafts.makers.remote import answer_calls
+from tests.engine.drafts.makers.weights import DECODER, assert_loaded_exactly, randomise
+from tests.engine.support import load_oracle
+
+
+def save(folder, target, **settings):
+    layers = load_oracle(target).config.num_hidden_layers
+    randomise(DFlashDraftModel(Qwen3Config(**DECODER | settings, num_target_layers=layers))).save_pretrained(folder)
+
+
+def load(folder):
+    draft, report = DFlashDraftModel.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert_loaded_exactly(report)
+    return draft
+
+
+def logits(folder, target, rounds):
+    draft, target, answers = load(folder), load_oracle(target), []
+    scale = draft.config.dflash_config.get("input_embedding_scale", 1)
+    for text, _ in rounds:
+        states = target(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
+        block = torch.tensor([[text[-1]] + [draft.mask_token_id] * (draft.block_size - 1)])
+        hidden = draft(
+            position_ids=torch.arange(len(text) - 1 + draft.block_size)[None],
+            noise_embedding=scale * target.get_input_embeddings()(block),
+            target_hidden=extract_context_feature(states, draft.target_layer_ids),
+        )
+        answers.append(draft.compute_logits(hidden, target.lm_head)[0, 1:])
+    return {"logits": answers, "tokens": None}
+
+
+def greedy_blocks(folder, target, prompt, tokens):
+    """What the package's own decoding loop sends to be verified in each round: the root, and then the drafts."""
+    draft, target, inputs = load(folder), load_oracle(target), []
+    target.register_forward_pre_hook(lambda _, args: inputs.append(args[0][0].tolist()))
+    draft.spec_generate(target, torch.tensor([prompt]), tokens, None)
+    return inputs[1:]
+
+
+if __name__ == "__main__":
+    answer_calls(globals())

@@ -1,0 +1,70 @@
+"""Runs where the `speculators` package is installed."""
+
+# ruff: noqa: E402
+import sys
+
+# It requires these and does not use them. transformers would import them, which fails unless they match torch's build.
+sys.modules["torchvision"] = sys.modules["torchaudio"] = None
+
+import torch
+from speculators import SpeculatorModel, SpeculatorModelConfig
+from speculators.convert.eagle.eagle3_converter import Eagle3Converter
+from speculators.models.dflash.core import DFlashDraftModel
+from speculators.models.eagle3.core import Eagle3DraftModel
+from transformers import AutoConfig
+
+from tests.engine.drafts.makers.remote import answer_calls
+from tests.engine.drafts.makers.weights import DECODER, randomise, vocabulary_tables
+from tests.engine.support import load_oracle, taps_in
+
+
+def save(folder, target, algorithm="eagle3", family="llama", reduced=True, decoder=None, **settings):
+    t2d, d2t = vocabulary_tables(reduced)
+    given = {"norm_before_residual": False, "ttt_steps": 3, "draft_attn_impl": "eager"} | settings
+    draft = {"eagle3": Eagle3DraftModel, "dflash": DFlashDraftModel}[algorithm].from_training_args(
+        AutoConfig.for_model(family, **DECODER | (decoder or {})),
+        t2d,
+        d2t,
+        verifier_name_or_path=target,
+        draft_vocab_size=len(d2t),
+        **given,
+    )
+    randomise(draft).save_pretrained(folder)
+
+
+def convert(source, folder, target, **settings):
+    Eagle3Converter().convert(source, folder, target, validate=False, **settings)
+
+
+def logits(folder, target, rounds):
+    config = SpeculatorModelConfig.from_pretrained(folder)
+    config.transformer_layer_config._attn_implementation = "eager"
+    draft, target = SpeculatorModel.from_pretrained(folder, config=config, dtype=torch.float32), load_oracle(target)
+    # The package means to borrow a missing embedding, but looks for NaNs where loading left uninitialised memory.
+    draft._load_verifier_weights(overwrite_embed_tokens=True)
+    run = eagle3_logits if isinstance(draft, Eagle3DraftModel) else dflash_logits
+    return {
+        "logits": [run(draft, target, text, drafts) for text, drafts in rounds],
+        "tokens": None if draft.d2t is None else draft.d2t + torch.arange(len(draft.d2t)),
+    }
+
+
+def eagle3_logits(draft, target, text, drafts):
+    """The package's later steps read the tokens that follow in the text, so the drafts are put there."""
+    tokens, steps = text + drafts, []
+    ids = torch.tensor([tokens[1:]])
+    with draft.lm_head.register_forward_hook(lambda _, __, out: steps.append(out[0, len(text) - 2])):
+        draft(taps_in(target, tokens[:-1], draft.target_layer_ids), ids, torch.zeros_like(ids), ttt_steps=len(drafts))
+    return steps
+
+
+def dflash_logits(draft, target, text, drafts):
+    """The package draws its anchors from the loss mask, short of the last block of the text."""
+    tokens = text + [0] * draft.block_size
+    ids, taps = torch.tensor([tokens]), taps_in(target, tokens, draft.target_layer_ids)
+    anchor, unused = torch.arange(len(tokens))[None] == len(text) - 1, taps[..., : draft.hidden_size]
+    return draft._backbone_forward(taps, ids, anchor, unused, torch.zeros_like(ids), max_anchors=1)[1][0, 1:]
+
+
+if __name__ == "__main__":
+    answer_calls(globals())
