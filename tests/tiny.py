@@ -124,3 +124,10 @@ def edit_checkpoint(folder, config=None, tensors=None):
     )
     save_file({name: tensor for name, tensor in merged.items() if tensor is not None}, folder / "model.safetensors")
     return folder
+
+
+def pickle_checkpoint(folder, **options):
+    """Replace model.safetensors with pytorch_model.bin."""
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin", **options)
+    (folder / "model.safetensors").unlink()
+    return folder

@@ -62,8 +62,8 @@ def weight_files(folder: Path) -> list[Path]:
         single, pickled = folder / "model.safetensors", folder / _PICKLED_WEIGHTS
         return [pickled if pickled.is_file() and not single.is_file() else single]
     names = read_json(index).get("weight_map")
-    if not isinstance(names, dict):
-        raise ConfigError(f"{index} has no weight_map")
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise ConfigError(f"{index} has no weight_map from tensors to file names")
     return [folder / name for name in sorted(set(names.values()))]
 
 

@@ -29,17 +29,15 @@ class Weights:
         for path in weight_files(self.folder):
             if not path.is_file():
                 raise ConfigError(f"{self.folder} has no {path.name}, so its weights are missing")
+            if path.suffix != ".safetensors":
+                tensors = _unpickle(path)
+                yield from zip(tensors, repeat(tensors.__getitem__))
+                continue
             try:
-                if path.suffix == ".safetensors":
-                    file = safe_open(path, framework="pt")
-                    yield from zip(file.keys(), repeat(file.get_tensor))
-                else:
-                    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-                    yield from zip(tensors.keys(), repeat(tensors.get))
-            except pickle.UnpicklingError:
-                raise ConfigError(f"{path} is damaged, or holds more than tensors; code in it is never run") from None
-            except (SafetensorError, OSError, RuntimeError, EOFError, AttributeError) as error:
+                file = safe_open(path, framework="pt")
+            except (SafetensorError, OSError) as error:
                 raise ConfigError(f"{path} is damaged or incomplete: {error}") from None
+            yield from zip(file.keys(), repeat(file.get_tensor))
 
     def __contains__(self, name: str) -> bool:
         return name in self.names
@@ -76,6 +74,18 @@ class Weights:
                 f"the checkpoint in {self.folder} holds tensors that its architecture does not use: "
                 f"{', '.join(names[:4])}{more}"
             )
+
+
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise ConfigError(f"{path} is damaged, or holds more than tensors; code in it is never run") from None
+    except Exception as error:  # Read as a pickle, other bytes fail with errors of any type.
+        raise ConfigError(f"{path} is damaged or incomplete: {error!r:.200}") from None
+    if not isinstance(content, dict) or not all(isinstance(k, str) and torch.is_tensor(v) for k, v in content.items()):
+        raise ConfigError(f"{path} must hold a state dict: tensors by name, and nothing else")
+    return content
 
 
 class DummyWeights(Weights):

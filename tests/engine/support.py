@@ -1,11 +1,14 @@
 """Helpers for tests of the whole engine. They run on a GPU if there is one, in float32 at a pinned depth."""
 
 import random
+import re
 
+import pytest
 import torch
 import transformers
 
 from engine import LLM, SamplingParams
+from engine.errors import ConfigError
 from engine.protocol import Request
 from tests.tiny import VOCAB
 
@@ -63,3 +66,17 @@ def assert_greedy_in_transformers(oracle, prompts, completions):
     for prompt, completion in zip(prompts, completions, strict=True):
         logits = oracle(torch.tensor([prompt + completion.token_ids[:-1]])).logits[0, len(prompt) - 1 :]
         assert completion.token_ids == logits.argmax(-1).tolist()
+
+
+def refusal(*words):
+    """Expects a `ConfigError` whose message holds these words in this order."""
+    return pytest.raises(ConfigError, match=".*".join(map(re.escape, words)))
+
+
+@torch.no_grad()
+def assert_nearly_greedy(oracle, prompts, completions, margin):
+    """Each token's logit in the oracle, given those before it, is within `margin` of the best."""
+    for prompt, completion in zip(prompts, completions, strict=True):
+        logits = oracle(torch.tensor([prompt + completion.token_ids[:-1]])).logits[0, len(prompt) - 1 :]
+        chosen = logits[range(len(logits)), completion.token_ids]
+        assert (logits.amax(-1) - chosen).max() <= margin

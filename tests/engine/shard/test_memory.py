@@ -1,0 +1,61 @@
+import logging
+
+import pytest
+
+from engine.errors import RequestError
+from engine.shard import memory
+from tests.engine.support import accepted, greedy, make_llm, random_prompts, refusal
+from tests.tiny import edit_checkpoint, save_tiny_model
+
+TOKEN_BYTES = 4 * 2 * 2 * 16 * 4  # layers, K and V, KV heads, head_dim, float32
+
+
+@pytest.fixture
+def leave_free(monkeypatch):
+    return lambda size: monkeypatch.setattr(memory, "available_bytes", lambda *_: size)
+
+
+def test_weights_that_cannot_fit_are_refused_before_they_are_read(tmp_path):
+    model = edit_checkpoint(save_tiny_model(tmp_path), {"intermediate_size": 2**36})
+    with refusal("too little memory", "the weights need 196608.0 GiB", "use a smaller model"):
+        make_llm(model)
+
+
+def test_a_pool_that_cannot_fit_is_refused(tiny_model):
+    with refusal("too little memory", f"KV for {2**40} tokens", "lower --max-total-tokens"):
+        make_llm(tiny_model, max_total_tokens=2**40)
+
+
+def test_working_space_is_set_aside_before_the_pool(tiny_model, leave_free):
+    leave_free(2 << 20)
+    fields = {"max_total_tokens": 512, "max_running_requests": 2}
+    assert make_llm(tiny_model, chunked_prefill_size=16, **fields).shard.report.pages == 32
+    with refusal("too little memory", "working space", "--chunked-prefill-size"):
+        make_llm(tiny_model, chunked_prefill_size=2048, **fields)
+
+
+def test_the_pool_follows_free_memory_and_stays_within_it(tiny_model, leave_free):
+    tokens = []
+    for free in (32 << 20, 128 << 20):
+        leave_free(free)
+        tokens.append(16 * make_llm(tiny_model, max_total_tokens=None).shard.report.pages)
+        assert free / 8 < tokens[-1] * TOKEN_BYTES < free
+    assert tokens[1] > 4 * tokens[0]
+
+
+def test_a_pool_must_hold_one_request_of_the_context_that_was_asked_for(tiny_model, tiny_draft):
+    with refusal("--max-total-tokens 256", "needs 272", "lower --context-length"):
+        make_llm(tiny_model, tiny_draft, context_length=256, max_total_tokens=256)
+    llm = make_llm(tiny_model, tiny_draft, context_length=256, max_total_tokens=272)
+    completions = llm.generate(random_prompts(200, 9), greedy(None))
+    assert [each.prompt_tokens + len(each.token_ids) for each in completions] == [256, 256]
+    assert accepted(completions) > 0
+
+
+def test_a_small_pool_shortens_the_default_context_and_says_so(tiny_model, caplog):
+    with caplog.at_level(logging.WARNING, "engine"):
+        llm = make_llm(tiny_model, max_total_tokens=64)
+    assert caplog.messages == ["the KV pool limits the context to 62 tokens, of the model's 2560"]
+    assert len(llm.generate(random_prompts(10), greedy(None))[0].token_ids) == 52
+    with pytest.raises(RequestError, match="context length of 62"):
+        llm.generate(random_prompts(62), greedy(1))
