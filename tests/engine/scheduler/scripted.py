@@ -1,0 +1,124 @@
+"""A scheduler over a shard that has no model."""
+
+import random
+from collections import defaultdict, deque
+
+from engine import EngineConfig, SamplingParams
+from engine.protocol import Request, ShardReport, StepResult
+from engine.scheduler import Scheduler
+
+VOCAB = 1000
+
+
+def next_token(text):
+    return hash(tuple(text)) % VOCAB
+
+
+def answer_to(prompt, count):
+    text = list(prompt)
+    for _ in range(count):
+        text.append(next_token(text))
+    return text[len(prompt) :]
+
+
+def make_report(**fields):
+    settings = {"device": "cpu", "dtype": "float32", "vocab_size": VOCAB, "eos_token_ids": (), "context_length": 4096}
+    settings |= {"pages": 64, "chunk_size": 16, "algorithm": "eagle3", "depths": (3,), "taps": (1, 2), "lookahead": 1}
+    settings |= {"decode_buckets": (), "prefill_buckets": ()} | fields
+    return ShardReport(reach=1 + settings["depths"][-1], **settings)
+
+
+def count_accepted(rng, chance, depth):
+    """Each draft is right by `chance`, if those before it were."""
+    return next((count for count in range(depth) if rng.random() >= chance), depth)
+
+
+class ScriptedShard:
+    """A cell holds its row's token and the next, as an EAGLE row does.
+
+    Each token follows from all that the request's pages hold, so a page that is lost, stale or written by another
+    request changes the answer.
+    """
+
+    def __init__(self, page_size, chance):
+        self.page_size, self.chance, self.rng = page_size, chance, random.Random(0)
+        self.cells, self.tables, self.lengths, self.last, self.speculates = {}, {}, {}, {}, {}
+
+    def run(self, plan):
+        for each in plan.admissions:
+            self.tables[each.slot], self.lengths[each.slot] = {}, each.length
+            self.speculates[each.slot] = each.speculate
+        for slot, index, page in plan.new_pages:
+            self.tables[slot][index] = page
+        drawn, hits = [], [0] * plan.depth
+        for slot in plan.slots:
+            for row in range(1 + plan.depth):
+                self.cells[self._cell(slot, self.lengths[slot] + row)] = "rejected", "rejected"
+            accepted = count_accepted(self.rng, self.chance, plan.depth) if self.speculates[slot] else 0
+            drawn.append([self._feed(slot, [self.last[slot]]) for _ in range(1 + accepted)])
+            hits = [count + (index < accepted) for index, count in enumerate(hits)]
+        drawn += [[self._feed(chunk.slot, chunk.tokens, chunk.following)] for chunk in plan.chunks]
+        return StepResult(plan.step, drawn, hits)
+
+    def _cell(self, slot, position):
+        return self.tables[slot][position // self.page_size], position % self.page_size
+
+    def _feed(self, slot, tokens, following=-1):
+        start = self.lengths[slot]
+        held = [self.cells[self._cell(slot, position)] for position in range(start)]
+        text = [token for token, _ in held] + tokens
+        assert [after for _, after in held] == text[1 : start + 1]
+        text.append(next_token(text) if following == -1 else following)
+        for position in range(start, len(text) - 1):
+            self.cells[self._cell(slot, position)] = text[position], text[position + 1]
+        self.lengths[slot], self.last[slot] = len(text) - 1, text[-1]
+        return text[-1]
+
+
+class ScriptedEngine:
+    """Keeps as many steps in flight as the scheduler will plan. `fields` are those of the shard's report."""
+
+    def __init__(self, running=8, queued=64, page_size=4, chance=0.6, **fields):
+        config = EngineConfig(max_running_requests=running, max_queued_requests=queued, page_size=page_size)
+        self.scheduler = Scheduler(config, [make_report(**fields)], clock=lambda: 0.0)
+        self.shard, self.in_flight, self.plans = ScriptedShard(page_size, chance), deque(), []
+        self.tokens, self.endings = defaultdict(list), {}
+
+    def add(self, name, prompt, max_tokens, **params):
+        self.scheduler.add(Request(name, list(prompt), SamplingParams(max_tokens=max_tokens, **params)))
+        self.tokens.pop(name, None)
+        self.endings.pop(name, None)
+
+    def launch(self):
+        while plan := self.scheduler.plan():
+            self.plans.append(plan)
+            self.in_flight.append(self.shard.run(plan))
+        self._collect()
+
+    def step(self):
+        self.launch()
+        if self.in_flight:
+            self.scheduler.commit(self.in_flight.popleft())
+        self._collect()
+
+    def run_until(self, done):
+        for _ in range(5000):
+            if done():
+                return
+            self.step()
+        raise AssertionError("it never came to pass")
+
+    def drain(self):
+        """Run until idle, and check that every page is back."""
+        self.run_until(lambda: self.scheduler.idle)
+        stats = self.scheduler.stats()
+        assert (stats.running, stats.waiting, stats.active_pages) == (0, 0, 0)
+        assert stats.free_pages + stats.cached_pages == self.scheduler.report.pages
+
+    def _collect(self):
+        for output in self.scheduler.take_outputs():
+            assert output.id not in self.endings, "nothing may follow a request's end"
+            assert output.offset == len(self.tokens[output.id])
+            self.tokens[output.id] += output.tokens
+            if output.finish_reason:
+                self.endings[output.id] = output
