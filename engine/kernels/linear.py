@@ -45,6 +45,12 @@ def _prefetch(lines: Value) -> None:
     )
 
 
+@triton.jit
+def _await(product: Value) -> Value:
+    """A use that the compiler cannot remove, which makes it finish the product here."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [product], dtype=tl.float32, is_pure=False, pack=1)
+
+
 @triton.jit(do_not_specialize=["rows", "prefetch"])
 def _linear(
     x: Value, weight: Value, bias: Value, out: Value, rows: Value, eps: Value, N: Value, K: Value, prefetch: Value,
@@ -80,6 +86,12 @@ def _linear(
             up = tl.dot(weights, tl.trans(tile), up, input_precision="ieee")
         if NORM:
             squares += tile.to(tl.float32) * tile.to(tl.float32)
+            if PDL:
+                # Triton gives a tile with a second reader one buffer too few, and so would refill it while Hopper's
+                # asynchronous product is still reading it.
+                total = _await(total)
+                if GATED:
+                    up = _await(up)
 
     if NORM:
         scale = tl.rsqrt(tl.sum(squares, 1) / K + eps)[None, :]

@@ -68,16 +68,18 @@ def test_linear_matches_its_twin(tiling, rows, depth, biased, use, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 5, 24, 64, 128, 320])
+@pytest.mark.parametrize("rows", [1, 5, 16, 24, 64, 128, 320, 640])
 @pytest.mark.parametrize(
     ("use", "outputs", "depth"),
     [
         *[("qkv", 960, 576), ("gate_up", 3072, 576), ("down", 576, 1536), ("head", 49152, 576)],
         *[("qkv", 6144, 4096), ("gate_up", 24576, 4096), ("down", 4096, 12288), ("head", 151936, 4096)],
+        *[("down", 576, 576), ("down", 4096, 4096)],
     ],
 )
 def test_linear_matches_its_twin_at_the_tilings_of_real_models(rows, use, outputs, depth):
-    check_linear(linear_triton, rows, outputs, depth, use, False, torch.bfloat16)
+    for _ in range(10):  # a race in the kernel's pipeline does not show every time
+        check_linear(linear_triton, rows, outputs, depth, use, False, torch.bfloat16)
 
 
 @pytest.mark.parametrize(("group", "dim", "normed"), [(3, 64, False), (4, 128, True), (1, 80, True), (0, 64, True)])
