@@ -10,7 +10,7 @@ from typing import Any
 from engine.checkpoints.hub import resolve
 from engine.config import EngineConfig
 from engine.errors import QueueFullError, RequestError
-from engine.protocol import FinishReason, Output, Request, SamplingParams
+from engine.protocol import FinishReason, Logprobs, Output, Request, SamplingParams
 from engine.scheduler import Scheduler
 from engine.shard import Pending, Shard
 from engine.text import TextStream, Tokenizer
@@ -29,6 +29,12 @@ class Completion:
     rounds: int
     """Rounds that verified drafts. Together they gave `rounds + accepted_drafts` tokens."""
     accepted_drafts: int
+    logprobs: list[Logprobs] | None = None
+    """One for each of `token_ids`, if asked for. Each has `chosen`, and in `top` pairs of token and value."""
+    prompt_logprobs: list[Logprobs] | None = None
+    """Likewise, for each prompt token but the first."""
+    error: str | None = None
+    """Why this prompt alone failed, if its finish reason is "error"."""
 
 
 @dataclass
@@ -122,6 +128,7 @@ class LLM:
 
 def _complete(job: _Job) -> Completion:
     last, stream = job.outputs[-1], job.stream
+    logprobs = [each for output in job.outputs for each in output.logprobs or ()]
     return Completion(
         text=stream.text,
         token_ids=stream.tokens,
@@ -131,4 +138,7 @@ def _complete(job: _Job) -> Completion:
         rounds=last.rounds,
         # A stop string may have cut the last round short.
         accepted_drafts=last.accepted - (last.offset + len(last.tokens) - len(stream.tokens)),
+        logprobs=None if job.request.params.logprobs is None else logprobs[: len(stream.tokens)],
+        prompt_logprobs=job.outputs[0].prompt_logprobs,
+        error=last.error,
     )

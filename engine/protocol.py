@@ -185,6 +185,21 @@ class ShardReport(Struct, frozen=True, kw_only=True):
                     )
 
 
+class Edits(Struct, array_like=True):
+    """What changes a request's logits, with the history that those changes depend on."""
+
+    penalties: tuple[float, float, float]
+    """Frequency, presence and repetition."""
+    biases: dict[int, float]
+    least_length: int
+    """Of prompt plus output, before one of `stop_tokens` may be drawn."""
+    stop_tokens: list[int]
+    grammar: str | None
+    in_prompt: list[int]
+    """Without repeats."""
+    output: list[int]
+
+
 class Admission(Struct, array_like=True):
     """Gives a slot to a request whose first `length` rows are already in the cache."""
 
@@ -197,6 +212,7 @@ class Admission(Struct, array_like=True):
     top_p: float
     min_p: float
     speculate: bool
+    edits: Edits | None = None
 
 
 class Chunk(Struct, array_like=True):
@@ -221,6 +237,14 @@ class StepPlan(Struct, array_like=True):
     admissions: list[Admission]
     new_pages: list[tuple[int, int, int]]
     """(slot, index in its page table, page)."""
+    options: bool = False
+    """Whether any segment has edits or is scored."""
+    scored: dict[int, bool] = {}
+    """The segments that want log-probabilities: at every row if true, else at the rows that draw."""
+    top: int = 0
+    """How many of the likeliest tokens go with each."""
+    grammars: list[tuple[str, str]] = []
+    """(request id, grammar), to be compiled while steps go on."""
 
 
 class StepResult(Struct, array_like=True):
@@ -229,6 +253,12 @@ class StepResult(Struct, array_like=True):
     """For each segment, its accepted drafts and then the token drawn after them."""
     hits: list[int]
     """For each of the round's drafts, how many segments accepted it."""
+    logprobs: dict[int, list[Logprobs]] = {}
+    """For each scored segment. Rows of drafts that were not accepted come last."""
+    errors: dict[int, str] = {}
+    """The segments whose requests have failed."""
+    compiled: list[str] = []
+    """The requests whose grammars have become ready."""
 
 
 class SchedulerStats(Struct, frozen=True, kw_only=True):

@@ -30,6 +30,7 @@ _Segment = tuple[RequestState, Residence]
 class _Flight(NamedTuple):
     plan: StepPlan
     segments: list[_Segment]  # those that draw a token
+    unfinished: _Segment | None  # a last chunk, which leaves some of its prompt for later
     speculating: int
     follows_its_like: bool  # queued behind a round of the same depth, so the gap between their results is its cost
 
@@ -44,6 +45,8 @@ class Scheduler:
         self._pool = PagePool(self.report.pages)
         self._free_slots = list(range(SCRATCH_SLOT + config.max_running_requests, SCRATCH_SLOT, -1))
         self._requests: dict[str, RequestState] = {}
+        self._compiling: dict[str, RequestState] = {}  # not yet waiting, so that they hold up nobody
+        self._new_grammars: list[tuple[str, str]] = []
         self._waiting: deque[RequestState] = deque()
         self._running: dict[RequestState, Residence] = {}  # oldest first
         self._aborted: list[RequestState] = []
@@ -63,7 +66,11 @@ class Scheduler:
         if len(self._requests) >= running + queued:
             raise QueueFullError(f"the engine is full, with {running} requests running and {queued} waiting")
         state = self._requests[request.id] = RequestState.of(request, self.report)
-        self._waiting.append(state)
+        if (grammar := request.params.grammar) is None:
+            self._waiting.append(state)
+        else:
+            self._compiling[request.id] = state
+            self._new_grammars.append((request.id, grammar))
 
     def abort(self, request_id: str) -> None:
         """Only marks the request; it ends before the next step is planned (I3)."""
@@ -83,6 +90,9 @@ class Scheduler:
                 self._retire(state)
         if len(self._in_flight) == STEPS_IN_FLIGHT:
             return None
+        if self._compiling and not self._running and not self._waiting:
+            # With no step to bring word of a grammar, the shard may as well wait for it.
+            self._take_compiled([next(iter(self._compiling))])
 
         plan = StepPlan(self._steps, slots=[], depth=0, chunks=[], bucket=0, admissions=[], new_pages=[])
         preemptions = self._preemptions
@@ -92,6 +102,8 @@ class Scheduler:
         segments += self._plan_chunks(plan, admit=self._preemptions == preemptions)
         if not plan.slots and not plan.chunks:
             return None
+        unfinished = self._prefilling() if len(segments) < len(plan.slots) + len(plan.chunks) else None
+        self._plan_options(plan, [*segments, unfinished] if unfinished else segments)
         speculating = sum(state.request.params.speculate for state, _ in segments)
         if plan.chunks:
             size, buckets = len(plan.slots) + sum(len(c.tokens) for c in plan.chunks), self.report.prefill_buckets
@@ -104,14 +116,14 @@ class Scheduler:
             residence.rows_in_flight += 1 + plan.depth
             residence.draws_in_flight += 1
         alike = any(not ahead.plan.chunks and ahead.plan.depth == plan.depth for ahead in self._in_flight)
-        self._in_flight.append(_Flight(plan, segments, speculating, alike))
+        self._in_flight.append(_Flight(plan, segments, unfinished, speculating, alike))
         self._steps += 1
         self._largest_round = max(self._largest_round, len(plan.slots))
         return plan
 
     def commit(self, result: StepResult) -> None:
         """Take the result of the oldest step in flight."""
-        plan, segments, speculating, follows_its_like = self._in_flight.popleft()
+        plan, segments, unfinished, speculating, follows_its_like = self._in_flight.popleft()
         if result.step != plan.step:
             raise RuntimeError(f"a shard answered step {result.step} when step {plan.step} was due")
         previous, self._last_commit = self._last_commit, self._clock()
@@ -119,21 +131,29 @@ class Scheduler:
             self.tuner.observe(speculating, result.hits)
             if follows_its_like:
                 self.tuner.observe_time(len(segments), plan.depth, self._last_commit - previous)
-        # A chunk that leaves some of its prompt for later is always the step's last segment, and draws nothing.
-        for (state, residence), tokens in zip(segments, result.tokens, strict=False):
+        self._take_compiled(result.compiled)
+        for segment, ((state, residence), tokens) in enumerate(zip(segments, result.tokens, strict=False)):
             residence.rows_in_flight -= 1 + plan.depth
             residence.draws_in_flight -= 1
-            if state.residence is residence:
+            if state.residence is not residence:
+                continue
+            if segment in result.errors:
+                output = state.output([], "error", result.errors[segment])
+            else:
                 output = state.extend(tokens, plan.depth)
-                self._outputs.append(output)
                 self._share(state, residence, len(state.tokens))
-                if output.finish_reason:
-                    self._retire(state)
+                if state.scored:
+                    state.take_scores(result.logprobs[segment], output)
+            self._outputs.append(output)
+            if output.finish_reason:
+                self._retire(state)
+        if unfinished and unfinished[0].scored and unfinished[0].residence is unfinished[1]:
+            unfinished[0].take_scores(result.logprobs[len(segments)], None)
 
     def stats(self) -> SchedulerStats:
         return SchedulerStats(
             running=len(self._running),
-            waiting=len(self._waiting),
+            waiting=len(self._waiting) + len(self._compiling),
             free_pages=self._pool.free,
             cached_pages=self._pool.cached,
             active_pages=self._pool.active,
@@ -161,9 +181,7 @@ class Scheduler:
     def _plan_chunks(self, plan: StepPlan, admit: bool) -> list[_Segment]:
         """Fill the step with prompt rows. Returns the requests whose prefill it completes, which draw a token."""
         completed, budget = [], self.report.chunk_size
-        # Prompts are prefilled in order, so only the youngest request can be part of the way through.
-        youngest = next(reversed(self._running.items()), None)
-        segment = youngest if youngest and youngest[1].prefilling else None
+        segment = self._prefilling()
         while budget and (segment := segment or (self._admit(plan) if admit else None)):
             state, residence = segment
             start = residence.planned
@@ -177,13 +195,31 @@ class Scheduler:
             budget, segment = budget - (end - start), None
         return completed
 
+    def _prefilling(self) -> _Segment | None:
+        """Prompts are prefilled in order, so only the youngest request can be part of the way through."""
+        youngest = next(reversed(self._running.items()), None)
+        return youngest if youngest and youngest[1].prefilling else None
+
+    def _plan_options(self, plan: StepPlan, segments: list[_Segment]) -> None:
+        plan.grammars, self._new_grammars = self._new_grammars, []
+        for segment, (state, _) in enumerate(segments):
+            if state.scored:
+                params, whole = state.request.params, segment >= len(plan.slots) and state.prompt_logprobs is not None
+                plan.scored[segment] = whole
+                plan.top = max(plan.top, params.logprobs or 0, params.prompt_logprobs or 0)
+            if state.scored or state.edited:
+                plan.options = True
+
+    def _take_compiled(self, request_ids: list[str]) -> None:
+        self._waiting += (self._compiling.pop(each) for each in request_ids if each in self._compiling)
+
     def _admit(self, plan: StepPlan) -> _Segment | None:
         if not self._waiting or not self._free_slots:
             return None
         state, pool, page_size = self._waiting[0], self._pool, self.config.page_size
         found: list[int] = []
-        # The last token is always run, for its logits.
-        while len(found) < (len(state.tokens) - 1) // page_size:
+        # The last token is always run, for its logits, and so is every token of a prompt that is still to be scored.
+        while state.prompt_logprobs is None and len(found) < (len(state.tokens) - 1) // page_size:
             if (page := pool.find(state.key(len(found), page_size, self.report.lookahead))) is None:
                 break
             found.append(page)
@@ -202,6 +238,8 @@ class Scheduler:
             self._grow(residence, page, plan)
         while len(residence.pages) < needed:
             self._grow(residence, pool.allocate(), plan)
+        if state.prompt_logprobs:
+            state.prompt_logprobs.clear()
         if state.cached_tokens is None:
             state.cached_tokens = residence.planned
         plan.admissions.append(state.admission(residence))
@@ -225,7 +263,8 @@ class Scheduler:
         A step in flight may still write them, but their next owner's steps come after it on the same stream.
         """
         if state.residence is None:
-            self._waiting.remove(state)
+            if self._compiling.pop(state.request.id, None) is None:
+                self._waiting.remove(state)
         else:
             self._pool.release(state.residence.pages)
             self._free_slots.append(state.residence.slot)

@@ -3,8 +3,10 @@
 import secrets
 from dataclasses import dataclass, field
 
-from engine.protocol import Admission, FinishReason, Output, Request, ShardReport
+from engine.protocol import Admission, Edits, FinishReason, Logprobs, Output, Request, ShardReport
 from engine.scheduler.pages import page_key
+
+_CHOICE_STRIDE = 0x9E3779B97F4A7C15  # odd and large, so that one seed's choices are not the next seeds
 
 
 @dataclass(slots=True, eq=False)
@@ -31,6 +33,9 @@ class RequestState:
     limit: int  # the most that `tokens` may hold
     stop_tokens: frozenset[int]
     seed: int
+    edited: bool
+    scored: bool
+    prompt_logprobs: list[Logprobs] | None  # those so far, until they are sent
     residence: Residence | None = None
     keys: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None  # set at the first admission
@@ -42,12 +47,17 @@ class RequestState:
     def of(cls, request: Request, report: ShardReport) -> "RequestState":
         params = request.params
         seed = secrets.randbits(64) if params.seed is None else params.seed
+        most = report.context_length if params.max_tokens is None else params.max_tokens
+        changes = params.frequency_penalty, params.presence_penalty, params.repetition_penalty != 1, params.logit_bias
         return cls(
             request=request,
             tokens=list(request.prompt),
-            limit=min(len(request.prompt) + (params.max_tokens or report.context_length), report.context_length),
+            limit=min(len(request.prompt) + most, report.context_length),
             stop_tokens=frozenset(params.stop_token_ids + (() if params.ignore_eos else report.eos_token_ids)),
-            seed=seed - 2**64 if seed >= 2**63 else seed,
+            seed=(seed + request.choice * _CHOICE_STRIDE + 2**63) % 2**64 - 2**63,
+            edited=any((*changes, params.min_tokens, params.grammar is not None)),
+            scored=params.logprobs is not None or params.prompt_logprobs is not None,
+            prompt_logprobs=None if params.prompt_logprobs is None else [],
         )
 
     def key(self, index: int, page_size: int, lookahead: int) -> bytes:
@@ -59,7 +69,33 @@ class RequestState:
     def admission(self, residence: Residence) -> Admission:
         params = self.request.params
         knobs = params.temperature, params.top_k, params.top_p, params.min_p
-        return Admission(residence.slot, residence.planned, self.seed, *knobs, params.speculate)
+        return Admission(residence.slot, residence.planned, self.seed, *knobs, params.speculate, self._edits())
+
+    def _edits(self) -> Edits | None:
+        if not self.edited:
+            return None
+        params, prompt = self.request.params, self.request.prompt
+        return Edits(
+            penalties=(params.frequency_penalty, params.presence_penalty, params.repetition_penalty),
+            biases=params.logit_bias,
+            least_length=len(prompt) + params.min_tokens,
+            stop_tokens=list(self.stop_tokens),
+            grammar=params.grammar,
+            in_prompt=list(set(prompt)) if params.repetition_penalty != 1 else [],
+            output=self.tokens[len(prompt) :],
+        )
+
+    def take_scores(self, scores: list[Logprobs], output: Output | None) -> None:
+        """Take the scores of a segment's rows. `output` is what the segment gave, if it drew."""
+        params = self.request.params
+        if self.prompt_logprobs is not None:
+            own = len(scores) - (output is not None)
+            self.prompt_logprobs += _trim(scores[:own], params.prompt_logprobs)
+            scores = scores[own:]
+        if output is not None:
+            output.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
+            if params.logprobs is not None:
+                output.logprobs = _trim(scores[: len(output.tokens)], params.logprobs)
 
     def extend(self, tokens: list[int], depth: int) -> Output:
         """Take a step's tokens as if they came one at a time (I7)."""
@@ -78,7 +114,12 @@ class RequestState:
         self.tokens += tokens
         return output
 
-    def output(self, tokens: list[int], reason: FinishReason | None) -> Output:
+    def output(self, tokens: list[int], reason: FinishReason | None, error: str | None = None) -> Output:
         offset = len(self.tokens) - len(self.request.prompt)
         cached = self.cached_tokens or 0
-        return Output(self.request.id, offset, tokens, reason, cached, self.rounds, self.drafted, self.accepted)
+        totals = cached, self.rounds, self.drafted, self.accepted
+        return Output(self.request.id, offset, tokens, reason, *totals, error=error)
+
+
+def _trim(scores: list[Logprobs], top: int | None) -> list[Logprobs]:
+    return [Logprobs(each.chosen, each.top[:top]) for each in scores]

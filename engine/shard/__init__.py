@@ -1,5 +1,6 @@
 """One rank's device side."""
 
-from engine.shard.shard import Pending, Shard
+from engine.shard.results import Pending
+from engine.shard.shard import Shard
 
 __all__ = ["Pending", "Shard"]

@@ -19,24 +19,25 @@ class Shape(NamedTuple):
     rows: int
     depth: int
     prefill: bool
+    options: bool = False
 
     @classmethod
     def of(cls, plan: StepPlan, max_requests: int) -> "Shape":
         if not plan.chunks:
-            return cls.for_decode(plan.bucket or len(plan.slots), plan.depth)
+            return cls.for_decode(plan.bucket or len(plan.slots), plan.depth, plan.options)
         if plan.bucket:
-            return cls.for_prefill(plan.bucket, max_requests)
+            return cls.for_prefill(plan.bucket, max_requests, plan.options)
         rows = len(plan.slots) + sum(len(chunk.tokens) for chunk in plan.chunks)
-        return cls(len(plan.slots) + len(plan.chunks), rows, 0, True)
+        return cls(len(plan.slots) + len(plan.chunks), rows, 0, True, plan.options)
 
     @classmethod
-    def for_decode(cls, segments: int, depth: int) -> "Shape":
-        return cls(segments, segments * (1 + depth), depth, False)
+    def for_decode(cls, segments: int, depth: int, options: bool = False) -> "Shape":
+        return cls(segments, segments * (1 + depth), depth, False, options)
 
     @classmethod
-    def for_prefill(cls, rows: int, max_requests: int) -> "Shape":
+    def for_prefill(cls, rows: int, max_requests: int, options: bool = False) -> "Shape":
         # Pad rows need a segment of their own, unless every row is a request's.
-        return cls(min(rows, max_requests + 1), rows, 0, True)
+        return cls(min(rows, max_requests + 1), rows, 0, True, options)
 
 
 def pack(plan: StepPlan, shape: Shape) -> list[int]:
@@ -53,6 +54,16 @@ def pack(plan: StepPlan, shape: Shape) -> list[int]:
     starts = [0, *accumulate(sizes)] + [shape.rows] * spare
     following = [FROM_DEVICE] * len(plan.slots) + [chunk.following for chunk in plan.chunks] + [0] * spare
     return slots + starts + following + tokens + [0] * (shape.rows - len(tokens))
+
+
+def scored_rows(plan: StepPlan) -> dict[int, range]:
+    """The rows whose log-probabilities the plan asks for, by segment."""
+    sizes = [1 + plan.depth] * len(plan.slots) + [len(chunk.tokens) for chunk in plan.chunks]
+    starts = [0, *accumulate(sizes)]
+    return {
+        segment: range(starts[segment] if whole else starts[segment + 1] - 1 - plan.depth, starts[segment + 1])
+        for segment, whole in plan.scored.items()
+    }
 
 
 @dataclass(frozen=True)

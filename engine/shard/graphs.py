@@ -3,62 +3,45 @@
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 
 from engine.kernels.backend import stage, upload
 from engine.shard.batch import Batch, Shape
-from engine.shard.step import Step
+from engine.shard.step import Stages, Step
 
 
 class Launcher(Protocol):
-    def verify(self, packed: list[int]) -> Tensor:
-        """Launch the first half. The tensor of emitted tokens holds until the next step is launched."""
-
-    def catch_up(self) -> None: ...
+    def launch(self, packed: list[int]) -> Stages:
+        """The tensors that a stage gives hold until the next step is launched."""
 
 
 class Eager:
     def __init__(self, step: Step, shape: Shape, device: torch.device) -> None:
         self._step, self._shape, self._device = step, shape, device
 
-    def verify(self, packed: list[int]) -> Tensor:
-        self._verified = self._step.verify(Batch.unpack(upload(packed, self._device), self._shape))
-        return self._verified.accepted.emitted
-
-    def catch_up(self) -> None:
-        self._step.catch_up(self._verified)
+    def launch(self, packed: list[int]) -> Stages:
+        return self._step.run(Batch.unpack(upload(packed, self._device), self._shape))
 
 
 class Captured:
-    """The graphs of one shape. All shapes can share one memory pool, since a step's halves always run in a row."""
+    """The graphs of one shape. All shapes can share one memory pool, since a step's stages always run in a row."""
 
     def __init__(self, step: Step, shape: Shape, padding: list[int], pool: Any, device: torch.device) -> None:
         self._packed, self._inputs = padding, upload(padding, device)
         batch = Batch.unpack(self._inputs, shape)
-        step.catch_up(step.verify(batch))  # Kernels cannot be compiled during a capture.
+        self._graphs = [torch.cuda.CUDAGraph() for _ in step.run(batch)]  # Kernels cannot be compiled in a capture.
+        self._outputs, stages = [], step.run(batch)
+        for graph in self._graphs:
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            self._outputs.append(next(stages))
+            graph.capture_end()
 
-        self._first = torch.cuda.CUDAGraph()
-        self._first.capture_begin(pool, capture_error_mode="thread_local")
-        verified = step.verify(batch)
-        self._first.capture_end()
-        self._emitted = verified.accepted.emitted
-        self._second = None
-        if step.drafter is not None:
-            self._second = torch.cuda.CUDAGraph()
-            self._second.capture_begin(pool, capture_error_mode="thread_local")
-            step.catch_up(verified)
-            self._second.capture_end()
-
-    def verify(self, packed: list[int]) -> Tensor:
+    def launch(self, packed: list[int]) -> Stages:
         if packed != self._packed:
             self._packed = packed
             self._inputs.copy_(stage(packed, self._inputs.device), non_blocking=True)
-        self._first.replay()
-        return self._emitted
-
-    def catch_up(self) -> None:
-        if self._second is not None:
-            self._second.replay()
+        for graph, outputs in zip(self._graphs, self._outputs, strict=True):
+            graph.replay()
+            yield outputs
 
 
 def decode_buckets(max_requests: int) -> tuple[int, ...]:

@@ -1,25 +1,28 @@
 """A shard loads its models, sizes its pool, captures its graphs and then runs the plans that it is given."""
 
 import logging
-from dataclasses import dataclass
+from collections import deque
 from functools import partial
 
 import torch
 from msgspec.structs import replace
-from torch import Tensor
 
 from engine.checkpoints.spec import read_eos_tokens
 from engine.checkpoints.weights import DummyWeights, Weights
 from engine.config import EngineConfig
 from engine.kernels.backend import upload
 from engine.preflight import preflight
-from engine.protocol import ShardReport, StepPlan, StepResult, lookahead_rows
-from engine.sampling import Sampler
+from engine.protocol import ShardReport, StepPlan, lookahead_rows
+from engine.sampling import Editor, Sampler, Scorer
+from engine.sampling.grammar import Compiler
+from engine.sampling.scorer import ROWS_AT_ONCE
 from engine.shard import costs, memory
-from engine.shard.batch import Shape, pack
+from engine.shard.batch import Shape, pack, scored_rows
 from engine.shard.device import pick_attention, pick_device, pick_dtype
 from engine.shard.futures import FutureMap
 from engine.shard.graphs import Captured, Eager, Launcher, decode_buckets, prefill_buckets
+from engine.shard.masks import Masks
+from engine.shard.results import Download, Pending
 from engine.shard.step import Step
 
 logger = logging.getLogger(__name__)
@@ -27,25 +30,6 @@ logger = logging.getLogger(__name__)
 _DEFAULT_CHUNK = {"cuda": 8192, "cpu": 512}
 _UNCAPTURED_SIZES = (1, 6)  # few and small, as a CPU is slow; its costs grow in a straight line anyway
 _PADDING = StepPlan(step=-1, slots=[], depth=0, chunks=[], bucket=0, admissions=[], new_pages=[])
-
-
-@dataclass(frozen=True)
-class Pending:
-    """A launched step, whose tokens are on their way to the host."""
-
-    step: int
-    emitted: Tensor
-    published: torch.cuda.Event | None
-
-    def ready(self) -> bool:
-        return self.published is None or self.published.query()
-
-    def result(self) -> StepResult:
-        if self.published is not None:
-            self.published.synchronize()
-        emitted, draws = self.emitted.numpy(), self.emitted.shape[1] // 2
-        tokens = [row[1 : 1 + row[0]] for row in emitted[:, : 1 + draws].tolist()]
-        return StepResult(self.step, tokens, emitted[:, 2 + draws :].sum(0).tolist())
 
 
 class Shard:
@@ -90,15 +74,18 @@ class Shard:
                 logger.info("the %s draft taps the inputs of layers %s", draft.algorithm, list(taps))
             drafter = draft.load(target, sampler, positions)
         futures = FutureMap(slots, positions, config.page_size, drafter.state_width if drafter else 0, target.embedding)
-        self.step = Step(target, drafter, sampler, futures)
+        drawn_rows, eos_tokens = slots * reach, read_eos_tokens(sources.target.folder)
+        most_rows = max(chunk + slots, drawn_rows, prefill_buckets(chunk)[-1])
+        editor = Editor(slots, drawn_rows, spec.vocab_size, device)
+        self.step = Step(target, drafter, sampler, editor, Scorer(target.head, most_rows), futures)
+        self.masks = Masks(Compiler(sources.target.folder, spec.vocab_size, eos_tokens), editor)
 
         pools = [target.pool, drafter.pool] if drafter else [target.pool]
-        drawn_rows = slots * reach
         pages = memory.pool_pages(
             config,
             device,
             token_bytes=sum(pool.bytes_per_token for pool in pools),
-            working=memory.working_bytes(spec, dtype.itemsize, len(taps), max(chunk + slots, drawn_rows), drawn_rows),
+            working=memory.working_bytes(spec, dtype.itemsize, len(taps), most_rows, max(drawn_rows, ROWS_AT_ONCE)),
             least_tokens=(config.context_length or 2) + spare,
         )
         for pool in pools:
@@ -110,7 +97,7 @@ class Shard:
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
             dtype=str(dtype).removeprefix("torch."),
             vocab_size=spec.vocab_size,
-            eos_token_ids=read_eos_tokens(sources.target.folder),
+            eos_token_ids=eos_tokens,
             context_length=min(context, held),
             pages=pages,
             chunk_size=chunk,
@@ -128,6 +115,7 @@ class Shard:
         report, pool = self.report, torch.cuda.graph_pool_handle()
         shapes = [Shape.for_decode(size, depth) for size in report.decode_buckets for depth in report.depths]
         shapes += [Shape.for_prefill(size, self.config.max_running_requests) for size in report.prefill_buckets]
+        shapes += [shape._replace(options=True) for shape in shapes]
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
             for shape in sorted(shapes, key=lambda shape: -shape.rows):
@@ -141,8 +129,7 @@ class Shard:
         def run(size: int, depth: int) -> None:
             shape = Shape.for_decode(size, depth)
             launcher = self._graphs.get(shape) or Eager(self.step, shape, self.device)
-            launcher.verify(pack(_PADDING, shape))
-            launcher.catch_up()
+            deque(launcher.launch(pack(_PADDING, shape)), maxlen=0)
 
         sizes = self.report.decode_buckets or _UNCAPTURED_SIZES
         seconds = tuple(costs.measure(partial(run, size), self.report.depths, self.device) for size in sizes)
@@ -150,19 +137,35 @@ class Shard:
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> Pending:
-        """Queue a step on the device. On a GPU this returns at once."""
+        """Queue a step on the device. On a GPU this returns at once, unless a request in the step has a grammar."""
+        compiled = self.masks.compile(plan)
         if plan.admissions:
             slots = upload([each.slot for each in plan.admissions], self.device, torch.int64)
             self.step.futures.admit(slots, plan.admissions)
             self.step.sampler.admit(slots, plan.admissions)
+            for each in plan.admissions:
+                self.step.editor.admit(each.slot, each.edits)
+                self.masks.admit(each.slot, each.edits)
         if plan.new_pages:
             self.step.futures.add_pages(plan.new_pages)
 
         shape = Shape.of(plan, self.config.max_running_requests)
         launcher = self._graphs[shape] if plan.bucket else Eager(self.step, shape, self.device)
-        emitted, published = launcher.verify(pack(plan, shape))[: len(plan.slots) + len(plan.chunks)], None
-        if self.device.type == "cuda":
-            emitted, published = emitted.to("cpu", non_blocking=True), torch.cuda.Event()
-            published.record()
-        launcher.catch_up()
-        return Pending(plan.step, emitted, published)
+        stages, matchers, errors = launcher.launch(pack(plan, shape)), {}, {}
+        if plan.options:
+            matchers, drafts = self.masks.of(plan), next(stages)
+            arriving = Download(*drafts) if matchers else None
+            next(stages)
+            if arriving is not None:
+                errors = self.masks.write(matchers, arriving, 1 + plan.depth)
+        emitted, following = next(stages)
+        scored, scores = scored_rows(plan) if plan.scored else {}, []
+        if scored:
+            scores = self.step.scorer.score([row for rows in scored.values() for row in rows], following, plan.top)
+        download = Download(emitted[: len(plan.slots) + len(plan.chunks)], *scores)
+        deque(stages, maxlen=0)
+
+        pending = Pending(plan.step, download, scored, errors, compiled)
+        if matchers:
+            self.masks.follow(matchers, pending)
+        return pending

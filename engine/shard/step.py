@@ -1,56 +1,66 @@
 """The step: draft, verify, accept, publish; then draft-extend and stash. Nothing here reads a device value (I1)."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from engine.drafts.base import Drafter
-from engine.kernels.accept import Accepted, accept
+from engine.kernels.accept import accept
+from engine.kernels.edit import edit
 from engine.kernels.rows import Rows, locate
 from engine.kernels.tree import branch, compact
 from engine.models.base import Target
-from engine.sampling import Sampler
+from engine.sampling import Editor, Sampler, Scorer
 from engine.shard.batch import FROM_DEVICE, Batch
 from engine.shard.futures import FutureMap
 
-
-class Verified(NamedTuple):
-    rows: Rows
-    taps: Tensor
-    accepted: Accepted
-    was_tree: bool
+Stages = Iterator[tuple[Tensor, ...]]
+"""Each `next` launches one stage, which is one graph, and gives the tensors that the host may then want."""
 
 
 @dataclass(frozen=True)
 class Step:
-    """Two halves, so that the results of the first can leave while the second runs."""
-
     target: Target
     drafter: Drafter | None
     sampler: Sampler
+    editor: Editor
+    scorer: Scorer
     futures: FutureMap
 
-    def verify(self, batch: Batch) -> Verified:
-        in_line = locate(batch.slots, self.futures.paging, batch.shape.rows, batch.starts)
+    def run(self, batch: Batch) -> Stages:
+        """A plain step pauses once, so that its results can leave while the draft catches up.
+
+        A step with options pauses twice instead: the drafts go to the host, which masks them while the target runs.
+        """
+        options, in_line = batch.shape.options, locate(batch.slots, self.futures.paging, batch.shape.rows, batch.starts)
         tokens, parents = self._propose(batch, in_line)
+        if options:
+            yield (tokens,) if parents is None else (tokens, parents)
         rows = in_line if parents is None else branch(parents, in_line)
         hidden, taps = self.target(tokens, rows)
         # A prefill step draws after each segment's last row; a round draws after every row.
         index = rows.starts[1:] - 1 if batch.shape.prefill else None
-        drawn = self.sampler.draw(self.target.head(hidden, index), rows, index).view(batch.shape.segments, -1)
+        logits = self.target.head(hidden, index)
+        if options:
+            yield ()
+            edit(logits, self.editor.table, rows, tokens)
+        drawn = self.sampler.draw(logits, rows, index).view(batch.shape.segments, -1)
         accepted = accept(tokens, drawn, rows, self.futures.speculating, batch.following)
         self.futures.publish(batch.slots, accepted)
-        return Verified(in_line, taps, accepted, parents is not None)
+        if options:
+            self.editor.count(batch.slots, accepted.emitted, batch.following)
+            self.scorer.keep(hidden if parents is None else hidden.index_select(0, accepted.sources))
+        elif self.drafter is not None:
+            yield accepted.emitted, accepted.following
 
-    def catch_up(self, verified: Verified) -> None:
-        rows, taps, accepted, was_tree = verified
-        if was_tree:
-            compact(self.target.pool.tensor, rows.cells, accepted.sources, rows.width)
+        if parents is not None:
+            compact(self.target.pool.tensor, in_line.cells, accepted.sources, in_line.width)
             taps = taps.index_select(0, accepted.sources)
-        if self.drafter is not None and (state := self.drafter.extend(rows, taps, accepted)) is not None:
-            self.futures.stash(rows.slots, state)
+        if self.drafter is not None and (state := self.drafter.extend(in_line, taps, accepted)) is not None:
+            self.futures.stash(batch.slots, state)
+        yield accepted.emitted, accepted.following
 
     def _propose(self, batch: Batch, rows: Rows) -> tuple[Tensor, Tensor | None]:
         """Each row's token, from the prompt or else the request's last and then its drafts; and a tree's parents."""

@@ -1,5 +1,6 @@
 """The Ray actors of one engine. Ray starts them and reports their death; all else travels over their sockets."""
 
+import contextlib
 import gc
 import logging
 import os
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 import psutil
 
 from engine.config import EngineConfig
+from engine.errors import ConfigError
 from engine.protocol import ShardReport, StepPlan
 from engine.scheduler import Scheduler
 from raydeploy.cluster.messages import Stepped, ToOrchestrator
@@ -50,6 +52,8 @@ class ShardActor(_Actor):
             threads = max(1, cores // shards_on_node)
             torch.set_num_threads(threads if config.device == "cpu" else min(threads, _MOST_THREADS_BESIDE_A_GPU))
         self._shard = Shard(config)
+        with contextlib.suppress(ConfigError):  # Said to the first request that has a grammar.
+            self._shard.masks.compiler.load_tokenizer()  # Later, this would stall the streams.
         self._inbox: Inbox[StepPlan] = Inbox(self._node, StepPlan)
         return self._shard.report, self._inbox.address
 
