@@ -109,18 +109,18 @@ def _attention(
     # [BM]: an index into rows * heads.
     place = (start + row).to(tl.int64) * KV_HEADS * GROUP + head * GROUP + packed % GROUP
     query = tl.load(queries + place[:, None] * DIM + lane[None, :], mask=in_head, other=0.0)
+    # All rows of the tile see the keys below `shared`, and so most blocks need no mask.
     if SPAN:
         position = tl.load(positions + start + row)
         high = past + size
-        base = high - span
-        low = base
+        shared = high - span
         if ancestors is not None:
             bits = tl.load(ancestors + start + row)
     else:
         position = past + row
         high = past + tl.minimum((tile * BM + BM - 1) // GROUP + 1, size)
-        low = past + tile * BM // GROUP
-    low = tl.maximum(low + 1 - window, 0) // BN * BN
+        shared = past + tile * BM // GROUP
+    low, last = tl.maximum(shared + 1 - window, 0) // BN * BN, high - 1
     share = tl.cdiv(tl.cdiv(high - low, splits), BN) * BN
     low += split * share
     high = tl.minimum(high, low + share)
@@ -136,16 +136,17 @@ def _attention(
         key = tl.load(keys + cells, mask=held[:, None] & in_head, other=0.0)
         value = tl.load(values + cells, mask=held[:, None] & in_head, other=0.0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        distance = position[:, None] - key_position[None, :]
-        if SPAN:
-            node = (key_position - base)[None, :]
-            in_span = node < span
-            if ancestors is not None:
-                in_span = in_span & (bits[:, None] >> (node & 63) & 1 != 0)
-            visible = tl.where(node < 0, distance < window, in_span)
-        else:
-            visible = (distance >= 0) & (distance < window)
-        scores = tl.where(visible, scores, float("-inf"))
+        if (first + BN > shared) | (last - first >= window):
+            distance = position[:, None] - key_position[None, :]
+            if SPAN:
+                node = (key_position - shared)[None, :]
+                in_span = node < span
+                if ancestors is not None:
+                    in_span = in_span & (bits[:, None] >> (node & 63) & 1 != 0)
+                visible = tl.where(node < 0, distance < window, in_span)
+            else:
+                visible = (distance >= 0) & (distance < window)
+            scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         decay = tl.exp2(peak - new_peak)
         scores = tl.exp2(scores - new_peak[:, None])

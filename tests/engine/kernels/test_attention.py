@@ -15,6 +15,7 @@ CASES = {
     "verify": ([1, 62, 130], 5, 4, 128, 16, 0),
     "verify over several tiles": ([5, 90], 19, 4, 64, 1, 0),
     "windowed verify": ([3, 150], 5, 2, 80, 4, 40),
+    "a window of several blocks": ([255, 290], 5, 2, 16, 16, 131),
     "prefill beside decodes": ([70, 9, 0, 33, 1], [1, 1, 75, 20, 0], 3, 64, 16, 0),
     "windowed prefill": ([0, 100], [90, 7], 1, 16, 16, 24),
     "block": ([1, 70], 16, 4, 64, 16, 0),
