@@ -1,36 +1,55 @@
-"""Time attention's tilings on this GPU, beside the one that `attention_tiling` picks.
+"""Time attention on this GPU: the tiling that `attention_tiling` picks, FlashAttention 3, and other tilings.
 
 python -m benchmarks.attention
 """
 
 import itertools
+from collections.abc import Callable
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from benchmarks.timing import microseconds, random_step
+from engine.kernels import flash
 from engine.kernels.attention import attention_tiled
+from engine.kernels.rope import KV
+from engine.kernels.rows import Rows, locate
 from engine.kernels.tilings import AttentionTiling, attention_tiling
 
 HEADS = ((8, 4, 128), (3, 3, 64))  # KV heads, group, head_dim
-LOADS = ((1, 550), (8, 550), (32, 550), (128, 550), (1, 8000), (8, 8000))  # batch, context
+CONTEXTS = ((1, 550), (8, 550), (32, 550), (128, 550), (1, 8000), (8, 8000))
+# Batch, context and rows a request. With no context, the step is a prefill.
+LOADS = [(*load, width) for width in (4, 16) for load in CONTEXTS] + [(1, 0, 512), (16, 0, 512), (1, 0, 8000)]
+SHAPES = ((32, 2, 3), (32, 4, 5), (64, 2, 3), (64, 4, 2), (64, 4, 3), (64, 4, 5), (128, 4, 3))  # keys, warps, stages
+PREFILL_SHAPES = ((64, 64, 4, 2), (64, 64, 4, 3), (128, 64, 4, 2), (128, 64, 8, 3), (128, 128, 8, 2), (128, 128, 8, 3))
 LAYERS = 12
 
 
-def report(kv_heads: int, group: int, dim: int, batch: int, context: int, width: int = 4) -> None:
+def rivals(picked: AttentionTiling, streams: int, prefill: bool) -> list[AttentionTiling]:
+    if prefill:
+        return [AttentionTiling(rows, keys, 1, *rest) for rows, keys, *rest in PREFILL_SHAPES]
+    splits = [count for count in (1, 2, 4, 8, 16, 32) if count == 1 or count * streams <= 2048]
+    return [AttentionTiling(picked.rows, keys, n, *rest) for (keys, *rest), n in itertools.product(SHAPES, splits)]
+
+
+def report(kv_heads: int, group: int, dim: int, batch: int, context: int, width: int, search: bool = True) -> None:
     rows, pools = random_step(batch, width, context, kv_heads, dim, LAYERS)
+    if not context:
+        rows = locate(rows.slots, rows.paging, batch * width, rows.starts)
     queries = torch.randn(batch * width, kv_heads * group * dim, dtype=torch.bfloat16)
 
-    def cost(tiling: AttentionTiling) -> float:
-        return microseconds(lambda: [attention_tiled(tiling, queries, rows, kv) for kv in pools]) / LAYERS
+    def cost(attend: Callable[[Tensor, Rows, KV], Tensor]) -> float:
+        return microseconds(lambda: [attend(queries, rows, kv) for kv in pools]) / LAYERS
 
-    picked = attention_tiling(batch * kv_heads, width * group, dim, 2)
-    shapes = ((32, 2, 3), (32, 2, 5), (64, 2, 3), (64, 4, 3), (64, 4, 5), (128, 4, 3), (128, 4, 5))
-    splits = [count for count in (1, 2, 4, 8, 16, 32) if count == 1 or count * batch * kv_heads <= 2048]
-    others = [AttentionTiling(16, keys, count, *rest) for (keys, *rest), count in itertools.product(shapes, splits)]
-    fastest = sorted((cost(each), tuple(each[1:])) for each in others)[:4]
+    picked = attention_tiling(batch * kv_heads, rows.width * group, dim, 2)
+    others = rivals(picked, batch * kv_heads, not context) if search else []
     print(
-        f"head_dim {dim}, batch {batch}, context {context}: {cost(picked):.1f} us at {tuple(picked[1:])};",
-        *(f"{time:.1f} {tiling}" for time, tiling in fastest),
+        f"head_dim {dim}, batch {batch}, context {context}, {width} rows:",
+        f"{cost(partial(attention_tiled, picked)):.1f} us at {tuple(picked)};",
+        f"flash {cost(flash.flash_attention):.1f};" if flash.is_installed() else "",
+        *(f"{us:.1f} {each}" for us, each in sorted((cost(partial(attention_tiled, t)), tuple(t)) for t in others)[:4]),
+        flush=True,
     )
 
 
