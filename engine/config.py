@@ -69,7 +69,7 @@ class EngineConfig(Settings):
     )
     attention_backend: str = setting(
         "auto",
-        "Attention kernels on a GPU. flash is FlashAttention 3 from the vllm package. auto: triton.",
+        "Attention kernels on a GPU. flash is FlashAttention 3 from the vllm package. auto: the faster for each step.",
         choices=("auto", "triton", "flash"),
     )
     disable_cuda_graph: bool = setting(False, "Launch kernels one by one, for debugging.")

@@ -2,6 +2,7 @@
 
 import importlib.util
 
+import torch
 from torch import Tensor
 
 from engine.kernels.attention import attention
@@ -9,10 +10,32 @@ from engine.kernels.rope import KV
 from engine.kernels.rows import Rows
 
 _MOST_SPLITS = 32  # a fixed ceiling, as graphs need; the kernel picks the count under it
+_FASTER_ABOVE = 1024  # rows in a prefill step
 
 
 def is_installed() -> bool:
     return importlib.util.find_spec("vllm") is not None
+
+
+def obstacle(dtype: torch.dtype, head_dim: int) -> str | None:
+    """What FlashAttention needs and does not have here. If nothing, it has now been imported."""
+    if not is_installed():
+        return "the vllm package, which Outrider's `flash` extra installs"
+    if dtype == torch.float32 or torch.cuda.get_device_capability()[0] != 9:
+        return "a Hopper GPU and a 16-bit --dtype"
+    if head_dim % 8 or head_dim > 256:
+        return f"a head size that is a multiple of 8 and at most 256, not {head_dim}"
+    try:
+        importlib.import_module("vllm.vllm_flash_attn")
+    except (ImportError, OSError) as error:
+        return f"a vllm package built for this torch ({error})"
+    return None
+
+
+def faster_attention(queries: Tensor, rows: Rows, kv: KV, window: int = 0) -> Tensor:
+    """FlashAttention wins where arithmetic dominates, and our kernel where memory or launches do."""
+    large = not rows.width and len(queries) > _FASTER_ABOVE
+    return (flash_attention if large else attention)(queries, rows, kv, window)
 
 
 def flash_attention(queries: Tensor, rows: Rows, kv: KV, window: int = 0) -> Tensor:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate, pairwise
 
 import torch
@@ -14,12 +15,15 @@ def depth_ladder(most: int) -> tuple[int, ...]:
     return (*(rows - 1 for rows in _ROWS if rows <= most), most)
 
 
-def measure(run: Callable[[int], None], depths: tuple[int, ...], device: torch.device) -> tuple[float, ...]:
-    """Seconds for `run(depth)` at each depth."""
+def measure(
+    run: Callable[[int, int], None], sizes: tuple[int, ...], depths: tuple[int, ...], device: torch.device
+) -> tuple[tuple[float, ...], ...]:
+    """Seconds for `run(size, depth)`, by size and then by depth."""
     timer = _time_on_gpu if device.type == "cuda" else _time_on_cpu
-    passes = [timer(run, depths) for _ in range(2)]
+    # The passes over one size lie apart, so that one spell of noise does not spoil both.
+    passes = [[timer(partial(run, size), depths) for size in sizes] for _ in range(2)]
     # Noise only adds time, and no round costs more than a deeper one.
-    return tuple(accumulate(map(min, *map(reversed, passes)), min))[::-1]
+    return tuple(tuple(accumulate(map(min, *map(reversed, both)), min))[::-1] for both in zip(*passes, strict=True))
 
 
 def _time_on_gpu(run: Callable[[int], None], depths: tuple[int, ...]) -> list[float]:

@@ -1,12 +1,17 @@
 """Settling `auto` for the device, the dtype and the attention kernels."""
 
+import logging
+
 import torch
 
 from engine.checkpoints.spec import DecoderSpec
+from engine.config import EngineConfig
 from engine.errors import ConfigError
 from engine.kernels import flash
 from engine.kernels.attention import attention
 from engine.layers.attention import Attend
+
+logger = logging.getLogger(__name__)
 
 
 def pick_device(name: str) -> torch.device:
@@ -27,13 +32,21 @@ def pick_dtype(name: str, spec: DecoderSpec, device: torch.device) -> torch.dtyp
     return torch.float16 if spec.dtype == "float16" else torch.bfloat16
 
 
-def pick_attention(name: str, device: torch.device, dtype: torch.dtype) -> Attend:
+def pick_attention(config: EngineConfig, device: torch.device, dtype: torch.dtype, head_dim: int) -> Attend:
+    name = config.attention_backend
     if name != "auto" and device.type == "cpu":
         raise ConfigError(f"--attention-backend {name} needs a GPU; drop the flag on a CPU")
-    if name != "flash":
+    if name == "triton" or device.type == "cpu":
         return attention
-    if not flash.is_installed():
-        raise ConfigError("--attention-backend flash needs the vllm package: install Outrider's `flash` extra")
-    if dtype == torch.float32 or torch.cuda.get_device_capability()[0] != 9:
-        raise ConfigError("--attention-backend flash needs a Hopper GPU and a 16-bit --dtype; use triton")
+    if (lacking := flash.obstacle(dtype, head_dim)) is not None:
+        if name == "flash":
+            raise ConfigError(f"--attention-backend flash needs {lacking}; or use triton")
+        if flash.is_installed():
+            logger.info("attention runs on Triton, as FlashAttention needs %s", lacking)
+        return attention
+    if name == "auto":
+        logger.info("attention runs on FlashAttention in large prefills, and on Triton in rounds, trees included")
+        return flash.faster_attention
+    if config.speculative_eagle_topk > 1:
+        logger.info("FlashAttention has no tree mask, so draft trees use the Triton kernel")
     return flash.flash_attention

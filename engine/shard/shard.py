@@ -2,7 +2,6 @@
 
 import logging
 from collections import deque
-from functools import partial
 
 import torch
 from msgspec.structs import replace
@@ -51,9 +50,7 @@ class Shard:
         config, device, sources = self.config, self.device, preflight(self.config)
         spec, draft = sources.target.spec, sources.draft
         dtype = pick_dtype(config.dtype, spec, device)
-        attend = pick_attention(config.attention_backend, device, dtype)
-        if config.attention_backend == "flash" and config.speculative_eagle_topk > 1:
-            logger.info("FlashAttention has no tree mask, so draft trees use the Triton kernel")
+        attend = pick_attention(config, device, dtype, spec.head_dim)
         depth, taps = (draft.depth, draft.taps) if draft else (0, ())
         reach = max(1 + depth, draft.scratch_rows if draft else 0)
         context = config.context_length or spec.max_positions
@@ -132,7 +129,7 @@ class Shard:
             deque(launcher.launch(pack(_PADDING, shape)), maxlen=0)
 
         sizes = self.report.decode_buckets or _UNCAPTURED_SIZES
-        seconds = tuple(costs.measure(partial(run, size), self.report.depths, self.device) for size in sizes)
+        seconds = costs.measure(run, sizes, self.report.depths, self.device)
         self.report = replace(self.report, costed_sizes=sizes, costs=seconds)
 
     @torch.inference_mode()

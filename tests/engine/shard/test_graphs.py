@@ -81,9 +81,9 @@ def test_no_step_waits_for_the_device(speculate, eager):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["triton", "flash"])
+@pytest.mark.parametrize("backend", ["triton", "flash", "auto"])
 def test_in_16_bits_each_backend_leaves_the_oracle_only_at_near_ties(tiny_model, speculate, backend):
-    if backend == "flash" and not flash.is_installed():
+    if backend != "triton" and not flash.is_installed():
         pytest.skip("needs the flash extra")
     prompts, oracle = random_prompts(1, 20, 300, 1500, 77), load_oracle(tiny_model)
     completions = speculate(dtype="float16", attention_backend=backend).generate(prompts, greedy(150))
