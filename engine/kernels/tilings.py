@@ -57,13 +57,14 @@ def attention_tiling(streams: int, packed: int, dim: int, itemsize: int) -> Atte
     """`streams` is segments times KV heads. `packed` is a segment's rows times the head group, or 0 for a prefill."""
     roomy = is_hopper() and dim * itemsize <= 256
     if not packed:
-        return AttentionTiling(128, 64, 1, 8, 3) if roomy else AttentionTiling(32, 32, 1, 4, 2)
+        return AttentionTiling(64, 64, 1, 4, 3) if roomy else AttentionTiling(32, 32, 1, 4, 2)
     rows = min(max(power_of_two(packed), 16), 64 if roomy else 32)
     # Split until each processor has several programs, which then hide each other's waits for memory.
     # Each split writes a whole tile for the merge, so tall tiles get fewer.
-    splits = power_of_two(min(8192 * processor_count() // (streams * rows * dim), 2048 // dim) + 1) // 2 or 1
+    programs = processor_count() * max(8192 // (rows * dim), 2)
+    splits = power_of_two(min(programs // streams, 2048 // dim) + 1) // 2 or 1
     if not roomy:
         return AttentionTiling(rows, 32, splits, 4, 2)
-    if streams * splits < (2 if rows == 16 else 1) * processor_count():
+    if rows > 16 or streams * splits < 2 * processor_count():
         return AttentionTiling(rows, 64, splits, 4, 5)
-    return AttentionTiling(rows, 64, splits, 2 if rows == 16 else 4, 3)
+    return AttentionTiling(rows, 64, splits, 2, 3)
