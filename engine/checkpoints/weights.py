@@ -89,7 +89,11 @@ def _unpickle(path: Path) -> dict[str, Tensor]:
 
 
 class DummyWeights(Weights):
-    """Random tensors of whatever shape is asked for."""
+    """Random tensors of whatever shape is asked for.
+
+    Their range is that of vLLM's dummy weights. Values change the power that a GPU draws and so its clock, which makes
+    timings comparable only at the same range.
+    """
 
     def _open(self) -> Iterator[tuple[str, Callable[[str], Tensor]]]:
         self._generator = torch.Generator(self.device).manual_seed(0)
@@ -99,4 +103,4 @@ class DummyWeights(Weights):
         tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
         if name == "d2t":
             return torch.zeros_like(tensor, dtype=torch.int64)
-        return tensor.fill_(1) if len(shape) == 1 else tensor.normal_(0, shape[1] ** -0.5, generator=self._generator)
+        return tensor.uniform_(-1e-3, 1e-3, generator=self._generator)
