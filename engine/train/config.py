@@ -31,6 +31,8 @@ class TrainConfig(Settings):
         super().__post_init__()
         if not self.out:
             raise ConfigError("--out is required: the folder to save the draft in")
+        if self.prompts == "":
+            raise ConfigError("--prompts is empty; give a file, or drop the flag")
         if not 0 < self.minutes < math.inf:
             raise ConfigError(f"--minutes must be above 0, not {self.minutes}")
         if self.seed >= 2**32:

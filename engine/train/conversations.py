@@ -15,6 +15,8 @@ MESSAGE_TOKENS = 160
 REPLY_TOKENS = 384
 _REPLY_TEMPERATURES = (0.0, 0.5, 0.7, 0.9)
 _MARK = "OUTRIDER"
+_LEAST_UNFINISHED = 16  # tokens that make a reply worth keeping when it is cut short
+_PATIENCE = 64  # requests in a row that may give no conversation, beyond those that start together
 
 
 class Conversation(NamedTuple):
@@ -37,6 +39,7 @@ class Writer:
         self._unanswered: deque[list[int]] = deque()
         self._lead = ""
         if self._tokenizer.hf.chat_template:
+            self._encode(_MARK)  # so that a template that fails is refused by name
             marked = [{"role": "user", "content": _MARK}]
             self._lead = self._tokenizer.hf.apply_chat_template(marked, tokenize=False).partition(_MARK)[0]
         if len(self._tokenizer.encode(self._lead)) + 32 > self._room:
@@ -48,22 +51,39 @@ class Writer:
                 raise ConfigError(f"prompt {number} has {len(tokens)} tokens; the trainer takes at most {self._room}")
         self._own = itertools.cycle(rng.sample(own, len(own)))
 
-    def __iter__(self) -> Iterator[Conversation]:
-        """Never ends."""
-        for output in self._llm.run(self._requests()):
+    def __iter__(self) -> Iterator[Conversation | None]:
+        """Never ends. About once a round it gives `None`, so that the caller can watch the clock."""
+        running, barren = self._llm.config.max_running_requests, 0
+        for number, output in enumerate(self._llm.run(self._requests())):
+            if not number % running:
+                yield None
             prompt, tokens, opening = self._open[output.id]
             tokens += output.tokens
             if not output.finish_reason:
                 continue
             del self._open[output.id]
+            if (barren := barren + 1) > _PATIENCE + 2 * running:
+                raise ConfigError(
+                    f"{self._llm.config.model} writes no replies to train on: it ends them at once, "
+                    "or its context has no room for them; check its chat template and its end tokens"
+                )
             if opening is None:
                 if len(tokens) > 2:
+                    barren = 0
                     yield Conversation(prompt + tokens, len(prompt))
                 continue
             own = next(self._own, None)
             for asked in (self._encode(opening + self._tokenizer.decode(tokens)), own):
                 if asked and len(asked) <= self._room:
                     self._unanswered.append(asked)
+
+    def unfinished(self) -> list[Conversation]:
+        """The conversations whose replies are still being written, as far as they go."""
+        return [
+            Conversation(prompt + tokens, len(prompt))
+            for prompt, tokens, opening in self._open.values()
+            if opening is None and len(tokens) >= _LEAST_UNFINISHED
+        ]
 
     def _requests(self) -> Iterator[Request]:
         while True:

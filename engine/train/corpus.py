@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -14,6 +15,7 @@ from engine.train.store import Store
 
 SAVE_EVERY = 120  # seconds
 _FEWEST = 8
+_HELD_OUT_EVERY = 16
 _MOST_HELD_OUT = 128
 
 
@@ -50,25 +52,34 @@ class Corpus:
         with progress_bar("Writing conversations", seconds, self.seconds) as bar:
             try:
                 for conversation in writer:
-                    self.conversations.append(conversation)
+                    if conversation:
+                        self.conversations.append(conversation)
                     self.seconds = time.monotonic() - began
                     bar.set_postfix_str(f"{len(self.conversations)} written", refresh=False)
                     bar.update(min(self.seconds, seconds) - bar.n)
-                    if self.is_complete(seconds):
+                    if self.seconds >= seconds and len(self.conversations) + len(writer.unfinished()) >= _FEWEST:
                         break
-                    if self.seconds - saved > SAVE_EVERY:
+                    if self.seconds - saved > SAVE_EVERY and self.conversations:
                         self.save(store)
                         saved = self.seconds
             finally:
+                self.conversations += writer.unfinished()
+                bar.set_postfix_str(f"{len(self.conversations)} written", refresh=False)
                 if self.conversations:
                     self.save(store)
 
     def split(self) -> tuple[list[Conversation], list[Conversation]]:
-        """Conversations to train on, and some to hold out whose prompts are none of theirs."""
-        count = len(self.conversations)
-        held_out = self.conversations[:: max(count // _MOST_HELD_OUT, min(count, 16))]
-        prompts = {tuple(each.prompt) for each in held_out}
-        return [each for each in self.conversations if tuple(each.prompt) not in prompts], held_out
+        """Conversations to train on, and some to hold out whose prompts are none of theirs.
+
+        Only prompts that were answered once are held out. A user's own are answered many times over if they are few,
+        and holding one out would cost all of its answers.
+        """
+        answers = Counter(tuple(each.prompt) for each in self.conversations)
+        single = [index for index, each in enumerate(self.conversations) if answers[tuple(each.prompt)] == 1] or [0]
+        wanted = min(-(-len(self.conversations) // _HELD_OUT_EVERY), _MOST_HELD_OUT)
+        held_out = {single[number * len(single) // wanted] for number in range(wanted)}
+        training = [each for index, each in enumerate(self.conversations) if index not in held_out]
+        return training, [self.conversations[index] for index in sorted(held_out)]
 
 
 def progress_bar(title: str, seconds: float, spent: float) -> tqdm:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from engine.errors import ConfigError
 from engine.train.conversations import Conversation
 from engine.train.corpus import SAVE_EVERY, progress_bar
 from engine.train.store import Store
@@ -32,6 +33,10 @@ class Fit:
                 optimizer.load_state_dict(state)
 
     def save(self, store: Store) -> None:
+        if not all(each.isfinite().all() for each in self.student.parameters()):
+            raise ConfigError(
+                f"training diverged by step {self.steps}, so its last save is kept; the same command resumes from there"
+            )
         content = {
             "steps": self.steps,
             "seconds": self.seconds,

@@ -1,18 +1,20 @@
 """The trainer's output folder: the draft at the top, and under `training/` what a later run resumes from."""
 
+import fcntl
 import json
 import os
-import pickle
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+import safetensors.torch
 import torch
-from safetensors.torch import save_file
 
 from engine.checkpoints.hub import read_json
+from engine.checkpoints.spec import DecoderSpec
 from engine.config import flag
 from engine.drafts.checkpoint import SHORTLIST_FILE
 from engine.errors import ConfigError
@@ -21,35 +23,59 @@ from engine.train.student import Export
 
 FORMAT_VERSION = 1
 _FREE_TO_CHANGE = ("out", "minutes", "device")
+_TARGET_SIZES = ("vocab_size", "width", "mlp_width", "layers", "heads", "kv_heads", "head_dim")
 
 
 class Store:
     """Every file is replaced whole, so a run may be stopped at any moment."""
 
-    def __init__(self, config: TrainConfig, prompts_digest: str | None) -> None:
+    def __init__(self, config: TrainConfig, target: DecoderSpec, prompts_digest: str | None) -> None:
         self.config, self.folder = config, Path(config.out or "").expanduser()
         self._training = self.folder / "training"
-        self._manifest = self._training / "run.json"
+        self._manifest, self._lock = self._training / "run.json", self._training / "lock"
         given = asdict(config) | {"prompts": prompts_digest}
         self._settings = {name: value for name, value in given.items() if name not in _FREE_TO_CHANGE}
-        if self._manifest.is_file():
-            self._check_resumable(read_json(self._manifest))
-        elif self.folder.is_file() or (
-            self.folder.is_dir() and any(each != self._training for each in self.folder.iterdir())
-        ):
-            raise ConfigError(f"--out {self.folder} already holds files that are not a training run; use a new folder")
+        self._target = {name: getattr(target, name) for name in _TARGET_SIZES}
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Keep other runs out of the folder, which must be new or hold an earlier part of this run."""
         try:
+            if not self._manifest.is_file():
+                self._check_unused()
             self._training.mkdir(parents=True, exist_ok=True)
+            lock = self._lock.open("a")
         except OSError as error:
-            raise ConfigError(f"cannot make --out {self.folder}: {error.strerror}") from None
+            raise ConfigError(f"cannot write in --out {self.folder}: {error.strerror}") from None
+        with lock:
+            with suppress(OSError):  # Some network file systems have no locks.
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise ConfigError(f"another run is training in {self.folder}; wait, or use a new --out") from None
+            if self._manifest.is_file():
+                self._check_resumable(read_json(self._manifest))
+            yield
+
+    def _check_unused(self) -> None:
+        ours = self._training, self._lock, _partial(self._manifest)
+        if self.folder.is_file() or self._training.is_file() or any(x not in ours for x in self.folder.rglob("*")):
+            raise ConfigError(f"--out {self.folder} already holds files that are not a training run; use a new folder")
 
     def _check_resumable(self, manifest: dict[str, Any]) -> None:
         if (version := manifest.get("format_version")) != FORMAT_VERSION:
             raise ConfigError(f"{self._manifest} has format version {version}; this release reads {FORMAT_VERSION}")
-        for name, value in manifest["settings"].items():
+        if not isinstance(settings := manifest.get("settings"), dict):
+            raise ConfigError(f"{self._manifest} is damaged: it has no settings; use a new --out")
+        for name, value in settings.items():
             if self._settings.get(name) != value:
-                was = "other --prompts" if name == "prompts" else f"{flag(name)} {value}"
-                raise ConfigError(f"the run in {self.folder} began with {was}; give the same to resume, or a new --out")
+                was = "with other --prompts" if name == "prompts" else f"with {shlex.join(_words(name, value))}"
+                was = f"without {flag(name)}" if value is None or value is False else was
+                raise ConfigError(f"the run in {self.folder} began {was}; do the same to resume, or use a new --out")
+        if manifest.get("target") != self._target:
+            raise ConfigError(
+                f"{self.config.model} has changed shape since the run in {self.folder} began; use a new --out"
+            )
 
     def has(self, name: str) -> bool:
         return (self._training / f"{name}.pt").is_file()
@@ -58,38 +84,63 @@ class Store:
         path = self._training / f"{name}.pt"
         try:
             return torch.load(path, map_location="cpu", weights_only=True) if path.is_file() else None
-        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):
+        except PermissionError as error:
+            raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+        except Exception:  # Read as a pickle, other bytes fail with errors of any type.
             raise ConfigError(f"{path} is damaged; delete it to redo that part of the run") from None
 
     def save(self, name: str, content: dict[str, Any]) -> None:
-        _write_json(self._manifest, {"format_version": FORMAT_VERSION, "settings": self._settings})
-        _replace(self._training / f"{name}.pt", lambda path: torch.save(content, path))
+        manifest = {"format_version": FORMAT_VERSION, "settings": self._settings, "target": self._target}
+        _write_json(self._manifest, manifest)
+        _replace(self._training / f"{name}.pt", lambda file: torch.save(content, file))
 
     def save_draft(self, export: Export) -> None:
         tensors = {name: x.bfloat16() if x.is_floating_point() else x for name, x in export.tensors.items()}
         if export.shortlist is not None:
             _write_json(self.folder / SHORTLIST_FILE, {"token_ids": export.shortlist}, indent=None)
-        _replace(self.folder / "model.safetensors", lambda path: save_file(tensors, path, {"format": "pt"}))
+        # Not `save_file`, whose file only its owner can read.
+        content = safetensors.torch.save(tensors, {"format": "pt"})
+        _replace(self.folder / "model.safetensors", lambda file: file.write(content))
         _write_json(self.folder / "config.json", export.config)
 
     def save_card(self, facts: list[str]) -> None:
         words, defaults = ["outrider", "train-draft"], asdict(TrainConfig(out="."))
         for name, value in asdict(self.config).items():
             if name in ("model", "algorithm", "out") or value != defaults[name]:
-                words += [flag(name)] if value is True else [flag(name), str(value)]
+                words += _words(name, value)
         lines = [f"# {self.config.algorithm} draft for {self.config.model}", "", "```sh", shlex.join(words), "```", ""]
         text = "\n".join(lines + [f"- {fact}" for fact in facts]) + "\n"
-        _replace(self.folder / "README.md", lambda path: path.write_text(text, encoding="utf-8"))
+        _replace(self.folder / "README.md", lambda file: file.write(text.encode(errors="replace")))
+
+
+def _words(name: str, value: Any) -> list[str]:
+    return [flag(name)] if value is True else [flag(name), str(value)]
 
 
 def _write_json(path: Path, content: dict[str, Any], indent: int | None = 2) -> None:
-    _replace(path, lambda partial: partial.write_text(json.dumps(content, indent=indent) + "\n"))
+    _replace(path, lambda file: file.write(json.dumps(content, indent=indent).encode() + b"\n"))
 
 
-def _replace(path: Path, write: Callable[[Path], object]) -> None:
-    partial = path.with_name(path.name + ".partial")
+def _partial(path: Path) -> Path:
+    return path.with_name(path.name + ".partial")
+
+
+def _replace(path: Path, write: Callable[[BinaryIO], object]) -> None:
+    partial = _partial(path)
     try:
-        write(partial)
+        with partial.open("wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
         os.replace(partial, path)
-    except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+    except (OSError, RuntimeError) as error:
+        # When a write fails or is interrupted, torch raises an error of its own over that one.
+        cause = error.__context__ if isinstance(error, RuntimeError) else error
+        if isinstance(cause, KeyboardInterrupt):
+            raise cause from None
+        if not isinstance(cause, OSError):
+            raise
+        raise ConfigError(f"cannot write {path}: {cause.strerror}; the same command resumes the run") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()

@@ -4,11 +4,17 @@ import gc
 import hashlib
 import json
 import shlex
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from engine.checkpoints.weights import Weights
 from engine.config import EngineConfig
+from engine.errors import ConfigError
 from engine.llm import LLM
 from engine.models import TargetSource, find_target
 from engine.protocol import SamplingParams
@@ -29,6 +35,7 @@ _WRITING_SHARE = 0.25
 _CONTEXT = 2048
 _RUNNING = {"cuda": 768, "cpu": 8}
 _TEST_TOKENS = {"cuda": 256, "cpu": 64}
+_WORTH_SERVING = 1.3  # tokens a round; below this, drafting tends to cost what it saves
 
 
 def train_draft(config: TrainConfig) -> float:
@@ -37,7 +44,7 @@ def train_draft(config: TrainConfig) -> float:
     device, source = pick_device(config.device), find_target(config.model)
     torch.manual_seed(config.seed)
     student = STUDENTS[config.algorithm](source.spec, config)
-    store = Store(config, hashlib.sha256(json.dumps(prompts).encode()).hexdigest() if prompts else None)
+    store = Store(config, source.spec, hashlib.sha256(json.dumps(prompts).encode()).hexdigest() if prompts else None)
     # Training runs in bfloat16 on a GPU whatever the checkpoint's type, since float16 would need loss scaling.
     dtype = "bfloat16" if device.type == "cuda" else "float32"
     engine = EngineConfig(
@@ -50,19 +57,48 @@ def train_draft(config: TrainConfig) -> float:
         speculative_adaptive=False,
     )
 
-    corpus, writing = Corpus.load(store), 60 * config.minutes * _WRITING_SHARE
-    # Once training has begun the corpus is closed, so that held-out prompts stay held out.
-    if not corpus.conversations or not (store.has("state") or corpus.is_complete(writing)):
-        corpus.write(LLM(engine, speculative_algorithm="none"), prompts, writing, store)
+    with store.claim(), _explaining_stops(store):
+        corpus, budget = Corpus.load(store), 60 * config.minutes
+        # Once training has begun the corpus is closed, so that held-out prompts stay held out.
+        if not corpus.conversations or not (store.has("state") or corpus.is_complete(budget * _WRITING_SHARE)):
+            corpus.write(LLM(engine, speculative_algorithm="none"), prompts, budget * _WRITING_SHARE, store)
+            _release_memory()
+        training, held_out = corpus.split()
+        # On a slow machine even the fewest conversations outlast their share.
+        seconds = max(budget - corpus.seconds, budget / 2)
+        steps = _train(student, source, store, training, seconds, getattr(torch, dtype), device)
+        del student
         _release_memory()
-    training, held_out = corpus.split()
-    seconds = 60 * config.minutes - min(corpus.seconds, writing)
-    steps = _train(student, source, store, training, seconds, getattr(torch, dtype), device)
-    del student
-    _release_memory()
+        return _measure(engine, store, steps, training, held_out)
 
+
+@contextmanager
+def _explaining_stops(store: Store) -> Iterator[None]:
+    """SIGTERM, which is how a cluster ends a job, saves the run as Ctrl-C does."""
+    takes_signals = threading.current_thread() is threading.main_thread()
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler) if takes_signals else None
+    try:
+        yield
+    except KeyboardInterrupt:
+        if store.has("conversations"):
+            print(f"Stopped. The same command resumes from {store.folder}.", file=sys.stderr)
+        raise
+    except torch.OutOfMemoryError:
+        raise ConfigError(
+            "too little GPU memory to train; free the GPU and resume, or use a new --out with a smaller "
+            "--draft-vocab-size, --intermediate-size or --num-layers"
+        ) from None
+    finally:
+        if previous is not None:
+            signal.signal(signal.SIGTERM, previous)
+
+
+def _measure(
+    engine: EngineConfig, store: Store, steps: int, training: list[Conversation], held_out: list[Conversation]
+) -> float:
+    """Serve the saved draft, and write what it gains on its card."""
     llm = LLM(engine, speculative_draft_model_path=str(store.folder), max_running_requests=len(held_out))
-    params = SamplingParams(temperature=0, max_tokens=_TEST_TOKENS[device.type])
+    params = SamplingParams(temperature=0, max_tokens=_TEST_TOKENS[engine.device])
     completions = llm.generate([each.prompt for each in held_out], params)
     gain = 1 + sum(each.accepted_drafts for each in completions) / max(sum(each.rounds for each in completions), 1)
     facts = [
@@ -71,8 +107,11 @@ def train_draft(config: TrainConfig) -> float:
         f"{gain:.2f} tokens a round at depth {llm.shard.report.depth}, greedy, on {len(held_out)} held-out prompts.",
     ]
     store.save_card(facts)
-    serve = ["outrider", "serve", "--model", config.model, "--speculative-draft-model-path", str(store.folder)]
+    serve = ["outrider", "serve", "--model", engine.model, "--speculative-draft-model-path", str(store.folder)]
     print(*facts, f"Serve it with: {shlex.join(serve)}", sep="\n")
+    if gain < _WORTH_SERVING:
+        where = ", on a GPU if you can" if engine.device == "cpu" else ""
+        print(f"This draft is too weak to save time. Train it for more --minutes{where}.")
     return gain
 
 

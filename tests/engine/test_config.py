@@ -53,6 +53,7 @@ def test_flags_that_contradict_each_other_are_refused():
     [
         ({"out": None}, "--out is required"),
         ({"algorithm": "eagle"}, "use one of eagle3, dflash"),
+        ({"prompts": ""}, "--prompts is empty"),
         ({"minutes": 0}, "--minutes must be above 0"),
         ({"minutes": math.inf}, "--minutes must be above 0"),
         ({"seed": 2**32}, "--seed must be below"),

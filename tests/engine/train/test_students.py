@@ -23,12 +23,13 @@ def lesson_of(oracle, student, tokens):
 def serve_random_student(model, folder, oracle, **fields):
     torch.manual_seed(0)
     config = TrainConfig(out=str(folder), intermediate_size=80, **fields)
-    student = STUDENTS[config.algorithm](find_target(str(model)).spec, config)
+    spec = find_target(str(model)).spec
+    student = STUDENTS[config.algorithm](spec, config)
     for tensor in student.parameters():
         tensor.data = (tensor.data * (3 if tensor.ndim == 2 else torch.rand(tensor.shape) + 0.5)).bfloat16().float()
     for tensor in student.buffers():
         tensor.copy_(2.0 ** torch.randint(-2, 2, tensor.shape))
-    Store(config, None).save_draft(student.export(oracle.lm_head.weight, VOCABULARY))
+    Store(config, spec, None).save_draft(student.export(oracle.lm_head.weight, VOCABULARY))
     return student, make_llm(model, folder, chunked_prefill_size=7, page_size=4, disable_cuda_graph=True)
 
 
