@@ -9,6 +9,7 @@ from engine.errors import ConfigError
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
 _PICKLED_WEIGHTS = "pytorch_model.bin"
+_LAYOUTS = ("model.safetensors", "model.safetensors.index.json", _PICKLED_WEIGHTS, f"{_PICKLED_WEIGHTS}.index.json")
 
 
 def resolve(name: str, *, weights: bool) -> Path:
@@ -40,8 +41,11 @@ def _fetch(name: str, weights: bool) -> Path:
     try:
         folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
         if weights and not _is_complete(folder, weights):
-            snapshot_download(name, allow_patterns=[_PICKLED_WEIGHTS])
+            listed = [file.name for file in weight_files(folder)]
+            snapshot_download(name, allow_patterns=[_PICKLED_WEIGHTS] if listed == [_LAYOUTS[0]] else listed)
         return folder
+    except ConfigError:
+        raise
     except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise ConfigError(
@@ -56,14 +60,16 @@ def _is_complete(folder: Path, weights: bool) -> bool:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files of tensors that the checkpoint should have. safetensors are preferred."""
-    index = folder / "model.safetensors.index.json"
-    if not index.is_file():
-        single, pickled = folder / "model.safetensors", folder / _PICKLED_WEIGHTS
-        return [pickled if pickled.is_file() and not single.is_file() else single]
-    names = read_json(index).get("weight_map")
+    """The files of tensors that the checkpoint should have.
+
+    The order of preference is transformers', which leaves an old index behind when it saves a model as one file.
+    """
+    found = next((folder / name for name in _LAYOUTS if (folder / name).is_file()), folder / _LAYOUTS[0])
+    if found.suffix != ".json":
+        return [found]
+    names = read_json(found).get("weight_map")
     if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
-        raise ConfigError(f"{index} has no weight_map from tensors to file names")
+        raise ConfigError(f"{found} has no weight_map from tensors to file names")
     return [folder / name for name in sorted(set(names.values()))]
 
 

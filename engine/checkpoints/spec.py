@@ -11,6 +11,7 @@ from engine.checkpoints.hub import read_json
 from engine.errors import ConfigError
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 _SIZES = (
     "vocab_size",
     "hidden_size",
@@ -91,6 +92,10 @@ class DecoderSpec:
 
         window = 0 if family == "llama" else config.sliding_window or 0
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+        if window:
+            check_positive(window, "sliding_window", source)
+        if others := sorted(set(kinds) - set(_LAYER_TYPES)):
+            raise ConfigError(f"{source} has {others[0]} layers; only {' and '.join(_LAYER_TYPES)} are supported")
         bias = family in ("llama", "qwen3") and config.attention_bias
         return cls(
             vocab_size=config.vocab_size,

@@ -20,8 +20,13 @@ class Weights:
 
     def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
         self.folder, self.dtype, self.device = folder, dtype, device
-        # Old checkpoints store RoPE's frequencies, which follow from the config.
-        self._readers = {name: read for name, read in self._open() if not name.endswith("rotary_emb.inv_freq")}
+        self._readers: dict[str, Callable[[str], Tensor]] = {}
+        for name, read in self._open():
+            if name in self._readers:
+                raise ConfigError(f"the tensor {name} is in two files of {folder}, so they are not one checkpoint")
+            # Old checkpoints store RoPE's frequencies, which follow from the config.
+            if not name.endswith("rotary_emb.inv_freq"):
+                self._readers[name] = read
         self.names = frozenset(self._readers)
         self._unread = set(self.names)
 
@@ -52,7 +57,10 @@ class Weights:
             raise ConfigError(
                 f"the tensor {name} in {self.folder} has shape {list(tensor.shape)}, but the config needs {list(shape)}"
             )
-        return tensor.to(self.device).contiguous()
+        tensor = tensor.to(self.device).contiguous()
+        if tensor.is_floating_point() and tensor.element_size() > 1 and not _is_finite(tensor):
+            raise ConfigError(f"the tensor {name} in {self.folder} holds NaN or infinity, so the checkpoint is damaged")
+        return tensor
 
     def take(self, name: str, *shape: int, scale: Tensor | None = None) -> Tensor:
         """A weight, with its columns multiplied by `scale` before it is rounded."""
@@ -61,7 +69,10 @@ class Weights:
             raise ConfigError(
                 f"the tensor {name} in {self.folder} is quantised ({tensor.dtype}), which is not supported"
             )
-        return (tensor if scale is None else tensor.float() * scale).to(self.dtype)
+        tensor = (tensor if scale is None else tensor.float() * scale).to(self.dtype)
+        if self.dtype == torch.float16 and not _is_finite(tensor):
+            raise ConfigError(f"the tensor {name} in {self.folder} is too large for float16; use --dtype bfloat16")
+        return tensor
 
     @contextmanager
     def exactly(self) -> Iterator["Weights"]:
@@ -74,6 +85,11 @@ class Weights:
                 f"the checkpoint in {self.folder} holds tensors that its architecture does not use: "
                 f"{', '.join(names[:4])}{more}"
             )
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """From the extremes, which carry any NaN, so that no mask of the tensor's size is made."""
+    return bool(torch.stack(torch.aminmax(tensor)).isfinite().all())
 
 
 def _unpickle(path: Path) -> dict[str, Tensor]:

@@ -1,12 +1,16 @@
 import json
 import shutil
+from fnmatch import fnmatch
 
+import huggingface_hub
 import pytest
+import torch
 from huggingface_hub import constants
+from safetensors.torch import load_file, save_file
 
 from engine.checkpoints.hub import resolve
 from engine.models import find_target
-from tests.engine.support import make_llm, refusal
+from tests.engine.support import greedy, make_llm, refusal, tokens_of
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +47,41 @@ def test_a_path_that_is_not_a_checkpoints_folder_says_what_to_give(tiny_model, t
 def test_a_cached_model_needs_no_hub(tiny_model, cache):
     folder = put_in_cache(cache, tiny_model, "someone/tiny")
     assert resolve("someone/tiny", weights=True) == folder
+
+
+@pytest.mark.parametrize(
+    ("index", "files", "spare"),
+    [
+        (None, ["model.safetensors"], ["pytorch_model.bin", "consolidated.safetensors"]),
+        ("model.safetensors.index.json", ["model-1.safetensors", "model-2.safetensors"], ["pytorch_model.bin"]),
+        ("model.safetensors.index.json", ["layers-0.safetensors", "rest.safetensors"], ["pytorch_model.bin"]),
+        (None, ["pytorch_model.bin"], ["training_args.bin"]),
+        ("pytorch_model.bin.index.json", ["pytorch_model-1.bin", "pytorch_model-2.bin"], ["training_args.bin"]),
+    ],
+)
+def test_the_weights_are_fetched_in_one_layout_only(plain, model, tmp_path, monkeypatch, index, files, spare):
+    tensors = {name: tensor.clone() for name, tensor in load_file(model / "model.safetensors").items()}
+    (model / "model.safetensors").unlink()
+    homes = {name: files[number % len(files)] for number, name in enumerate(tensors)}
+    for file in files:
+        save = torch.save if file.endswith(".bin") else save_file
+        save({name: tensor for name, tensor in tensors.items() if homes[name] == file}, model / file)
+    if index:
+        (model / index).write_text(json.dumps({"weight_map": homes}))
+    for file in spare:
+        (model / file).touch()
+    (snapshot := tmp_path / "snapshot").mkdir()
+
+    def download(name, allow_patterns, ignore_patterns=(), local_files_only=False):
+        for file in () if local_files_only else model.iterdir():
+            if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
+                shutil.copy(file, snapshot)
+        return snapshot
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    fetched, local = (tokens_of(llm.generate("Hello", greedy(20))) for llm in (make_llm("someone/tiny"), plain))
+    assert fetched == local
+    assert not any((snapshot / file).exists() for file in spare)
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(model, cache):

@@ -6,6 +6,8 @@ from engine.checkpoints.spec import read_eos_tokens
 from tests.engine.support import make_llm, refusal
 from tests.tiny import EOS, edit_checkpoint
 
+MISTRAL = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+
 
 @pytest.mark.parametrize(
     ("config", "words"),
@@ -26,6 +28,8 @@ from tests.tiny import EOS, edit_checkpoint
         ({"num_key_value_heads": 0}, ["num_key_value_heads", "above 0"]),
         ({"num_hidden_layers": 0}, ["num_hidden_layers", "above 0"]),
         ({"rms_norm_eps": -1.0}, ["rms_norm_eps", "above 0"]),
+        ({"layer_types": ["full_attention", "linear_attention"] * 2}, ["linear_attention layers", "sliding_attention"]),
+        (MISTRAL | {"sliding_window": -1}, ["sliding_window", "above 0"]),
         ({"hidden_size": "wide"}, ["not valid", "hidden_size"]),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",

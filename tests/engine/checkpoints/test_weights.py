@@ -3,12 +3,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.engine.support import greedy, make_llm, random_prompts, refusal, tokens_of
 from tests.tiny import WIDTH, edit_checkpoint, pickle_checkpoint, save_tiny_model
 
 UP = "model.layers.2.mlp.up_proj.weight"
+NORM = "model.layers.1.input_layernorm.weight"
 
 
 def assert_answers_as(plain, model):
@@ -26,12 +27,34 @@ def assert_answers_as(plain, model):
         ({UP: torch.ones(WIDTH, 96)}, [UP, "has shape [64, 96], but the config needs [96, 64]"]),
         ({UP: torch.ones(96, WIDTH, dtype=torch.int8)}, [UP, "quantised (torch.int8)"]),
         ({UP: torch.ones(96, WIDTH).to(torch.float8_e4m3fn)}, [UP, "quantised (torch.float8_e4m3fn)"]),
+        ({UP: torch.ones(96, WIDTH).fill_diagonal_(torch.nan)}, [UP, "holds NaN or infinity"]),
+        ({NORM: torch.arange(WIDTH).log().bfloat16()}, [NORM, "holds NaN or infinity"]),
     ],
-    ids=["missing", "missing head", "unread", "many unread", "shape", "int8", "float8"],
+    ids=["missing", "missing head", "unread", "many unread", "shape", "int8", "float8", "nan", "infinite norm"],
 )
 def test_tensors_that_do_not_match_the_config_are_refused_by_name(model, tensors, words):
     with refusal(*words):
         make_llm(edit_checkpoint(model, tensors=tensors))
+
+
+def test_a_weight_that_float16_cannot_hold_is_refused(model):
+    edit_checkpoint(model, tensors={UP: torch.ones(96, WIDTH).fill_diagonal_(1e6)})
+    with refusal(UP, "too large for float16", "--dtype bfloat16"):
+        make_llm(model, dtype="float16")
+    assert make_llm(model, dtype="bfloat16").shard.report.dtype == "bfloat16"
+
+
+def test_a_tensor_in_two_files_is_refused(tmp_path):
+    first, second, *_ = sorted(save_tiny_model(tmp_path, shard_size="200KB").glob("model-*"))
+    save_file({name: x.clone() for file in (first, second) for name, x in load_file(file).items()}, second)
+    with refusal("is in two files"):
+        make_llm(tmp_path)
+
+
+def test_a_model_saved_as_one_file_over_its_shards_loads(plain, tmp_path):
+    save_tiny_model(save_tiny_model(tmp_path, shard_size="200KB"))
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {UP: "gone.safetensors"}}))
+    assert_answers_as(plain, tmp_path)
 
 
 def test_stored_rope_frequencies_are_not_counted_as_unread(plain, model):
