@@ -13,7 +13,7 @@ from engine.drafts.stepwise import StepwiseDrafter, TreeSize
 from engine.errors import ConfigError
 from engine.kernels.rows import Rows
 from engine.layers.attention import Attention
-from engine.layers.projection import MLP, Projection
+from engine.layers.projection import MLP, Head, Projection
 from engine.layers.rotary import rope_table
 from engine.models.base import Target
 from engine.sampling import Sampler
@@ -45,7 +45,7 @@ class Eagle(StepwiseDrafter):
         spec = source.spec
         self.embedding = source.files.read_embedding(weights, spec, target.embedding)
         matrix, vocabulary = source.files.read_head(weights, spec, target.head.weight)
-        self.head = replace(target.head, weight=matrix)
+        self.head = Head(target.head.norm, matrix, target.head.eps)
         # Configs disagree with their files about this bias, so the file decides.
         self.fuse = Projection.load(weights, {"fc": spec.width}, 2 * spec.width, bias="fc.bias" in weights)
         no_norm, rope = target.embedding.new_ones(spec.width), rope_table(spec, positions, weights.device)

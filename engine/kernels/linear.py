@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine.kernels.backend import Value, ceil_div, launch, tl, triton, twins, wait
 from engine.kernels.norm import rms_norm_torch, rms_norm_triton
+from engine.kernels.packing import product
 from engine.kernels.swiglu import swiglu_torch, swiglu_triton
 from engine.kernels.tilings import Tiling, linear_tiling
 
@@ -30,7 +31,7 @@ def linear_torch(
     """
     if norm_eps is not None:
         x = rms_norm_torch(x, norm_eps)
-    out = torch.nn.functional.linear(x, weight, bias)
+    out = product(x, weight, bias)
     if gated:
         out = swiglu_torch(out)
     if residual is not None:
@@ -46,9 +47,9 @@ def _prefetch(lines: Value) -> None:
 
 
 @triton.jit
-def _await(product: Value) -> Value:
+def _await(total: Value) -> Value:
     """A use that the compiler cannot remove, which makes it finish the product here."""
-    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [product], dtype=tl.float32, is_pure=False, pack=1)
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], dtype=tl.float32, is_pure=False, pack=1)
 
 
 @triton.jit(do_not_specialize=["rows", "prefetch"])

@@ -1,5 +1,6 @@
 """RMSNorm, with an optional gather of its rows."""
 
+import torch
 from torch import Tensor
 
 from engine.kernels.backend import Value, follow, launch, power_of_two, tl, triton, twins
@@ -9,8 +10,7 @@ def rms_norm_torch(
     x: Tensor, eps: float, weight: Tensor | None = None, index: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:
     """Normalise `x`, or `x[index]`. `x` and `out` may be column slices of wider tensors."""
-    rows = (x if index is None else x[index]).float()
-    rows = rows * rows.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
+    rows = torch.rms_norm((x if index is None else x[index]).float(), x.shape[-1:], eps=eps)
     if weight is not None:
         rows *= weight
     return rows.to(x.dtype) if out is None else out.copy_(rows)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from engine.kernels.attention import attention
@@ -16,7 +17,8 @@ class KVPool:
     tensor: Tensor  # [layers, 2, pages, page_size, kv_heads, head_dim]
 
     def __init__(self, layers: Sequence[Attention]) -> None:
-        self._layers, self._like = layers, layers[0].qkv.weight
+        weight = layers[0].qkv.weight
+        self._layers, self._like = layers, torch.empty(0, dtype=weight.dtype, device=weight.device)
         self._cell = layers[0].spec.kv_heads, layers[0].spec.head_dim
         self.bytes_per_token = len(layers) * 2 * self._cell[0] * self._cell[1] * self._like.element_size()
 

@@ -9,6 +9,7 @@ from engine.checkpoints.spec import DecoderSpec
 from engine.checkpoints.weights import Weights
 from engine.kernels.linear import linear
 from engine.kernels.norm import rms_norm
+from engine.kernels.packing import pack
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,9 @@ class Projection:
         cls, weights: Weights, outputs: dict[str, int], inputs: int, bias: bool = False, norm: Tensor | None = None
     ) -> "Projection":
         """Stack the named linear layers, and fold in the weight of the norm that feeds them."""
+        parts = [weights.take(f"{name}.weight", size, inputs, scale=norm) for name, size in outputs.items()]
         return cls(
-            torch.cat([weights.take(f"{name}.weight", size, inputs, scale=norm) for name, size in outputs.items()]),
+            pack(torch.cat(parts)),
             torch.cat([weights.take(f"{name}.bias", size) for name, size in outputs.items()]) if bias else None,
         )
 
@@ -46,19 +48,17 @@ class MLP:
         self.down(self.gate_up(hidden, norm_eps=self.eps, gated=True), residual=hidden)
 
 
-@dataclass(frozen=True)
 class Head:
     """The final norm and the vocabulary projection. The norm is not folded in, as the matrix is often shared."""
 
-    norm: Tensor
-    weight: Tensor
-    eps: float
+    def __init__(self, norm: Tensor, weight: Tensor, eps: float) -> None:
+        self.norm, self.weight, self.eps, self._packed = norm, weight, eps, pack(weight)
 
     def features(self, hidden: Tensor, index: Tensor | None = None) -> Tensor:
         return rms_norm(hidden, self.eps, self.norm, index)
 
     def logits(self, features: Tensor) -> Tensor:
-        return linear(features, self.weight, float_out=True)
+        return linear(features, self._packed, float_out=True)
 
     def __call__(self, hidden: Tensor, index: Tensor | None = None) -> Tensor:
         """float32 logits of `hidden`, or of `hidden[index]`."""

@@ -3,6 +3,7 @@ import torch
 
 from engine.kernels.linear import linear_tiled, linear_torch, linear_triton
 from engine.kernels.norm import rms_norm_torch, rms_norm_triton
+from engine.kernels.packing import pack
 from engine.kernels.rope import KV, rope_store_torch, rope_store_triton
 from engine.kernels.rows import locate_triton
 from engine.kernels.swiglu import swiglu_torch, swiglu_triton
@@ -93,3 +94,11 @@ def test_rope_store_matches_its_twin(group, dim, normed, dtype):
     assert_near(queries, rope_store_torch(qkv, rows, table, expected, norms, 1e-6), dtype)
     assert_near(actual.keys, expected.keys, dtype)
     assert torch.equal(actual.values, expected.values)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 130])
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_packed_weights_give_the_same_product(rows, use, dtype):
+    with torch.device("cpu"):
+        check_linear(lambda x, w, b, **more: linear_torch(x, pack(w), b, **more), rows, 90, 200, use, True, dtype)
