@@ -12,6 +12,7 @@ _MEMORY_ROUNDS = 512
 _HOPE = 0.9
 _HOPE_WEIGHT = 3.0
 _POOR_AFTER = 200  # verifies
+_HOPELESS_AFTER = 16  # verifies, all in vain, of a draft that is seldom tried any more
 _POOR_BELOW = 0.03  # accepted drafts a verify
 
 
@@ -26,7 +27,8 @@ class Tuner:
         self._report = report
         self._hits, self._trials = [0.0] * report.depth, [0.0] * report.depth
         self._overhead = 0.0
-        self._verifies = self._accepted = 0
+        self._rounds = self._verifies = self._accepted = 0
+        self._judged = False
 
     def choose(self, requests: int, speculating: int) -> int:
         """The depth for a round of `requests`, of which `speculating` take drafts."""
@@ -50,14 +52,13 @@ class Tuner:
         # A large batch says more than a small one, but its requests are alike from round to round.
         weight, fade = math.log2(1 + speculating), 1 - 1 / _MEMORY_ROUNDS
         self._hits, self._trials = [each * fade for each in self._hits], [each * fade for each in self._trials]
-        if not hits or not speculating:
+        if not speculating:
             return
         for index, count in enumerate(hits):
             self._hits[index] += weight * count / speculating
             self._trials[index] += weight
-        if self._verifies < _POOR_AFTER:
-            self._verifies, self._accepted = self._verifies + speculating, self._accepted + sum(hits)
-            self._report_if_poor()
+        if not self._judged:
+            self._judge(speculating if hits else 0, sum(hits))
 
     def observe_time(self, requests: int, depth: int, seconds: float) -> None:
         """Learn what the measured costs leave out at any depth: attention over real contexts, and the host."""
@@ -75,9 +76,14 @@ class Tuner:
         share = (requests - sizes[above - 1]) / (sizes[above] - sizes[above - 1])
         return tuple(low + share * max(high - low, 0) for low, high in zip(costs[above - 1], costs[above], strict=True))
 
-    def _report_if_poor(self) -> None:
-        poor = self._verifies >= _POOR_AFTER and self._accepted < _POOR_BELOW * self._verifies
-        if poor and self._report.taps:
+    def _judge(self, verifies: int, accepted: int) -> None:
+        """Report a poor draft, once. One that has been given up would take many thousands of rounds to prove it."""
+        self._rounds += 1
+        self._verifies += verifies
+        self._accepted += accepted
+        hopeless = self._rounds >= _MEMORY_ROUNDS and self._verifies >= _HOPELESS_AFTER and not self._accepted
+        self._judged = hopeless or self._verifies >= _POOR_AFTER
+        if self._judged and self._accepted < _POOR_BELOW * self._verifies and self._report.taps:
             logger.warning(
                 "the draft is accepted almost never (%d tokens in %d rounds). Output is unaffected, but speed gains "
                 "nothing. Likely causes: it was trained for another model or revision; its layer ids follow another "

@@ -187,6 +187,16 @@ def test_look_alikes_and_options_that_we_lack_are_refused_by_name(tiny_model, dr
         make_llm(tiny_model, draft_of(algorithm, **config))
 
 
+@pytest.mark.parametrize("fits", [False, True])
+def test_a_draft_that_loads_but_was_made_for_other_weights_is_reported_once(tiny_model, draft_of, caplog, fits):
+    draft = draft_of("eagle3")
+    if not fits:
+        head = load_file(draft / "model.safetensors")["lm_head.weight"]
+        edit_checkpoint(draft, tensors={"lm_head.weight": head.roll(1, 0)})
+    make_llm(tiny_model, draft).generate(PROMPTS, greedy(150))
+    assert sum("accepted almost never" in message for message in caplog.messages) == (0 if fits else 1)
+
+
 def test_a_whole_model_is_not_taken_for_a_draft(tiny_model):
     with refusal("is a LlamaForCausalLM, not an EAGLE, EAGLE-3 or DFlash draft"):
         make_llm(tiny_model, tiny_model)

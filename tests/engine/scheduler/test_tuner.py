@@ -129,6 +129,16 @@ def test_a_draft_that_is_never_accepted_is_reported_once(caplog, adaptive, runni
     assert "it taps [1, 2]; see --speculative-taps" in message
 
 
+@pytest.mark.parametrize(("chance", "reports"), [(0, 1), (0.3, 0)])
+def test_a_lone_stream_soon_hears_of_a_draft_that_is_too_dear_to_keep_trying(caplog, chance, reports):
+    costs = (tuple(1 + depth / 4 for depth in DEPTHS),)
+    tuner = Tuner(make_report(depths=DEPTHS, costed_sizes=(1,), costs=costs))
+    run(tuner, 1, chance, 600)
+    assert len(caplog.messages) == reports
+    run(tuner, 1, chance, 15000)
+    assert len(caplog.messages) == reports
+
+
 @pytest.mark.parametrize("fields", [{"chance": 0.15}, {"chance": 0, "algorithm": "ngram", "taps": ()}])
 def test_neither_a_weak_draft_nor_a_fruitless_lookup_is_reported(caplog, fields):
     engine = ScriptedEngine(**fields)
