@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine.config import EngineConfig
+from engine.config import DEFAULT_DEPTH, EngineConfig
 from engine.drafts import find_draft
 from engine.drafts.base import DraftSource
 from engine.errors import ConfigError
@@ -23,4 +23,11 @@ def preflight(config: EngineConfig) -> Sources:
             f"--context-length {config.context_length} is beyond the {target.spec.max_positions} tokens "
             f"that {config.model} supports"
         )
-    return Sources(target, find_draft(config, target))
+    draft, steps = find_draft(config, target), config.speculative_num_steps or DEFAULT_DEPTH
+    # A tree's mask takes the place of the window among its own rows, so every node must have the root in view.
+    if config.speculative_eagle_topk > 1 and (narrow := [each for each in target.spec.windows if 0 < each <= steps]):
+        raise ConfigError(
+            f"a tree of {steps} steps does not fit the attention window of {narrow[0]} tokens of {config.model}; "
+            "lower --speculative-num-steps or drop --speculative-eagle-topk"
+        )
+    return Sources(target, draft)

@@ -15,10 +15,11 @@ from tests.engine.support import (
     load_oracle,
     make_llm,
     random_prompts,
+    refusal,
     rounds_of,
     tokens_of,
 )
-from tests.tiny import VOCAB, save_tiny_draft
+from tests.tiny import VOCAB, save_tiny_draft, save_tiny_model
 
 DEPTH = 4
 
@@ -210,6 +211,17 @@ def test_the_drafts_state_survives_a_spell_at_depth_zero(speculate, monkeypatch)
     later = always[40:]
     assert max(map(len, later)) > 1
     assert rounds_of(llm, prompt, greedy(200))[-len(later) :] == later
+
+
+def test_a_tree_is_exact_up_to_the_depth_that_the_targets_window_holds(tmp_path):
+    model = save_tiny_model(tmp_path / "model", "mistral", sliding_window=3)
+    draft, prompts = save_tiny_draft(tmp_path / "draft", model), random_prompts(*range(1, 9))
+    params = [sampled(100, seed, temperature=1) for seed in range(8)]
+    completions = make_llm(model, draft, speculative_num_steps=2, speculative_eagle_topk=4).generate(prompts, params)
+    assert tokens_of(completions) == tokens_of(make_llm(model).generate(prompts, params))
+    assert accepted(completions) > 100
+    with refusal("a tree of 3 steps does not fit the attention window of 3 tokens"):
+        make_llm(model, draft, speculative_num_steps=3, speculative_eagle_topk=4)
 
 
 @pytest.mark.parametrize("algorithm", ["eagle", "eagle3"])
