@@ -61,10 +61,10 @@ def attention_tiling(streams: int, packed: int, dim: int, itemsize: int) -> Atte
     rows = min(max(power_of_two(packed), 16), 64 if roomy else 32)
     # Split until each processor has several programs, which then hide each other's waits for memory.
     # Each split writes a whole tile for the merge, so tall tiles get fewer.
-    programs = processor_count() * max(8192 // (rows * dim), 2)
+    programs = processor_count() * max(4096 // (rows * dim), 2)
     splits = power_of_two(min(programs // streams, 2048 // dim) + 1) // 2 or 1
     if not roomy:
         return AttentionTiling(rows, 32, splits, 4, 2)
-    if rows > 16 or streams * splits < 2 * processor_count():
+    if rows > 16 or streams <= programs:
         return AttentionTiling(rows, 64, splits, 4, 5)
     return AttentionTiling(rows, 64, splits, 2, 3)
