@@ -10,7 +10,7 @@ def server(tiny_model, tiny_draft):
     with Server(
         *("--model", tiny_model, "--speculative-draft-model-path", tiny_draft, "--served-model-name", "tiny"),
         *("--dtype", "float32", "--max-running-requests", 64, "--max-queued-requests", 4),
-        *("--max-total-tokens", 64 * 2600),
+        *("--max-total-tokens", 64 * 2600, "--no-speculative-adaptive"),
     ) as running:
         yield running.ready()
         running.process.terminate()

@@ -1,4 +1,4 @@
-"""`outrider serve` with no flags, through the official client."""
+"""`outrider serve` with its default model and draft, through the official client."""
 
 import openai
 
@@ -7,7 +7,10 @@ from tests.raydeploy.processes import Server
 
 
 def test_the_default_model_streams_a_chat_with_its_bundled_draft_and_stops_on_ctrl_c():
-    with Server() as server, openai.OpenAI(base_url=server.url + "/v1", api_key="unused", max_retries=0) as client:
+    with (
+        Server("--no-speculative-adaptive") as server,
+        openai.OpenAI(base_url=server.url + "/v1", api_key="unused", max_retries=0) as client,
+    ):
         server.ready()
         assert [model.id for model in client.models.list()] == [DEFAULT_MODEL]
 
