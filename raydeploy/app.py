@@ -5,10 +5,11 @@ from typing import Any
 from ray import serve
 
 from engine.config import EngineConfig
+from raydeploy.api.key import digest_of
 from raydeploy.api.replica import ApiReplica
 from raydeploy.cluster.placement import API_CPUS, REPLICA_CPUS, engine_bundles
 from raydeploy.cluster.replica import EngineReplica
-from raydeploy.settings import ListenConfig, ServeConfig, parse_args, settle_device
+from raydeploy.settings import ListenConfig, ServeConfig, find_api_key, parse_args, settle_device
 
 __all__ = ["build"]
 
@@ -25,10 +26,12 @@ _ONE_LOOP = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_R
 
 def build(args: dict[str, Any]) -> serve.Application:
     """Build the application from the flags of `outrider serve`, given as keys. Touches no model and no hardware."""
-    return bind(*parse_args(args))
+    return bind(*parse_args(args), api_key=find_api_key())
 
 
-def bind(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig | None = None) -> serve.Application:
+def bind(
+    config: EngineConfig, deployment: ServeConfig, listen: ListenConfig | None = None, api_key: str | None = None
+) -> serve.Application:
     """With `listen`, the API replicas take HTTP on that port themselves, and need no proxy."""
     config, deployment = settle_device(config, deployment)
     capacity = config.max_running_requests + config.max_queued_requests
@@ -59,7 +62,7 @@ def bind(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig | N
         **_scaling(deployment.min_api_replicas, deployment.max_api_replicas, _STREAMS_PER_API_REPLICA),
         **common,
     )
-    return api.bind(config, deployment, listen, engine.bind(config, deployment))
+    return api.bind(config, deployment, listen, digest_of(api_key), engine.bind(config, deployment))
 
 
 def _scaling(least: int, most: int | None, target: float) -> dict[str, Any]:

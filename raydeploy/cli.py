@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from engine.config import EngineConfig, Settings
 from engine.errors import OutriderError
 from raydeploy.bench.settings import LoadConfig, RoundsConfig
-from raydeploy.settings import ListenConfig, ServeConfig, add_flags, pick, suggest
+from raydeploy.settings import ChatConfig, ListenConfig, ServeConfig, add_flags, pick, suggest
 
 
 class _Parser(argparse.ArgumentParser):
@@ -50,6 +50,7 @@ def _parser(argv: Sequence[str]) -> _Parser:
         _serve,
         {"model and engine": EngineConfig, "deployment": ServeConfig, "where to serve": ListenConfig},
     )
+    _add_command(commands, "chat", "Chat with a running server, and see its speed.", _chat, {"chat": ChatConfig})
     training: dict[str, type[Settings]] = {}
     if argv and argv[0] == "train-draft":
         from engine.train import TrainConfig
@@ -88,6 +89,12 @@ def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) 
     from raydeploy.foreground import serve_until_stopped
 
     serve_until_stopped(config, deployment, listen)
+
+
+def _chat(config: ChatConfig) -> None:
+    from raydeploy.chat import chat
+
+    chat(config)
 
 
 def _train_draft(config: Any) -> None:

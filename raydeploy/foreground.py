@@ -16,9 +16,10 @@ from engine.config import EngineConfig
 from engine.errors import ConfigError, OutriderError
 from engine.preflight import preflight
 from engine.text import Tokenizer
+from raydeploy.api.defaults import read_sampling_defaults
 from raydeploy.api.listener import open_port
 from raydeploy.embedded import count_gpus, embedded_ray, ignore_signals, interrupt_on_signals
-from raydeploy.settings import ListenConfig, ServeConfig, settle_device
+from raydeploy.settings import API_KEY_VARIABLE, ListenConfig, ServeConfig, find_api_key, settle_device
 
 APP_NAME = "outrider"
 
@@ -44,11 +45,15 @@ def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) 
     started = time.monotonic()
     deployment = replace(deployment, served_model_name=deployment.served_model_name or config.model)
     config = absolute_folders(config)
+    # Replicas are given `listen`, and Ray stores what they are given.
+    key, listen = find_api_key(listen.api_key), replace(listen, api_key=None)
     if listen.address is None:
         open_port(listen).close()
     _say(f"Checking {deployment.served_model_name}")
     preflight(config)
-    chats = bool(Tokenizer(resolve(config.model, weights=False)).hf.chat_template)
+    folder = resolve(config.model, weights=False)
+    chats = bool(Tokenizer(folder).hf.chat_template)
+    read_sampling_defaults(folder)
 
     with contextlib.ExitStack() as stack:
         if listen.address is None:
@@ -65,9 +70,10 @@ def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) 
                 raise ConfigError(shortage)
             _say(f"Waiting for the cluster to grow: {shortage}")
         _say(f"Loading the model on {config.device}")
-        engines = _deploy(config, deployment, listen)
+        engines = _deploy(config, deployment, listen, key)
         _say(_describe(engines))
-        _say(f"Ready in {time.monotonic() - started:.0f} s at {listen.url}. Try:\n\n{_example(listen.url, chats)}\n")
+        example = _example(listen.url, chats, keyed=key is not None)
+        _say(f"Ready in {time.monotonic() - started:.0f} s at {listen.url}. Try:\n\n{example}\n")
         _report_changes()
 
 
@@ -125,7 +131,7 @@ def _shortage(deployment: ServeConfig) -> str | None:
     return None
 
 
-def _deploy(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) -> list[Any]:
+def _deploy(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig, key: str | None) -> list[Any]:
     from ray import serve
 
     from raydeploy.app import bind
@@ -139,7 +145,7 @@ def _deploy(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig)
             http_options={"host": listen.host, "port": listen.port},
             logging_config={"enable_access_log": False},
         )
-        api = serve.run(bind(config, deployment, listen if direct else None), name=APP_NAME)
+        api = serve.run(bind(config, deployment, listen if direct else None, key), name=APP_NAME)
     except Exception as error:
         if listen.address is None and "bind" in str(error).lower():
             open_port(listen).close()
@@ -164,13 +170,14 @@ def _describe(engines: list[Any]) -> str:
     )
 
 
-def _example(url: str, chats: bool) -> str:
+def _example(url: str, chats: bool, keyed: bool) -> str:
     if chats:
         route, body = "chat/completions", {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}
     else:
         route, body = "completions", {"prompt": "The sky is blue because"}  # type: ignore[dict-item]
     data = shlex.quote(json.dumps({"model": "default", **body, "max_tokens": 100}))
-    return f"  curl {url}/v1/{route} -H 'Content-Type: application/json' \\\n    -d {data}"
+    key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if keyed else ""
+    return f"  curl {url}/v1/{route} -H 'Content-Type: application/json'{key} \\\n    -d {data}"
 
 
 def _report_changes() -> None:

@@ -3,16 +3,21 @@
 import argparse
 import difflib
 import math
+import os
+import re
 import typing
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from engine.config import EngineConfig, Settings, flag, setting
 from engine.errors import ConfigError
+from engine.protocol import SamplingParams
 
 S = TypeVar("S", bound=Settings)
 
+API_KEY_VARIABLE = "OUTRIDER_API_KEY"
 _RAY_RESOURCE_STEP = 1e-4
 
 
@@ -51,6 +56,9 @@ class ListenConfig(Settings):
     host: str = setting("127.0.0.1", "Address to listen on.")
     port: int = setting(8000, "Port to listen on.", minimum=1)
     address: str | None = setting(None, "Ray cluster to deploy on, or auto. Default: a private one on this machine.")
+    api_key: str | None = setting(
+        None, f"Key that clients must send as a bearer token. Default: ${API_KEY_VARIABLE}, else none is needed."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -63,6 +71,46 @@ class ListenConfig(Settings):
     def url(self) -> str:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatConfig(Settings):
+    """Flags of `outrider chat`."""
+
+    url: str = setting("http://127.0.0.1:8000", "The server, with or without /v1.")
+    api_key: str | None = setting(None, f"The server's key. Default: ${API_KEY_VARIABLE}.")
+    system: str | None = setting(None, "System prompt.")
+    temperature: float | None = setting(None, "0 is greedy. Default: the server's.")
+    max_tokens: int | None = setting(None, "Most tokens in a reply. Default: no limit.", minimum=1)
+    show_drafts: bool = setting(False, "Colour the text that the draft supplied.")
+    speculate: bool = setting(True, "Use the server's draft. Turn it off to compare speeds.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        SamplingParams(temperature=self.temperature or 0.0)
+        check_url(self.url)
+
+
+def check_url(url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ConfigError(f"--url must look like http://127.0.0.1:8000, not {url!r}")
+
+
+def find_api_key(given: str | None = None) -> str | None:
+    """The flag's key, else the environment's. An empty one is refused: a secret that went missing must open nothing."""
+    source, key = (API_KEY_VARIABLE, os.environ.get(API_KEY_VARIABLE)) if given is None else ("--api-key", given)
+    if key is not None and not re.fullmatch(r"[!-~]+", key):
+        raise ConfigError(f"{source} must be one or more printable ASCII characters, with no space or line break")
+    return key
+
+
+def bearer_header(given: str | None = None) -> dict[str, str]:
+    return {} if (key := find_api_key(given)) is None else {"Authorization": f"Bearer {key}"}
 
 
 def settle_device(engine: EngineConfig, serve: ServeConfig) -> tuple[EngineConfig, ServeConfig]:
@@ -94,6 +142,8 @@ def parse_args(args: Mapping[str, Any]) -> tuple[EngineConfig, ServeConfig]:
         name = str(key).lstrip("-").replace("-", "_")
         if name in ("host", "port"):
             raise ConfigError(f"{key} belongs under Serve's http_options, not under args")
+        if name == "api_key":
+            raise ConfigError(f"Serve logs args, so set the key in the environment variable {API_KEY_VARIABLE}")
         if name not in known:
             raise ConfigError(f"unknown key {key!r} in args{suggest(name, known)}")
         field = known[name]

@@ -1,4 +1,4 @@
-"""Between text and tokens: chat templates, incremental detokenising, stop strings and prompt files."""
+"""Between text and tokens: chat templates, incremental detokenising, stop strings, tool calls and grammars."""
 
 from engine.text.prompts import read_prompts
 from engine.text.stream import TextStream

@@ -17,13 +17,15 @@ class TextStream:
     token that ends inside a character, which would let a stop string in that token match late.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], stop: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], stop: Sequence[str], min_tokens: int = 0) -> None:
+        """A stop string that one of the first `min_tokens` tokens completes is passed over."""
         self.tokens: list[int] = []
         """Up to and including the stop token, or the token that completed the stop string."""
         self.finish_reason: FinishReason | None = None
         self.matched_stop: str | None = None
         self._token_bytes = tokenizer.token_bytes
         self._stop = tuple(stop)
+        self._min_tokens = min_tokens
         self._released: list[str] = []
         self._held = ""
         self._decode = _Utf8Decoder("replace").decode
@@ -52,17 +54,17 @@ class TextStream:
 
     def _search(self, tokens: Sequence[int], final: bool) -> tuple[str, int | None]:
         """The text to release, and how many tokens to keep if a stop string cuts them short."""
-        text = self._held
+        text, exempt = self._held, self._min_tokens - len(self.tokens)
         for count, token in enumerate(tokens, 1):
             searched = len(text)
             text += self._decode(self._token_bytes(token))
-            if (start := self._match(text, searched)) is not None:
+            if count > exempt and (start := self._match(text, searched)) is not None:
                 return text[:start], count
         if final:
             searched = len(text)
             text += self._decode(b"", True)
-            return text[: self._match(text, searched)], None
-        safe = min(_start_of_partial_match(text, stop) for stop in self._stop)
+            return text[: self._match(text, searched) if len(tokens) > exempt else None], None
+        safe = min(start_of_partial_match(text, stop) for stop in self._stop)
         self._held = text[safe:]
         return text[:safe], None
 
@@ -76,7 +78,7 @@ class TextStream:
         return earliest
 
 
-def _start_of_partial_match(text: str, stop: str) -> int:
+def start_of_partial_match(text: str, stop: str) -> int:
     """Where the longest ending of `text` that `stop` begins with starts; `len(text)` if there is none."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

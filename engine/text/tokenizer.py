@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template, with errors that a user can act on."""
 
+import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -10,6 +11,8 @@ from engine.errors import ConfigError, RequestError
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+"""Replies are parsed at these, so they keep their text even in a vocabulary that calls them special."""
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -36,31 +39,52 @@ class Tokenizer:
         self._anchor: list[int] = self.hf.encode("a", add_special_tokens=False)
         self._anchor_length = len(self.decode(self._anchor))
         self.token_bytes: Callable[[int], bytes] = cache(self._token_bytes)
+        self._special = {id: each.content for id, each in self.hf.added_tokens_decoder.items() if each.special}
+        # Given as variables, these would be taken as orders to transformers, such as to run another template.
+        self._reserved = {"messages", *inspect.signature(self.hf.apply_chat_template).parameters} - {"documents"}
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Tokens of a plain prompt, with whatever special tokens the tokenizer puts around one."""
         _check_unicode(text, "prompt")
-        return self.hf.encode(text, verbose=False)
+        return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """Tokens of a conversation, up to the opening of the assistant's reply."""
+        return self.encode(self.render_chat(messages), add_special_tokens=False)
+
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] = (),
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        variables = variables or {}
+        if reserved := self._reserved.intersection(variables):
+            raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs")
         if not messages:
             raise RequestError("messages is empty; give at least one", "messages")
         if not self.hf.chat_template:
             raise RequestError("this model has no chat template; send a plain prompt instead of messages", "messages")
         try:
-            text = self.hf.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
+            text = self.hf.apply_chat_template(
+                list(messages), tools=list(tools) or None, add_generation_prompt=True, tokenize=False, **variables
+            )
         except Exception as error:  # a template is a program, and may raise anything
-            raise RequestError(f"the model's chat template refused the messages: {error}", "messages") from None
+            raise RequestError(f"the model's chat template refused the messages: {error!s:.400}", "messages") from None
         _check_unicode(text, "messages")
-        return self.hf.encode(text, add_special_tokens=False, verbose=False)
+        return text
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of the tokens, without special ones."""
-        return self.hf.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return self.hf.decode(list(ids), skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
+
+    def spelling(self, token: int) -> bytes:
+        """As `token_bytes`, but a special token gives its name."""
+        return self._special[token].encode() if token in self._special else self.token_bytes(token)
 
     def _token_bytes(self, token: int) -> bytes:
         """The UTF-8 that a token adds to a text. It may hold part of a character."""
+        if self._special.get(token) in _MARKERS:
+            return self.spelling(token)
         # SentencePiece drops the space that opens a text, so the token is decoded behind another.
         text = self.decode([*self._anchor, token])[self._anchor_length :]
         if "\ufffd" in text:

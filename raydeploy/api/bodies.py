@@ -1,133 +1,71 @@
-"""The bodies of requests: which fields exist, which are refused, and what they mean to the engine."""
+"""The body of each route: which fields exist, which are refused, and what they mean to the engine."""
 
-import re
+# ruff: noqa: RUF012  (msgspec copies a struct's empty defaults)
+
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta
 
 from engine.errors import RequestError
 from engine.protocol import SamplingParams
-from raydeploy.settings import suggest
+from raydeploy.api import limits
+from raydeploy.api.conversation import Message, OfferedTool, ToolChoice
+from raydeploy.api.fields import Body, Lacking
+from raydeploy.api.sampling import Sampling
 
-B = TypeVar("B", bound="Body")
-
-_LACKING_IN_SAMPLING: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "logit_bias": ({},),
-    "skip_special_tokens": (True,),
-    "spaces_between_special_tokens": (True,),
-    "no_stop_trim": (False,),
-}
-_LACKING_IN_OPENAI = _LACKING_IN_SAMPLING | {
-    "best_of": (1,),
-    "echo": (False,),
-    "include_stop_str_in_output": (False,),
-    "min_tokens": (0,),
-    "prompt_logprobs": (),
-    "response_format": ({"type": "text"},),
-}
-_OPENAI_BOOKKEEPING = frozenset(
-    {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
-)
+Prompt = str | list[int]
+Rid = Annotated[str, Meta(min_length=1, max_length=limits.RID_CHARACTERS)]
 
 
-class Body(Struct, kw_only=True):
-    lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
-    """Fields that would change the result and are not built, each with the values that ask for nothing."""
-    ignored: ClassVar[frozenset[str]] = frozenset()
-    """Fields that cannot change the result."""
+class StreamOptions(Body, kw_only=True):
+    include_usage: bool = False
+    mark_drafts: bool = False
 
-
-class Sampling(Body, kw_only=True):
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    stop: str | list[str] = []
-    stop_token_ids: list[int] = []
-    ignore_eos: bool = False
-
-    def _params(self, max_tokens: int | None, seed: int | None, names: Mapping[str, str]) -> SamplingParams:
-        """`names` gives what this API calls a field of `SamplingParams`, so that errors use the client's word."""
-        try:
-            return SamplingParams(
-                max_tokens=max_tokens,
-                seed=seed,
-                temperature=self.temperature,
-                top_p=self.top_p,
-                top_k=self.top_k,
-                min_p=self.min_p,
-                stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop),
-                stop_token_ids=tuple(self.stop_token_ids),
-                ignore_eos=self.ignore_eos,
-            )
-        except RequestError as error:
-            if error.param is None or error.param not in names:
-                raise
-            raise RequestError(str(error).replace(error.param, names[error.param], 1), names[error.param]) from None
-
-
-class StreamOptions(Struct):
-    include_usage: bool | None = None
+    ignored = frozenset({"include_obfuscation", "continuous_usage_stats"})
 
 
 class OpenAIBody(Sampling, kw_only=True):
     model: str = "default"
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
+    min_tokens: int = 0
     seed: int | None = None
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
 
-    default_max_tokens: ClassVar[int | None] = None
+    lacking: ClassVar[Lacking] = {
+        **Sampling.lacking,
+        "best_of": (1,),
+        "include_stop_str_in_output": (False,),
+        "prompt_logprobs": (),
+    }
+    ignored = frozenset(
+        {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
+    )
 
-    def params(self) -> SamplingParams:
+    def _params(self, defaults: Mapping[str, Any], max_tokens: int | None, **own: tuple[str, Any]) -> SamplingParams:
         if self.max_completion_tokens is not None:
-            return self._params(self.max_completion_tokens, self.seed, {"max_tokens": "max_completion_tokens"})
-        return self._params(self.default_max_tokens if self.max_tokens is None else self.max_tokens, self.seed, {})
-
-
-class Part(Struct):
-    type: str
-    text: str | None = None
-
-
-class Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[Part] | None = None
-    name: str | None = None
-    tool_calls: Any = None
-    function_call: Any = None
-
-    def for_template(self, where: str) -> dict[str, str]:
-        if self.role in ("tool", "function") or self.tool_calls or self.function_call:
-            raise RequestError(f"{where} is a tool call or its result, and tools are not supported", where)
-        if self.content is None:
-            raise RequestError(f"{where} has no content", f"{where}.content")
-        texts = []
-        for part in [Part("text", self.content)] if isinstance(self.content, str) else self.content:
-            if part.type != "text":
-                raise RequestError(f"content of type {part.type!r:.40} is not supported, only text", f"{where}.content")
-            if part.text is None:
-                raise RequestError(f"a text part of {where} has no text", f"{where}.content")
-            texts.append(part.text)
-        message = {"role": "system" if self.role == "developer" else self.role, "content": "\n".join(texts)}
-        return message if self.name is None else message | {"name": self.name}
+            own["max_tokens"] = "max_completion_tokens", self.max_completion_tokens
+        else:
+            own["max_tokens"] = "max_tokens", max_tokens if self.max_tokens is None else self.max_tokens
+        own |= {name: (name, getattr(self, name)) for name in ("min_tokens", "seed")}
+        return self.params(defaults, **own)
 
 
 class ChatBody(OpenAIBody, kw_only=True):
     messages: list[Message]
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tools: list[OfferedTool] = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
 
-    lacking = _LACKING_IN_OPENAI | {
-        "logprobs": (False,),
-        "top_logprobs": (0,),
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
+    lacking: ClassVar[Lacking] = {
+        **OpenAIBody.lacking,
+        "echo": (False,),
         "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
@@ -135,52 +73,53 @@ class ChatBody(OpenAIBody, kw_only=True):
         "reasoning_effort": (),
         "verbosity": ("medium",),
         "web_search_options": (),
-        "chat_template_kwargs": ({},),
         "add_generation_prompt": (True,),
         "continue_final_message": (False,),
     }
-    ignored = _OPENAI_BOOKKEEPING | {"parallel_tool_calls", "prediction"}
+    ignored = OpenAIBody.ignored | {"prediction"}
 
-    def conversation(self) -> list[dict[str, str]]:
-        return [message.for_template(f"messages[{index}]") for index, message in enumerate(self.messages)]
+    def is_costly(self) -> bool:
+        return bool(self.tools) or super().is_costly()
+
+    def settle(self, defaults: Mapping[str, Any]) -> SamplingParams:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        return self._params(defaults, None, logprobs=("top_logprobs", self.top_logprobs if self.logprobs else None))
 
 
 class CompletionBody(OpenAIBody, kw_only=True):
-    prompt: str | list[Any]
+    prompt: str | list[int | str | list[int]]
+    logprobs: int | bool = False
+    echo: bool = False
 
-    default_max_tokens = 16
-    lacking = _LACKING_IN_OPENAI | {"logprobs": (False,), "suffix": ("",)}
-    ignored = _OPENAI_BOOKKEEPING
+    lacking: ClassVar[Lacking] = {**OpenAIBody.lacking, "suffix": ("",)}
+
+    def settle(self, defaults: Mapping[str, Any]) -> SamplingParams:
+        top = None if self.logprobs is False else int(self.logprobs)
+        return self._params(
+            defaults, 16, logprobs=("logprobs", top), prompt_logprobs=("logprobs", top if self.echo else None)
+        )
 
 
 class GenerateSampling(Sampling, kw_only=True):
     max_new_tokens: int = 128
+    min_new_tokens: int = 0
     sampling_seed: int | None = None
-
-    lacking = _LACKING_IN_SAMPLING | {
-        "min_new_tokens": (0,),
-        "stop_regex": ([],),
-        "json_schema": (),
-        "regex": (),
-        "ebnf": (),
-        "structural_tag": (),
-    }
-
-    def params(self) -> SamplingParams:
-        names = {"max_tokens": "max_new_tokens", "seed": "sampling_seed"}
-        return self._params(self.max_new_tokens, self.sampling_seed, names)
 
 
 class GenerateBody(Body, kw_only=True):
-    text: str | None = None
-    input_ids: list[Any] | None = None
-    sampling_params: dict[str, Any] = {}
-    rid: str | None = None
+    text: str | list[str] | None = None
+    input_ids: list[int | list[int]] | None = None
+    sampling_params: GenerateSampling = msgspec.field(default_factory=GenerateSampling)
+    rid: Rid | None = None
     stream: bool = False
+    speculate: bool = True
+    return_logprob: bool = False
+    logprob_start_len: Annotated[int, Meta(ge=-1)] = -1
+    top_logprobs_num: int = 0
+    return_text_in_logprobs: bool = False
 
-    lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        "return_logprob": (False,),
-        "top_logprobs_num": (0,),
+    lacking: ClassVar[Lacking] = {
         "token_ids_logprob": ([],),
         "return_hidden_states": (False,),
         "image_data": ([],),
@@ -190,66 +129,73 @@ class GenerateBody(Body, kw_only=True):
         "routed_dp_rank": (),
         "cache_salt": (),
     }
-    ignored = frozenset({"logprob_start_len", "return_text_in_logprobs", "log_metrics"})
+    ignored = frozenset({"log_metrics"})
 
-    def prompt(self) -> str | list[int]:
+    def is_costly(self) -> bool:
+        return self.sampling_params.is_costly()
+
+    def settle(self, defaults: Mapping[str, Any]) -> SamplingParams:
+        if self.top_logprobs_num and not self.return_logprob:
+            raise RequestError("top_logprobs_num needs return_logprob to be true", "top_logprobs_num")
+        sampling, top = self.sampling_params, self.top_logprobs_num if self.return_logprob else None
+        return sampling.params(
+            defaults,
+            max_tokens=("max_new_tokens", sampling.max_new_tokens),
+            min_tokens=("min_new_tokens", sampling.min_new_tokens),
+            seed=("sampling_seed", sampling.sampling_seed),
+            speculate=("speculate", self.speculate and sampling.speculate),
+            logprobs=("top_logprobs_num", top),
+            prompt_logprobs=("top_logprobs_num", top if self.logprob_start_len >= 0 else None),
+        )
+
+    def source(self) -> tuple[str | list[Any], str]:
+        """The prompt or prompts, and the field that holds them."""
         if self.text is not None and self.input_ids is None:
-            return one_prompt(self.text, "text")
+            return self.text, "text"
         if self.text is None and self.input_ids is not None:
-            return _token_ids(self.input_ids, "input_ids")
+            return self.input_ids, "input_ids"
         raise RequestError("give either text or input_ids", "text")
 
 
-def read_body(data: bytes, kind: type[B]) -> B:
-    try:
-        given = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise RequestError(f"the body is not valid JSON in UTF-8: {error}") from None
-    if not isinstance(given, dict):
-        raise RequestError("the body must be a JSON object")
-    return read_fields(given, kind)
+class AbortBody(Body, kw_only=True):
+    rid: str = ""
+    abort_all: bool = False
 
 
-def read_fields(given: Mapping[str, Any], kind: type[B]) -> B:
-    known = {}
-    for name, value in given.items():
-        if value is None or name in kind.ignored:
-            continue
-        if name in kind.__struct_fields__:
-            known[name] = value
-        elif name not in kind.lacking:
-            raise RequestError(f"unknown field {name!r:.80}{suggest(name, kind.__struct_fields__)}", name[:80])
-        elif not any(_same(value, neutral) for neutral in kind.lacking[name]):
-            allowed = "".join(f" or set it to {msgspec.json.encode(each).decode()}" for each in kind.lacking[name])
-            raise RequestError(f"{name} is not supported; leave it out{allowed}", name)
-    try:
-        return msgspec.convert(known, kind)
-    except msgspec.ValidationError as error:
-        problem, _, path = str(error).rpartition(" - at `$.")
-        if problem:
-            raise RequestError(f"{path[:-1]} is not valid: {problem:.200}", path[:-1]) from None
-        missing = re.search(r"missing required field `(\w+)`", path)
-        raise RequestError(f"{missing[1]} is required" if missing else path, missing[1] if missing else None) from None
+class TokenizeBody(Body, kw_only=True):
+    model: str = "default"
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    messages: list[Message] | None = None
+    tools: list[OfferedTool] = []
+    chat_template_kwargs: dict[str, Any] = {}
 
 
-def one_prompt(prompt: str | list[Any], param: str) -> str | list[int]:
-    """Text or token ids. Some clients wrap even a single prompt in a list."""
-    if isinstance(prompt, list) and prompt and all(isinstance(each, str | list) for each in prompt):
-        if len(prompt) > 1:
-            raise RequestError(f"{param} holds {len(prompt)} prompts; send one a request", param)
-        prompt = prompt[0]
-    if not prompt:
-        raise RequestError(f"{param} is empty", param)
-    return prompt if isinstance(prompt, str) else _token_ids(prompt, param)
+class DetokenizeBody(Body, kw_only=True):
+    model: str = "default"
+    tokens: list[int]
+    skip_special_tokens: bool = False
 
 
-def _token_ids(ids: list[Any], param: str) -> list[int]:
+def is_batch(source: str | list[Any]) -> bool:
+    return isinstance(source, list) and bool(source) and not isinstance(source[0], int)
+
+
+def read_prompts(source: Any, param: str) -> list[Prompt]:
+    """From a string, token ids, or a list of either."""
+    prompts = source if is_batch(source) else [source]
+    limits.check_count(param, len(prompts), limits.PROMPTS, "prompts")
+    for prompt in prompts:
+        if isinstance(prompt, int):
+            raise RequestError(f"{param} mixes prompts with token ids; give each prompt its own list", param)
+        if not prompt:
+            raise RequestError(f"{param} is empty" if len(prompts) == 1 else f"{param} holds an empty prompt", param)
+        if isinstance(prompt, list):
+            check_token_ids(prompt, param)
+    return prompts
+
+
+def check_token_ids(ids: list[Any], param: str, vocabulary: int = 2**31) -> None:
     for token in ids:
-        if type(token) is not int or not 0 <= token < 2**31:
-            raise RequestError(f"{param} holds {token!r:.40}, which is not a token id", param)
-    return ids
-
-
-def _same(value: Any, neutral: Any) -> bool:
-    """In Python 0 equals False, but `logprobs: 0` asks for logprobs."""
-    return value == neutral and isinstance(value, bool) == isinstance(neutral, bool)
+        if type(token) is not int or not 0 <= token < vocabulary:
+            raise RequestError(f"{param} holds {token!r:.40}, which is not a token id of this model", param)

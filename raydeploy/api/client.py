@@ -4,15 +4,14 @@ import asyncio
 import logging
 import math
 import time
-import uuid
 from dataclasses import dataclass
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
 from engine.errors import QueueFullError, RequestError
-from engine.protocol import Output, Request, SamplingParams
-from engine.text import TextStream, Tokenizer
+from engine.protocol import ShardReport
+from raydeploy.api.generation import LOST_TOKENS, Generation
 from raydeploy.cluster.messages import Abort, EngineStatus, Queued, Round, Submit, ToCaller
 from raydeploy.cluster.sockets import Address, Inbox, Node, Outboxes, encode
 from raydeploy.cluster.supervisor import EngineDownError
@@ -23,59 +22,6 @@ ENGINE_WAIT_S = 30
 """How long a request waits for an engine to take it, as while one is being replaced."""
 STATUS_WAIT_S = 5
 _FRESH_ROUND_S = 0.5
-_LOST_TOKENS = "tokens were lost between the engine and the API; send the request again"
-
-
-class Generation:
-    """One request, from its submission to its last text."""
-
-    stream: TextStream
-    last: Output
-    """The latest round read, for its counters. Like `stream`, it exists once `read` has returned."""
-
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams) -> None:
-        self.request = Request(uuid.uuid4().hex, prompt, params)
-        self.attempt = 0
-        self.left_engine = False
-        self._tokenizer = tokenizer
-        self._received = 0
-        self._unread: list[Output] = []
-        self.error: Exception | None = None
-        self._changed = asyncio.Event()
-
-    async def read(self) -> str:
-        """Wait for a round, then return the text of all rounds not yet read. It may be empty."""
-        while not self._unread:
-            if self.error is not None:
-                raise self.error
-            self._changed.clear()
-            await self._changed.wait()
-        outputs, self._unread = self._unread, []
-        if outputs[0].offset == 0:
-            # Only now is the prompt known to hold valid ids.
-            self.stream = TextStream(self._tokenizer, self.request.prompt, self.request.params.stop)
-        text = ""
-        for self.last in outputs:
-            text += self.stream.push(self.last.tokens, self.last.finish_reason)
-            if self.stream.finish_reason is not None:
-                break
-        return text
-
-    def receive(self, output: Output) -> None:
-        if self.error is not None:
-            return
-        if output.offset != self._received:
-            self.fail(EngineDownError(_LOST_TOKENS))
-            return
-        self._received += len(output.tokens)
-        self.left_engine = output.finish_reason is not None
-        self._unread.append(output)
-        self._changed.set()
-
-    def fail(self, error: Exception) -> None:
-        """`read` raises this after the rounds that came before it."""
-        self.error = self.error or error
-        self._changed.set()
 
 
 @dataclass(slots=True)
@@ -95,6 +41,7 @@ class EngineClient:
         self._watchers: set[asyncio.Task[None]] = set()
         self._orchestrators = Outboxes(node)
         self._last_round = -math.inf
+        self._report: ShardReport | None = None
         self._inbox: Inbox[ToCaller] = Inbox(node, ToCaller)
         self._inbox.listen(self._handle)
 
@@ -108,8 +55,9 @@ class EngineClient:
         watcher.add_done_callback(self._watchers.discard)
 
     def release(self, generation: Generation) -> None:
-        """Forget the request, and abort it if an engine still has it."""
-        entry = self._open.pop(generation.request.id)
+        """Forget the request, and abort it if an engine still has it. It does no harm to repeat this."""
+        if (entry := self._open.pop(generation.request.id, None)) is None:
+            return
         entry.deadline.cancel()
         if generation.left_engine:
             return
@@ -118,6 +66,21 @@ class EngineClient:
             entry.call.cancel()
         else:
             self._orchestrators.send(entry.abort_at, Abort(generation.request.id))
+
+    def abort(self, name: str | None) -> int:
+        """End the generations of the reply with this id, or of every reply. Returns how many there were."""
+        chosen = [entry.generation for entry in self._open.values() if name in (None, entry.generation.name)]
+        for generation in chosen:
+            generation.abort()
+            self.release(generation)
+        return len(chosen)
+
+    async def report(self) -> ShardReport | None:
+        """Of the engine with the longest context, as first seen. `None` if no engine has answered yet."""
+        if self._report is None:
+            reports = [status.report for status in await self.statuses()]
+            self._report = max(reports, key=lambda report: report.context_length, default=None)
+        return self._report
 
     async def healthy(self) -> bool:
         """Flowing tokens settle it: in a flood of requests, Serve's calls to a working engine can take seconds."""
@@ -151,7 +114,7 @@ class EngineClient:
         if failure is None:
             # The last tokens take another path than the call's return, and should be just behind it.
             entry.deadline.cancel()
-            entry.deadline = _fail_later(entry.generation, _LOST_TOKENS)
+            entry.deadline = _fail_later(entry.generation, LOST_TOKENS)
         else:
             entry.generation.fail(EngineDownError(f"the engine stopped ({failure}); send the request again"))
 
@@ -170,6 +133,7 @@ class EngineClient:
         elif isinstance(message, Queued):
             entry.deadline.cancel()
             entry.abort_at = message.abort_at
+            entry.generation.queued = True
         else:
             entry.generation.left_engine = True
             reason = message.reason

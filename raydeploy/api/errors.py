@@ -9,12 +9,23 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from engine.errors import QueueFullError, RequestError
+from raydeploy.api.shapes import Failure, Problem
 from raydeploy.cluster.supervisor import EngineDownError
 
 logger = logging.getLogger("ray.serve")
 
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
 
 class UnknownModelError(RequestError):
+    pass
+
+
+class BodyTooLargeError(RequestError):
+    pass
+
+
+class WrongKeyError(RequestError):
     pass
 
 
@@ -22,11 +33,15 @@ def json_response(body: Any, status: int = 200, headers: dict[str, str] | None =
     return Response(msgspec.json.encode(body), status, headers, media_type="application/json")
 
 
-def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+def describe(error: Exception) -> tuple[int, Failure]:
     message, kind, code = str(error), "invalid_request_error", None
     match error:
         case UnknownModelError():
             status, code = 404, "model_not_found"
+        case BodyTooLargeError():
+            status = 413
+        case WrongKeyError():
+            status, code = 401, "invalid_api_key"
         case RequestError():
             status = 400
         case HTTPException():
@@ -40,10 +55,9 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         case _:
             logger.error("a request failed", exc_info=error)
             status, kind, message = 500, "server_error", "internal error; the API replica's log has the cause"
-    return status, {"error": {"message": message, "type": kind, "param": getattr(error, "param", None), "code": code}}
+    return status, Failure(Problem(message, kind, getattr(error, "param", None), code))
 
 
 def error_response(error: Exception) -> Response:
     status, body = describe(error)
-    headers = {"Retry-After": "1"} if status in (429, 503) else getattr(error, "headers", None)
-    return json_response(body, status, headers)
+    return json_response(body, status, _HEADERS.get(status) or getattr(error, "headers", None))

@@ -1,39 +1,43 @@
 """The `api` deployment."""
 
 import asyncio
-import contextlib
+import logging
 
 from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from engine.checkpoints.hub import resolve
 from engine.config import EngineConfig
-from engine.errors import RequestError
-from engine.text import Tokenizer
-from raydeploy.api.client import EngineClient
+from raydeploy.api.client import STATUS_WAIT_S, EngineClient
+from raydeploy.api.jobs import Planner
+from raydeploy.api.key import digest_of
 from raydeploy.api.listener import Listener, open_port
 from raydeploy.api.routes import Routes
 from raydeploy.cluster.messages import EngineStatus
 from raydeploy.cluster.placement import this_node
-from raydeploy.settings import ListenConfig, ServeConfig
+from raydeploy.cluster.supervisor import EngineDownError
+from raydeploy.settings import ListenConfig, ServeConfig, find_api_key
 
-
-def _load_tokenizer(model: str) -> Tokenizer:
-    tokenizer = Tokenizer(resolve(model, weights=False))
-    with contextlib.suppress(RequestError):
-        # Compiles the template, which would otherwise delay the first request.
-        tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
-    return tokenizer
+logger = logging.getLogger("ray.serve")
 
 
 class _Api:
     async def __init__(  # type: ignore[misc]
-        self, config: EngineConfig, deployment: ServeConfig, listen: ListenConfig | None, engines: DeploymentHandle
+        self,
+        config: EngineConfig,
+        deployment: ServeConfig,
+        listen: ListenConfig | None,
+        key_digest: bytes | None,
+        engines: DeploymentHandle,
     ) -> None:
-        tokenizer = await asyncio.to_thread(_load_tokenizer, config.model)
+        planner = await asyncio.to_thread(Planner, config, deployment)
+        context = serve.get_replica_context()
+        self._name = context.deployment, context.app_name
+        self._peers: DeploymentHandle | None = None
         self._client = EngineClient(engines, this_node())
-        self._app = Routes(config, deployment, tokenizer, self._client).app()
+        # The key may be set on this node and not on the one that built the application.
+        key_digest = key_digest or digest_of(find_api_key())
+        self._app = Routes(config, deployment, planner, self._client, self._abort_everywhere).app(key_digest)
         if listen is not None:
             self._listener = Listener(self._app, open_port(listen, shared=deployment.min_api_replicas > 1))
 
@@ -43,6 +47,22 @@ class _Api:
     async def engines(self) -> list[EngineStatus]:
         """For `outrider serve`, whose machine may have no route to the HTTP port."""
         return await self._client.statuses()
+
+    async def abort(self, name: str | None) -> int:
+        return self._client.abort(name)
+
+    async def _abort_everywhere(self, name: str | None) -> int:
+        """Only the replica that sends a reply knows it by name, and any replica may be asked to end it."""
+        count = self._client.abort(name)
+        try:
+            async with asyncio.timeout(STATUS_WAIT_S):
+                self._peers = self._peers or serve.get_deployment_handle(*self._name)
+                return count + sum(await self._peers.broadcast("abort", name).results_async())
+        except Exception as error:  # Serve has several ways to say that a replica is gone
+            logger.warning("an abort did not reach every API replica: %r", error)
+            if not count or name is None:
+                raise EngineDownError("the abort did not reach every API replica; send it again") from None
+            return count
 
     async def __del__(self) -> None:
         if hasattr(self, "_listener"):

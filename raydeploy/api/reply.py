@@ -1,4 +1,4 @@
-"""The HTTP response that runs a generation."""
+"""The HTTP response that runs a request's choices."""
 
 import asyncio
 
@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 from raydeploy.api.client import EngineClient
 from raydeploy.api.errors import describe, error_response, json_response
 from raydeploy.api.formats import DONE, Format, event
+from raydeploy.api.generation import Generation
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -18,50 +19,100 @@ _STREAM_HEADERS = [
 
 
 class Reply(Response):
-    """Holds the request open for exactly as long as it is being sent, so that a client who leaves aborts it."""
+    """Holds the choices open for exactly as long as they are being sent, so that a client who leaves aborts them."""
 
-    def __init__(self, client: EngineClient, form: Format, streamed: bool) -> None:
+    def __init__(self, client: EngineClient, form: Format) -> None:
         super().__init__()
-        self._client, self._form, self._streamed = client, form, streamed
+        self._client, self._form = client, form
+        self._live = list(form.choices)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        generation = self._form.generation
-        self._client.submit(generation)
         watcher = asyncio.create_task(self._watch_client(receive))
         try:
+            await self._submit()
             # The status line waits for the first round, so that a refusal has its own status code even in a stream.
-            text = await generation.read()
-            while not self._streamed and generation.stream.finish_reason is None:
-                await generation.read()
+            await self._first_round()
+            whole = None if self._form.streamed else await self._whole()
         except Exception as error:
             await error_response(error)(scope, receive, send)
         else:
-            if self._streamed:
-                await self._stream(text, send)
-            else:
-                await json_response(self._form.whole())(scope, receive, send)
+            await (self._stream(send) if whole is None else whole(scope, receive, send))
         finally:
             watcher.cancel()
-            self._client.release(generation)
+            for choice in self._live:
+                self._client.release(choice)
 
     async def _watch_client(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._form.generation.fail(ClientDisconnect())
+        for choice in self._live:
+            choice.fail(ClientDisconnect())
 
-    async def _stream(self, text: str, send: Send) -> None:
-        form, generation = self._form, self._form.generation
+    async def _submit(self) -> None:
+        first = self._live[0]
+        for choice in self._live:
+            if choice.index:
+                await asyncio.sleep(0)  # a call through Serve takes as long as several chunks of other streams
+            if first.aborted:
+                choice.abort()
+            else:
+                self._client.submit(choice)
+
+    async def _first_round(self) -> None:
+        changed, choices = self._form.changed, self._live
+        while True:
+            for choice in choices:
+                if choice.error is not None and not choice.unread:
+                    raise choice.error
+            if any(each.unread for each in choices) and all(each.queued or each.unread for each in choices):
+                return
+            changed.clear()
+            await changed.wait()
+
+    async def _whole(self) -> Response:
+        form = self._form
+        while self._live:
+            await form.changed.wait()
+            form.changed.clear()
+            for choice in tuple(self._live):
+                choice.read()
+                if choice.finished or choice.error is not None:
+                    self._end(choice)
+        if form.choices[0].request.params.logprobs is None:
+            return json_response(form.whole())
+        return await asyncio.to_thread(lambda: json_response(form.whole()))
+
+    async def _stream(self, send: Send) -> None:
+        form, live, changed = self._form, self._live, self._form.changed
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         events = form.opening()
         try:
-            while generation.stream.finish_reason is None:
-                if text:
-                    events += form.piece(text)
+            while True:
+                changed.clear()
+                for choice in tuple(live):
+                    while choice.unread and not choice.finished:
+                        scores_prompt = choice.unread[0].prompt_logprobs
+                        text, drafted = choice.read_run() if form.marks_drafts else (choice.read(), False)
+                        if scores_prompt:
+                            events += await asyncio.to_thread(form.events, choice, text, drafted)
+                        else:
+                            events += form.events(choice, text, drafted)
+                    if choice.finished or choice.error is not None:
+                        self._end(choice)
+                if not live:
+                    break
                 if events:
                     await send({"type": "http.response.body", "body": events, "more_body": True})
                     events = b""
-                text = await generation.read()
-            events += form.closing(text)
+                await changed.wait()
+            events += form.closing()
         except Exception as error:
             events += event(describe(error)[1])
         await send({"type": "http.response.body", "body": events + DONE})
+
+    def _end(self, choice: Generation) -> None:
+        """At once, since after a stop string the engine is still at work on it."""
+        if not choice.finished and choice.error is not None:
+            raise choice.error
+        self._live.remove(choice)
+        self._client.release(choice)

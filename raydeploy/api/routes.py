@@ -2,111 +2,165 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from typing import Any
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from engine.config import EngineConfig
-from engine.errors import OutriderError
-from engine.text import Tokenizer
-from raydeploy.api.bodies import (
-    ChatBody,
-    CompletionBody,
-    GenerateBody,
-    GenerateSampling,
-    one_prompt,
-    read_body,
-    read_fields,
-)
-from raydeploy.api.client import EngineClient, Generation
-from raydeploy.api.errors import UnknownModelError, error_response, json_response
-from raydeploy.api.formats import ChatFormat, CompletionFormat, GenerateFormat
+from engine.errors import OutriderError, RequestError
+from raydeploy.api import limits, shapes
+from raydeploy.api.bodies import AbortBody, ChatBody, CompletionBody, DetokenizeBody, GenerateBody, TokenizeBody
+from raydeploy.api.client import EngineClient
+from raydeploy.api.errors import BodyTooLargeError, error_response, json_response
+from raydeploy.api.fields import B, read_body
+from raydeploy.api.formats import Format
+from raydeploy.api.jobs import Planner
+from raydeploy.api.key import RequireKey
 from raydeploy.api.metrics import metrics_response
+from raydeploy.api.openapi import Operation, describe_api
 from raydeploy.api.reply import Reply
+from raydeploy.api.shapes import Completion
 from raydeploy.cluster.supervisor import EngineDownError
 from raydeploy.settings import ServeConfig
 
-_INLINE_CHARACTERS = 2048
-"""Longer prompts are tokenised in a thread, so that other streams keep flowing."""
+T = TypeVar("T")
+
+_INLINE_BYTES = 2560
+"""Longer bodies are read and tokenised in a thread, so that other streams keep flowing."""
+_HUGE_BYTES = 1 << 20
+"""Longer ones take turns: tokenising needs over a hundred times the memory of the text."""
+_UNCHECKED_TOKENS = 16384
+"""A longer prompt is checked here, since receiving one that is far too long would hold up an engine's rounds."""
 
 
 class Routes:
-    def __init__(self, config: EngineConfig, deployment: ServeConfig, tokenizer: Tokenizer, client: EngineClient):
-        self._model = deployment.served_model_name or config.model
-        self._settings = asdict(config) | asdict(deployment) | {"served_model_name": self._model}
-        self._tokenizer = tokenizer
-        self._client = client
-        self._card = {"id": self._model, "object": "model", "created": int(time.time()), "owned_by": "outrider"}
+    def __init__(
+        self,
+        config: EngineConfig,
+        deployment: ServeConfig,
+        planner: Planner,
+        client: EngineClient,
+        abort: Callable[[str | None], Awaitable[int]],
+    ) -> None:
+        self._settings = asdict(config) | asdict(deployment) | {"served_model_name": planner.model}
+        self._planner, self._client, self._abort = planner, client, abort
+        self._card = shapes.ModelCard(planner.model, "model", int(time.time()), "outrider")
+        self._huge_bodies = ThreadPoolExecutor(1)
 
-    def app(self) -> FastAPI:
+    def app(self, key_digest: bytes | None) -> FastAPI:
+        chat, chunk, text = Completion[shapes.ChatChoice], Completion[shapes.ChatDelta], Completion[shapes.TextChoice]
+        generated = shapes.Generated | list[shapes.Generated]
+        operations = [
+            Operation("/v1/chat/completions", self.chat, "Reply to a conversation", chat, ChatBody, chunk),
+            Operation("/v1/completions", self.complete, "Continue a prompt", text, CompletionBody, text),
+            Operation("/generate", self.generate, "Continue, as SGLang", generated, GenerateBody, shapes.Generated),
+            Operation("/abort_request", self.abort, "End a reply early", shapes.Aborted, AbortBody),
+            Operation("/tokenize", self.tokenize, "Turn text into tokens", shapes.Tokenized, TokenizeBody),
+            Operation("/detokenize", self.detokenize, "Turn tokens into text", shapes.Detokenized, DetokenizeBody),
+            Operation("/v1/models", self.models, "List the served model", shapes.ModelList),
+            Operation("/v1/models/{name:path}", self.model, "Describe the served model", shapes.ModelCard),
+            Operation("/health", self.health, "Say whether a request could be served", shapes.Health),
+            Operation("/server_info", self.server_info, "Give the settings and the engines", shapes.ServerInfo),
+            Operation("/metrics", self.metrics, "Give Prometheus metrics", None),
+        ]
+        self._description = describe_api(operations, keyed=key_digest is not None)
         app = FastAPI(openapi_url=None)
-        app.add_route("/v1/chat/completions", self.chat, ["POST"])
-        app.add_route("/v1/completions", self.complete, ["POST"])
-        app.add_route("/generate", self.generate, ["POST"])
-        app.add_route("/v1/models", self.models, ["GET"])
-        app.add_route("/v1/models/{name:path}", self.model, ["GET"])
-        app.add_route("/health", self.health, ["GET"])
-        app.add_route("/server_info", self.server_info, ["GET"])
-        app.add_route("/metrics", self.metrics, ["GET"])
+        for each in operations:
+            app.add_route(each.path, each.handler, [each.method])
+        app.add_route("/openapi.json", self.openapi, ["GET"])
+        app.add_route("/docs", self.docs, ["GET"])
         for kind in (OutriderError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, _on_error)
+        if key_digest is not None:
+            app.add_middleware(RequireKey, digest=key_digest)
         return app
 
     async def chat(self, request: Request) -> Response:
-        body = read_body(await request.body(), ChatBody)
-        self._check_model(body.model)
-        params, messages = body.params(), body.conversation()
-        size = sum(len(message["content"]) + 20 for message in messages)
-        generation = Generation(self._tokenizer, await _tokenise(self._tokenizer.encode_chat, messages, size), params)
-        form = ChatFormat(generation, self._model, bool(body.stream_options.include_usage))
-        return Reply(self._client, form, body.stream)
+        return await self._reply(await self._plan(request, ChatBody, self._planner.chat))
 
     async def complete(self, request: Request) -> Response:
-        body = read_body(await request.body(), CompletionBody)
-        self._check_model(body.model)
-        params = body.params()
-        generation = Generation(self._tokenizer, await self._ids(one_prompt(body.prompt, "prompt")), params)
-        form = CompletionFormat(generation, self._model, bool(body.stream_options.include_usage))
-        return Reply(self._client, form, body.stream)
+        return await self._reply(await self._plan(request, CompletionBody, self._planner.complete))
 
     async def generate(self, request: Request) -> Response:
-        body = read_body(await request.body(), GenerateBody)
-        params = read_fields(body.sampling_params, GenerateSampling).params()
-        generation = Generation(self._tokenizer, await self._ids(body.prompt()), params)
-        return Reply(self._client, GenerateFormat(generation, body.rid), body.stream)
+        return await self._reply(await self._plan(request, GenerateBody, self._planner.generate))
+
+    async def tokenize(self, request: Request) -> Response:
+        return json_response(await self._plan(request, TokenizeBody, self._planner.tokenize))
+
+    async def detokenize(self, request: Request) -> Response:
+        return json_response(await self._plan(request, DetokenizeBody, self._planner.detokenize))
+
+    async def abort(self, request: Request) -> Response:
+        body = await self._plan(request, AbortBody, lambda body: body)
+        if not body.rid and not body.abort_all:
+            raise RequestError("give the rid of a request, or set abort_all", "rid")
+        return json_response(shapes.Aborted(await self._abort(None if body.abort_all else body.rid)))
 
     async def models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": [self._card]})
+        return json_response(shapes.ModelList("list", [self._card]))
 
     async def model(self, request: Request) -> Response:
-        self._check_model(request.path_params["name"])
+        self._planner.check_model(request.path_params["name"])
         return json_response(self._card)
 
     async def health(self, request: Request) -> Response:
         if not await self._client.healthy():
             raise EngineDownError("no engine is working")
-        return json_response({"status": "ok"})
+        return json_response(shapes.Health("ok"))
 
     async def server_info(self, request: Request) -> Response:
-        return json_response({"settings": self._settings, "engines": await self._client.statuses()})
+        return json_response(shapes.ServerInfo(self._settings, self._planner.defaults, await self._client.statuses()))
 
     async def metrics(self, request: Request) -> Response:
         return metrics_response(await self._client.statuses())
 
-    def _check_model(self, name: str) -> None:
-        if name not in (self._model, "default"):
-            raise UnknownModelError(f"the model {name!r:.200} is not served here; use {self._model!r}", "model")
+    async def openapi(self, request: Request) -> Response:
+        return json_response(self._description)
 
-    async def _ids(self, prompt: str | list[int]) -> list[int]:
-        return await _tokenise(self._tokenizer.encode, prompt, len(prompt)) if isinstance(prompt, str) else prompt
+    async def docs(self, request: Request) -> Response:
+        return get_swagger_ui_html(
+            openapi_url="openapi.json",
+            title="Outrider",
+            swagger_favicon_url="data:,",
+            swagger_ui_parameters={"validatorUrl": None},
+        )
+
+    async def _plan(self, request: Request, kind: type[B], plan: Callable[[B], T]) -> T:
+        data = await _receive(request)
+        if len(data) > _INLINE_BYTES:
+            threads = self._huge_bodies if len(data) > _HUGE_BYTES else None
+            return await asyncio.get_running_loop().run_in_executor(threads, lambda: plan(read_body(data, kind)))
+        body = read_body(data, kind)
+        return await asyncio.to_thread(plan, body) if body.is_costly() else plan(body)
+
+    async def _reply(self, form: Format) -> Response:
+        choices = form.choices
+        # Of several choices, none should start if another is going to be refused.
+        large = len(choices) > 1 or len(choices[0].request.prompt) > _UNCHECKED_TOKENS
+        if large and (report := await self._client.report()):
+            for choice in choices:
+                if choice.request.choice == 0:
+                    report.check(choice.request)
+        return Reply(self._client, form)
 
 
-async def _tokenise(encode: Callable[[Any], list[int]], prompt: Any, characters: int) -> list[int]:
-    return encode(prompt) if characters <= _INLINE_CHARACTERS else await asyncio.to_thread(encode, prompt)
+async def _receive(request: Request) -> bytes:
+    declared = request.headers.get("content-length", "")
+    size, pieces = 0, []
+    if not declared.isdecimal() or int(declared[:20]) <= limits.BODY_BYTES:
+        async for piece in request.stream():
+            if (size := size + len(piece)) > limits.BODY_BYTES:
+                break
+            pieces.append(piece)
+        else:
+            return b"".join(pieces)
+    raise BodyTooLargeError(f"the body is too large; the limit is {limits.BODY_BYTES} bytes")
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

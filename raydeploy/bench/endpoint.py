@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from engine.errors import OutriderError
 from raydeploy.bench.settings import LoadConfig
+from raydeploy.settings import bearer_header
 
 
 class _Delta(Struct):
@@ -71,6 +72,7 @@ class Endpoint:
         self.model = bench.model
         self._session = session
         self._bench = bench
+        self._headers = bearer_header()
         self._base = bench.url.rstrip("/").removesuffix("/v1") + "/v1"
 
     @classmethod
@@ -122,7 +124,7 @@ class Endpoint:
     async def _call(self, method: str, route: str, body: Any = None) -> AsyncIterator[aiohttp.ClientResponse]:
         url = f"{self._base}/{route}"
         try:
-            async with self._session.request(method, url, json=body) as response:
+            async with self._session.request(method, url, json=body, headers=self._headers) as response:
                 if response.status != 200:
                     raise OutriderError(
                         f"{url} answered {response.status}: {await response.text(errors='replace'):.500}"

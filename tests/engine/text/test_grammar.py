@@ -1,0 +1,139 @@
+"""Grammars are walked as a shard walks them, and what they allow is judged by `jsonschema` and `re`."""
+
+import json
+import random
+import re
+
+import jsonschema
+import numpy as np
+import pytest
+from llguidance import LLMatcher
+from llguidance.hf import from_tokenizer
+
+from engine.errors import RequestError
+from engine.text import TextStream, Tokenizer
+from engine.text.calls import Tool, ToolUse
+from engine.text.grammar import Constraint, Grammars
+from engine.text.reply import Parts, ReplyParser, Thinking
+from tests.engine.text.samples import HERMES, LLAMA, TOOLS, WEATHER, XML, write_calls
+from tests.tiny import EOS
+
+each_form = pytest.mark.parametrize("form", [HERMES, XML, LLAMA], ids=lambda form: type(form).__name__)
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+LISBON = ("weather", {"city": "Lisbon", "days": 2, "unit": "celsius", "hours": [3]})
+
+
+class Walker:
+    def __init__(self, tokenizer):
+        self.tokenizer, self.build = tokenizer, Grammars(tokenizer).build
+        self._vocabulary = from_tokenizer(tokenizer.hf, eos_token=[EOS])
+
+    def allows(self, grammar, text):
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
+        assert not matcher.is_error(), matcher.get_error()
+        return matcher.consume_tokens(self.tokenizer.encode(text)) and matcher.is_accepting()
+
+    def walk(self, grammar, seed, use=None, thinking=Thinking.NEVER):
+        """A random reply. Each token is first drafted and rolled back, and free text soon meets an ending."""
+        rng, matcher, tokens = random.Random(seed), LLMatcher(self._vocabulary, grammar), []
+        endings = [self.tokenizer.encode(each) for each in ("</think>", "\n</parameter>", '"', "<tool_call>")]
+        while tokens[-1:] != [EOS]:
+            mask = matcher.compute_logit_bias()
+            allowed, run = np.flatnonzero(np.frombuffer(mask, np.uint8)).tolist(), rng.choice(endings)
+            if len(allowed) < 100 or matcher.validate_tokens(run) < len(run):
+                run = [EOS if EOS in allowed and rng.random() < 0.3 else rng.choice(allowed)]
+            if run != [EOS]:
+                assert matcher.consume_tokens(run) and matcher.rollback(len(run))
+                assert matcher.compute_logit_bias() == mask
+            assert matcher.consume_tokens(run), matcher.get_error()
+            tokens += run
+        text = TextStream(self.tokenizer, [1], ()).push(tokens, "stop")
+        return Parts().add(ReplyParser(thinking, use).push(text, final=True))
+
+
+@pytest.fixture(scope="module", params=["spelt out", "added", "special"])
+def walker(request, tiny_model, tmp_path_factory):
+    """Vocabularies differ in whether a tag is a token, and whether that token is special."""
+    hf, folder = Tokenizer(tiny_model).hf, tmp_path_factory.mktemp("tags")
+    if request.param != "spelt out":
+        hf.add_tokens(TAGS, special_tokens=request.param == "special")
+    hf.save_pretrained(folder)
+    return Walker(Tokenizer(folder))
+
+
+@pytest.mark.parametrize("thinking", Thinking)
+def test_whatever_follows_the_reasoning_meets_the_constraint(walker, thinking):
+    def contents(**fields):
+        grammar = walker.build(Constraint("field", **fields), thinking=thinking)
+        return [walker.walk(grammar, seed, thinking=thinking).content for seed in range(25)]
+
+    for content in contents(schema=WEATHER):
+        jsonschema.validate(json.loads(content), WEATHER)
+    assert all(re.fullmatch(r"\d{2}/[a-c]+\n?", each, re.ASCII) for each in contents(regex=r"\d{2}/[a-c]+\n?"))
+    choices = ["yes", 'a "b"\\\n\x7f😀', "yes sir"]
+    assert set(contents(choices=choices)) == set(choices)
+
+
+@each_form
+@pytest.mark.parametrize("thinking", [Thinking.NEVER, Thinking.BEGUN])
+@pytest.mark.parametrize(("required", "parallel"), [(True, True), (True, False), (False, False)])
+def test_every_call_that_a_grammar_allows_is_read_and_meets_its_schema(walker, form, thinking, required, parallel):
+    use = ToolUse(form, TOOLS, required, parallel)
+    grammar = walker.build(None, use, thinking)
+    replies = [walker.walk(grammar, seed, use, thinking) for seed in range(20)]
+    for call in (call for reply in replies for call in reply.calls):
+        jsonschema.validate(json.loads(call.arguments), TOOLS[call.name].parameters)
+    counts = {len(reply.calls) for reply in replies}
+    assert (0 not in counts, max(counts) > 1) == (required, parallel)
+    assert not required or {reply.content for reply in replies} == {""}
+
+
+@each_form
+def test_a_grammar_allows_calls_as_the_model_writes_them(walker, form):
+    text = write_calls(form, [LISBON, ("wait", {})])
+    required, optional = (walker.build(None, ToolUse(form, TOOLS, each), Thinking.MAYBE) for each in (True, False))
+    for reply in (text, f"<think>\nHm.\n</think>\n\n{text}"):
+        assert walker.allows(required, reply) and walker.allows(optional, reply)
+    assert walker.allows(optional, "No need.") and not walker.allows(required, "No need.")
+    assert not walker.allows(optional, write_calls(form, [("weather", {"city": "Lisbon", "days": 0})]))
+
+
+def test_optional_tools_and_a_schema_allow_either(walker):
+    constraint = Constraint("field", schema={"type": "object"})
+    grammar = walker.build(constraint, ToolUse(HERMES, TOOLS))
+    assert walker.allows(grammar, write_calls(HERMES, [LISBON])) and walker.allows(grammar, '{"a": 1}')
+    assert not walker.allows(grammar, "No need.")
+    with pytest.raises(RequestError, match="look like content"):
+        walker.build(constraint, ToolUse(LLAMA, TOOLS))
+
+
+def test_json_may_be_indented_but_not_padded(walker):
+    schema = {"type": "object", "x-guidance": {"whitespace_pattern": r"\s+"}}
+    grammar = walker.build(Constraint("field", schema=schema))
+    assert walker.allows(grammar, json.dumps({"a": [{"b": None}]}, indent=4))
+    assert not any(walker.allows(grammar, '{"a":' + space + "1}") for space in ("\n\n", "  ", "\n" + " " * 40))
+
+
+def test_only_a_strict_tool_needs_a_grammar_or_is_refused_for_its_keywords(walker):
+    schema = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+    assert walker.build(None, ToolUse(HERMES, {"f": Tool("f", schema)})) is None
+    grammar = walker.build(None, ToolUse(HERMES, {"f": Tool("f", schema)}, required=True))
+    assert walker.allows(grammar, write_calls(HERMES, [("f", {"a": [1]})]))
+    with pytest.raises(RequestError, match=r"tools cannot be enforced.*uniqueItems"):
+        walker.build(None, ToolUse(HERMES, {"f": Tool("f", schema, strict=True)}))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "minimum"),
+        ({"schema": {"$ref": "#"}}, "nothing satisfies"),
+        ({"schema": {"$ref": "#/absent"}}, "absent"),
+        ({"schema": {"type": "colour"}}, "colour"),
+        ({"regex": "("}, "unclosed group"),
+        ({"regex": r"[^\s\S]"}, "nothing satisfies"),
+    ],
+)
+def test_an_impossible_constraint_is_refused_even_behind_reasoning(walker, fields, message):
+    with pytest.raises(RequestError, match=f"field cannot be enforced.*{message}"):
+        walker.build(Constraint("field", **fields), thinking=Thinking.BEGUN)
