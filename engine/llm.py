@@ -74,7 +74,8 @@ class LLM:
         for request in requests:
             self.shard.report.check(request)
 
-        jobs = {r.id: _Job(r, TextStream(self.tokenizer, r.prompt, r.params.stop)) for r in requests}
+        streams = (TextStream(self.tokenizer, r.prompt, r.params.stop, r.params.min_tokens) for r in requests)
+        jobs = {request.id: _Job(request, stream) for request, stream in zip(requests, streams, strict=True)}
         for output in self.run(iter(requests)):
             job = jobs[output.id]
             if job.stream.finish_reason is None:

@@ -1,7 +1,7 @@
 """Turns one request's tokens into text as they arrive, and ends it at a stop string."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from engine.protocol import FinishReason
 from engine.text.tokenizer import Tokenizer
@@ -28,9 +28,11 @@ class TextStream:
         self._min_tokens = min_tokens
         self._released: list[str] = []
         self._held = ""
-        self._decode = _Utf8Decoder("replace").decode
         # A prompt of token ids may end inside a character that the output completes.
-        self._decode(b"".join(map(self._token_bytes, prompt[-_LONGEST_PARTIAL_CHARACTER:])))
+        ending = _Utf8Decoder("replace")
+        ending.decode(b"".join(map(self._token_bytes, prompt[-_LONGEST_PARTIAL_CHARACTER:])))
+        self._begun, self._opening = ending.getstate()[0], b""
+        self._decode: Callable[..., str] = self._decode_opening if self._begun else _Utf8Decoder("replace").decode
 
     @property
     def text(self) -> str:
@@ -51,6 +53,15 @@ class TextStream:
         self.finish_reason = finish_reason if self.matched_stop is None else "stop"
         self._released.append(text)
         return text
+
+    def _decode_opening(self, data: bytes, final: bool = False) -> str:
+        """Until it is known whether the output completes the prompt's last bytes. If not, they are no part of it."""
+        self._opening += data
+        joined = self._begun + self._opening
+        if not (first := _Utf8Decoder("surrogateescape").decode(joined, final)[:1]):
+            return ""
+        self._decode = _Utf8Decoder("replace").decode
+        return self._decode(self._opening if "\udc80" <= first <= "\udcff" else joined, final)
 
     def _search(self, tokens: Sequence[int], final: bool) -> tuple[str, int | None]:
         """The text to release, and how many tokens to keep if a stop string cuts them short."""

@@ -83,6 +83,29 @@ def test_output_may_complete_a_character_that_the_prompt_began(sentencepiece):
     assert TextStream(sentencepiece, tokens[:-1], ()).push(tokens[-1:], None) == "😀"
 
 
+@pytest.mark.parametrize("stop", [(), ["never"]])
+@pytest.mark.parametrize("size", [1, 100])
+@pytest.mark.parametrize(
+    ("begun", "output", "text"),
+    [
+        (b"\xf0\x9f", b"ab", "ab"),
+        (b"\xf0\x9f", "é".encode(), "é"),
+        (b"\xf0\x9f", b"", ""),
+        (b"\xe0", b"\x80a", "\ufffda"),
+        (b"\xf0", b"\x9f\x98\x80a", "😀a"),
+    ],
+)
+def test_the_prompts_last_bytes_are_dropped_unless_the_output_completes_them(
+    sentencepiece, begun, output, text, size, stop
+):
+    prompt, tokens = (sentencepiece.hf.convert_tokens_to_ids([f"<0x{b:02X}>" for b in x]) for x in (begun, output))
+    stream = TextStream(sentencepiece, prompt, stop)
+    for start in range(0, len(tokens), size):
+        stream.push(tokens[start : start + size])
+    stream.push([], "length")
+    assert stream.text == text
+
+
 @pytest.mark.parametrize("size", [1, 2, 100])
 @pytest.mark.parametrize(("min_tokens", "text"), [(1, "a"), (2, "a. b"), (4, "a. b. c"), (6, "a. b. c.")])
 def test_a_stop_string_counts_only_after_min_tokens(real, size, min_tokens, text):
