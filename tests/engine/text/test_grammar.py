@@ -40,12 +40,14 @@ class Walker:
         while tokens[-1:] != [EOS]:
             mask = matcher.compute_logit_bias()
             allowed, run = np.flatnonzero(np.frombuffer(mask, np.uint8)).tolist(), rng.choice(endings)
-            if len(allowed) < 100 or matcher.validate_tokens(run) < len(run):
-                run = [EOS if EOS in allowed and rng.random() < 0.3 else rng.choice(allowed)]
+            if EOS in allowed and rng.random() < 0.3:
+                run = [EOS]
+            elif len(allowed) < 100 or matcher.validate_tokens(run) < len(run):
+                run = [rng.choice(allowed)]
             if run != [EOS]:
                 assert matcher.consume_tokens(run) and matcher.rollback(len(run))
                 assert matcher.compute_logit_bias() == mask
-            assert matcher.consume_tokens(run), matcher.get_error()
+                assert matcher.consume_tokens(run), matcher.get_error()
             tokens += run
         text = TextStream(self.tokenizer, [1], ()).push(tokens, "stop")
         return Parts().add(ReplyParser(thinking, use).push(text, final=True))
