@@ -4,8 +4,10 @@ import itertools
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property
+from typing import Annotated, Any
+
+import msgspec
 
 from engine.checkpoints.hub import resolve
 from engine.config import EngineConfig
@@ -14,6 +16,9 @@ from engine.protocol import FinishReason, Logprobs, Output, Request, SamplingPar
 from engine.scheduler import Scheduler
 from engine.shard import Pending, Shard
 from engine.text import TextStream, Tokenizer
+from engine.text.chat import ChatTemplate
+from engine.text.grammar import Constraint, Grammars
+from engine.text.reply import Thinking
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
@@ -58,21 +63,40 @@ class LLM:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(resolve(self.config.model, weights=False))
 
+    @cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self.tokenizer)
+
     def generate(
-        self, prompts: str | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+        self,
+        prompts: str | Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        json_schema: Mapping[str, Any] | None = None,
+        regex: str | None = None,
+        choices: Sequence[str] | None = None,
     ) -> list[Completion]:
         """Complete each prompt: a string, a list of token ids or a list of chat messages.
 
-        `params` is one for all prompts, or one for each.
+        `params` is one for all prompts, or one for each. One of `json_schema`, `regex` and `choices` gives every text
+        its shape; in a chat with a model that thinks, that applies after the reasoning.
         """
         prompts = [prompts] if isinstance(prompts, str) else prompts
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(prompts)
         if len(params) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts but {len(params)} SamplingParams", "params")
-        requests = [Request(f"llm-{next(self._ids)}", self._encode(p), s) for p, s in zip(prompts, params, strict=True)]
-        for request in requests:
-            self.shard.report.check(request)
+        constraint = _constraint(json_schema, regex, choices)
+        grammar = cache(lambda thinking: self._grammars.build(constraint, thinking=thinking))
+        requests = []
+        for prompt, own in zip(prompts, params, strict=True):
+            tokens, thinking = self._encode(prompt)
+            if constraint is not None:
+                if own.grammar is not None:
+                    raise RequestError(f"{constraint.param} and a grammar cannot be used together", constraint.param)
+                own = msgspec.structs.replace(own, grammar=grammar(thinking))
+            requests.append(Request(f"llm-{next(self._ids)}", tokens, own))
+            self.shard.report.check(requests[-1])
 
         streams = (TextStream(self.tokenizer, r.prompt, r.params.stop, r.params.min_tokens) for r in requests)
         jobs = {request.id: _Job(request, stream) for request, stream in zip(requests, streams, strict=True)}
@@ -115,16 +139,33 @@ class LLM:
             self.scheduler.commit(self._pending.popleft().result())
         return self.scheduler.take_outputs()
 
-    def _encode(self, prompt: Any) -> list[int]:
+    def _encode(self, prompt: Any) -> tuple[list[int], Thinking]:
         if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt)
+            return self.tokenizer.encode(prompt), Thinking.NEVER
         if isinstance(prompt, Sequence) and all(type(token) is int for token in prompt):
-            return list(prompt)
+            return list(prompt), Thinking.NEVER
         if isinstance(prompt, Sequence) and all(isinstance(message, Mapping) for message in prompt):
-            return self.tokenizer.encode_chat(prompt)
+            return ChatTemplate(self.tokenizer).encode(prompt)
         raise RequestError(
             f"each prompt must be a string, a list of token ids or a list of messages, not {prompt!r:.60}", "prompts"
         )
+
+
+def _constraint(schema: Any, regex: Any, choices: Any) -> Constraint | None:
+    given = []
+    for name, value, kind, key in (
+        ("json_schema", schema, dict[str, Any], "schema"),
+        ("regex", regex, str, "regex"),
+        ("choices", choices, Annotated[list[str], msgspec.Meta(min_length=1)], "choices"),
+    ):
+        if value is not None:
+            try:
+                given.append(Constraint(name, **{key: msgspec.convert(value, kind)}))
+            except msgspec.ValidationError as error:
+                raise RequestError(f"{name} is not valid: {error}", name) from None
+    if len(given) > 1:
+        raise RequestError(f"{given[0].param} and {given[1].param} cannot be used together", given[1].param)
+    return given[0] if given else None
 
 
 def _complete(job: _Job) -> Completion:

@@ -34,7 +34,7 @@ class ChatTemplate:
         self, messages: Messages, tools: Messages = (), variables: Mapping[str, Any] | None = None
     ) -> tuple[list[int], Thinking]:
         """`tools` and the calls in `messages` are in the shape that transformers gives to templates."""
-        if self._own_form is None:
+        if self._own_form is None and (tools or any(map(_is_about_tools, messages))):
             messages, tools = _spell_out(messages, tools), ()
         text = self._tokenizer.render_chat(messages, tools, variables)
         ending = text.rstrip()
@@ -43,6 +43,10 @@ class ChatTemplate:
         else:
             thinking = Thinking.BEGUN if ending.endswith(OPEN_THOUGHT) else Thinking.MAYBE
         return self._tokenizer.encode(text, add_special_tokens=False), thinking
+
+
+def _is_about_tools(message: Mapping[str, Any]) -> bool:
+    return message.get("role") == "tool" or bool(message.get("tool_calls"))
 
 
 def _spell_out(messages: Messages, tools: Messages) -> Messages:
@@ -58,7 +62,7 @@ def _spell_out(messages: Messages, tools: Messages) -> Messages:
         else:
             plain.append(each := dict(message))
             calls = [f"{OPEN_CALL}\n{_dump(call['function'])}\n{CLOSE_CALL}" for call in each.pop("tool_calls", ())]
-            each["content"] = "\n".join(filter(None, [each["content"], *calls]))
+            each["content"] = "\n".join(filter(None, [each.get("content"), *calls]))
         previous = message["role"]
     if tools and plain:
         system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []

@@ -4,13 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from engine.errors import RequestError
 from engine.text.calls import ToolUse
 from engine.text.lark import Lark
 from engine.text.reply import CLOSE_THOUGHT, OPEN_THOUGHT, Thinking
 from engine.text.tokenizer import Tokenizer
+
+# llguidance's time grows with the square of these two.
+MOST_SCHEMA_PARTS = 10_000
+MOST_REGEX_CHARACTERS = 16_384
+MOST_REFERENCE_LEVELS = 1024
+"""llguidance follows references by recursion, and ends the process if that overflows the stack."""
 
 
 @dataclass(frozen=True)
@@ -25,8 +31,15 @@ class Constraint:
 
     def rule(self, lark: Lark) -> str:
         if self.schema is not None:
+            _check_size(self.schema, self.param)
             return lark.json(self.schema)
-        return lark.one_of(map(lark.text, self.choices)) if self.regex is None else lark.regex(self.regex)
+        if self.regex is None:
+            return lark.one_of(map(lark.text, self.choices))
+        if len(self.regex) > MOST_REGEX_CHARACTERS:
+            raise RequestError(
+                f"{self.param} has {len(self.regex)} characters; the limit is {MOST_REGEX_CHARACTERS}", self.param
+            )
+        return lark.regex(self.regex)
 
 
 class Grammars:
@@ -35,8 +48,12 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer) -> None:
         from llguidance.hf import from_tokenizer  # imports transformers
 
-        # Slices speed up masks, of which only one is computed here for each grammar.
-        self._vocabulary = from_tokenizer(tokenizer.hf, slices=[]) if tokenizer.hf.is_fast else None
+        self._vocabulary: LLTokenizer | None = None
+        try:
+            # Slices speed up masks, of which only one is computed here for each grammar.
+            self._vocabulary = from_tokenizer(tokenizer.hf, slices=[])
+        except ValueError as error:  # such a model still serves free text
+            self._problem = str(error)
 
     def build(
         self, constraint: Constraint | None, use: ToolUse | None = None, thinking: Thinking = Thinking.NEVER
@@ -46,10 +63,12 @@ class Grammars:
             return None
         param = "tools" if constraint is None else constraint.param
         if self._vocabulary is None:
-            raise RequestError(f"{param} needs a model with a tokenizer.json", param)
+            raise RequestError(f"{param} cannot be enforced with this model's tokenizer: {self._problem:.200}", param)
         lark = Lark(self._vocabulary)
         answers = []
         if use is not None:
+            for tool in use.tools.values():
+                _check_size(tool.parameters, "tools")
             answers.append(use.form.rule(lark, use, with_text=constraint is None and not use.required))
             self._check(lark.grammar(answers[0]), "tools")
         if constraint is not None and not (use and use.required):
@@ -77,3 +96,24 @@ class Grammars:
         if problem:
             reason = "nothing satisfies it" if problem.startswith("NoExtension") else " ".join(problem.split())
             raise RequestError(f"{param} cannot be enforced: {reason:.400}", param)
+
+
+def _check_size(schema: Mapping[str, Any], param: str) -> None:
+    """A chain of references passes each target once, so the sum of their depths bounds its own."""
+    parts, depths = 0, dict[tuple[int, str], int]()
+    pending: list[tuple[Any, int, int]] = [(schema, 1, 0)]
+    while pending:
+        part, depth, scope = pending.pop()
+        if isinstance(part, Mapping):
+            if (parts := parts + 1) > MOST_SCHEMA_PARTS:
+                raise RequestError(f"{param} holds too many objects; the limit is {MOST_SCHEMA_PARTS} a schema", param)
+            if isinstance(part.get("$id", part.get("id")), str):
+                scope = parts  # below here, the same reference may name another target
+            if isinstance(target := part.get("$ref"), str):
+                depths[scope, target] = max(depth, depths.get((scope, target), 0))
+            part = part.values()
+        pending += [(each, depth + 1, scope) for each in part if isinstance(each, Mapping | list | tuple)]
+    if (levels := sum(depths.values())) > MOST_REFERENCE_LEVELS:
+        raise RequestError(
+            f"{param} has references whose depths add up to {levels} levels; the limit is {MOST_REFERENCE_LEVELS}", param
+        )

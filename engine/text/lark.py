@@ -6,7 +6,7 @@ from typing import Any
 
 from llguidance import LLTokenizer, regex_to_lark
 
-ANY_TEXT = "/(?s:.*)/"
+_ANY_TEXT = "/(?s:.*)/"
 _JSON_SPACE = r"\x20|\n[\x20\t]{0,32}"
 """Enough to indent with. A small model that may write any whitespace often writes nothing else."""
 
@@ -38,7 +38,15 @@ class Lark:
     def through(self, marker: str) -> str:
         """Any text, and then the marker."""
         end = self.marker(marker)
-        return self._rule(f"{ANY_TEXT} {end}", "" if end.startswith("<") else "[lazy]")
+        if end.startswith("<"):
+            return self._rule(f"{self.without(marker)} {end}")
+        return self._rule(f"{_ANY_TEXT} {end}", "[lazy]")
+
+    def without(self, marker: str) -> str:
+        """Any text that does not spell the marker, which a reply's parser would take for the marker's own token."""
+        name = f"TEXT{len(self._rules)}"
+        self._rules.append(f"{name}: {_ANY_TEXT} & ~({_ANY_TEXT} {self.text(marker)} {_ANY_TEXT})")
+        return name
 
     def json(self, schema: Mapping[str, Any], strict: bool = True) -> str:
         """Unless `strict`, keywords that llguidance cannot enforce are passed over."""

@@ -113,7 +113,6 @@ class GenerateBody(Body, kw_only=True):
     sampling_params: GenerateSampling = msgspec.field(default_factory=GenerateSampling)
     rid: Rid | None = None
     stream: bool = False
-    speculate: bool = True
     return_logprob: bool = False
     logprob_start_len: Annotated[int, Meta(ge=-1)] = -1
     top_logprobs_num: int = 0
@@ -143,7 +142,6 @@ class GenerateBody(Body, kw_only=True):
             max_tokens=("max_new_tokens", sampling.max_new_tokens),
             min_tokens=("min_new_tokens", sampling.min_new_tokens),
             seed=("sampling_seed", sampling.sampling_seed),
-            speculate=("speculate", self.speculate and sampling.speculate),
             logprobs=("top_logprobs_num", top),
             prompt_logprobs=("top_logprobs_num", top if self.logprob_start_len >= 0 else None),
         )

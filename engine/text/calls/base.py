@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from engine.text.lark import ANY_TEXT, Lark
+from engine.text.lark import Lark
 from engine.text.reader import SPACE, Parsing, Reader
 
 OPEN_CALL, CLOSE_CALL = "<tool_call>", "</tool_call>"
@@ -84,5 +84,5 @@ class TaggedForm(CallForm):
         body = f"{lark.one_of(self.call_rule(lark, tool) for tool in use.tools.values())} {lark.marker(CLOSE_CALL)}"
         more = f' ("\\n" {lark.marker(OPEN_CALL)} {body})*' if use.parallel else ""
         if with_text:
-            return lark.one_of([ANY_TEXT, f"{lark.through(OPEN_CALL)} {body}{more}"])
+            return lark.one_of([lark.without(OPEN_CALL), f"{lark.through(OPEN_CALL)} {body}{more}"])
         return f"{lark.marker(OPEN_CALL)} {body}{more}"

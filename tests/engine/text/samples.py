@@ -22,6 +22,13 @@ WEATHER = {
     "additionalProperties": False,
     "$defs": {"hour": {"type": "integer", "minimum": 0, "maximum": 23}},
 }
+PERSON = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "pattern": "^[a-z]{3,20}$"}, "adult": {"type": "boolean"}},
+    "required": ["name", "adult"],
+    "additionalProperties": False,
+}
+"""Every value is short, so that a random model comes to the end."""
 NOTHING = {"type": "object", "properties": {}, "additionalProperties": False}
 TOOLS = {"weather": Tool("weather", WEATHER, strict=True), "wait": Tool("wait", NOTHING, strict=True)}
 

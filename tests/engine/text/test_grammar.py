@@ -1,5 +1,6 @@
 """Grammars are walked as a shard walks them, and what they allow is judged by `jsonschema` and `re`."""
 
+import functools
 import json
 import random
 import re
@@ -9,11 +10,12 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher
 from llguidance.hf import from_tokenizer
+from tokenizers import decoders
 
 from engine.errors import RequestError
 from engine.text import TextStream, Tokenizer
 from engine.text.calls import Tool, ToolUse
-from engine.text.grammar import Constraint, Grammars
+from engine.text.grammar import MOST_REFERENCE_LEVELS, Constraint, Grammars
 from engine.text.reply import Parts, ReplyParser, Thinking
 from tests.engine.text.samples import HERMES, LLAMA, TOOLS, WEATHER, XML, write_calls
 from tests.tiny import EOS
@@ -28,14 +30,18 @@ class Walker:
         self.tokenizer, self.build = tokenizer, Grammars(tokenizer).build
         self._vocabulary = from_tokenizer(tokenizer.hf, eos_token=[EOS])
 
-    def allows(self, grammar, text):
+    def matcher(self, grammar):
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
         assert not matcher.is_error(), matcher.get_error()
+        return matcher
+
+    def allows(self, grammar, text):
+        matcher = self.matcher(grammar)
         return matcher.consume_tokens(self.tokenizer.encode(text)) and matcher.is_accepting()
 
     def walk(self, grammar, seed, use=None, thinking=Thinking.NEVER):
         """A random reply. Each token is first drafted and rolled back, and free text soon meets an ending."""
-        rng, matcher, tokens = random.Random(seed), LLMatcher(self._vocabulary, grammar), []
+        rng, matcher, tokens = random.Random(seed), self.matcher(grammar), []
         endings = [self.tokenizer.encode(each) for each in ("</think>", "\n</parameter>", '"', "<tool_call>")]
         while tokens[-1:] != [EOS]:
             mask = matcher.compute_logit_bias()
@@ -139,3 +145,46 @@ def test_only_a_strict_tool_needs_a_grammar_or_is_refused_for_its_keywords(walke
 def test_an_impossible_constraint_is_refused_even_behind_reasoning(walker, fields, message):
     with pytest.raises(RequestError, match=f"field cannot be enforced.*{message}"):
         walker.build(Constraint("field", **fields), thinking=Thinking.BEGUN)
+
+
+@pytest.mark.parametrize("tag", ["</think>", "<tool_call>"])
+def test_a_tag_spelt_letter_by_letter_does_not_slip_past_the_grammar(walker, tag):
+    use, thinking = ToolUse(HERMES, TOOLS), Thinking.BEGUN if tag == "</think>" else Thinking.NEVER
+    grammar = walker.build(Constraint("field", regex="7") if tag == "</think>" else None, use, thinking)
+    for text, allowed in ((f"a {tag[:-1]} b", True), (f"a {tag} b", False)):
+        letters = [token for letter in text for token in walker.tokenizer.encode(letter)]
+        assert walker.matcher(grammar).consume_tokens(letters) == allowed
+
+
+def chain_of_references(length, link):
+    definitions = {str(index): link({"$ref": f"#/$defs/{index + 1}"}) for index in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": definitions | {str(length): {"type": "null"}}}
+
+
+@pytest.mark.parametrize(
+    ("link", "depth"),
+    [
+        (lambda target: target, 3),
+        (lambda target: {"properties": {"a": target}}, 5),
+        (lambda target: functools.reduce(lambda inner, _: {"items": inner}, range(58), target), 61),
+        (lambda target: functools.reduce(lambda inner, _: {"additionalProperties": inner}, range(58), target), 61),
+        (lambda target: functools.reduce(lambda inner, _: {"properties": {"a": inner}}, range(29), target), 61),
+    ],
+)
+def test_references_compile_up_to_their_limit_and_are_refused_past_it(walker, link, depth):
+    length = (MOST_REFERENCE_LEVELS - 1) // depth
+    assert walker.allows(walker.build(Constraint("field", schema=chain_of_references(length, link))), "null")
+    beyond = chain_of_references(length + 1, link)
+    with pytest.raises(RequestError, match=f"field has references.*the limit is {MOST_REFERENCE_LEVELS}"):
+        walker.build(Constraint("field", schema=beyond))
+    with pytest.raises(RequestError, match="tools has references"):
+        walker.build(None, ToolUse(HERMES, {"f": Tool("f", beyond, strict=True)}))
+
+
+def test_a_tokenizer_that_llguidance_cannot_read_refuses_only_grammars(tiny_model):
+    tokenizer = Tokenizer(tiny_model)
+    tokenizer.hf.backend_tokenizer.decoder = decoders.WordPiece()
+    grammars = Grammars(tokenizer)
+    assert grammars.build(None) is None
+    with pytest.raises(RequestError, match="this model's tokenizer"):
+        grammars.build(Constraint("field", regex="a"))
