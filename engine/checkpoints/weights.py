@@ -20,8 +20,13 @@ class Weights:
 
     def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
         self.folder, self.dtype, self.device = folder, dtype, device
-        # Old checkpoints store RoPE's frequencies, which follow from the config.
-        self._readers = {name: read for name, read in self._open() if not name.endswith("rotary_emb.inv_freq")}
+        self._readers: dict[str, Callable[[str], Tensor]] = {}
+        for name, read in self._open():
+            if name in self._readers:
+                raise ConfigError(f"the tensor {name} is in two files of {folder}, so they are not one checkpoint")
+            # Old checkpoints store RoPE's frequencies, which follow from the config.
+            if not name.endswith("rotary_emb.inv_freq"):
+                self._readers[name] = read
         self.names = frozenset(self._readers)
         self._unread = set(self.names)
 
@@ -52,7 +57,10 @@ class Weights:
             raise ConfigError(
                 f"the tensor {name} in {self.folder} has shape {list(tensor.shape)}, but the config needs {list(shape)}"
             )
-        return tensor.to(self.device).contiguous()
+        tensor = tensor.to(self.device).contiguous()
+        if tensor.is_floating_point() and tensor.element_size() > 1 and not _is_finite(tensor):
+            raise ConfigError(f"the tensor {name} in {self.folder} holds NaN or infinity, so the checkpoint is damaged")
+        return tensor
 
     def take(self, name: str, *shape: int, scale: Tensor | None = None) -> Tensor:
         """A weight, with its columns multiplied by `scale` before it is rounded."""
@@ -61,7 +69,10 @@ class Weights:
             raise ConfigError(
                 f"the tensor {name} in {self.folder} is quantised ({tensor.dtype}), which is not supported"
             )
-        return (tensor if scale is None else tensor.float() * scale).to(self.dtype)
+        tensor = (tensor if scale is None else tensor.float() * scale).to(self.dtype)
+        if self.dtype == torch.float16 and not _is_finite(tensor):
+            raise ConfigError(f"the tensor {name} in {self.folder} is too large for float16; use --dtype bfloat16")
+        return tensor
 
     @contextmanager
     def exactly(self) -> Iterator["Weights"]:
@@ -74,6 +85,11 @@ class Weights:
                 f"the checkpoint in {self.folder} holds tensors that its architecture does not use: "
                 f"{', '.join(names[:4])}{more}"
             )
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """From the extremes, which carry any NaN, so that no mask of the tensor's size is made."""
+    return bool(torch.stack(torch.aminmax(tensor)).isfinite().all())
 
 
 def _unpickle(path: Path) -> dict[str, Tensor]:
@@ -89,7 +105,11 @@ def _unpickle(path: Path) -> dict[str, Tensor]:
 
 
 class DummyWeights(Weights):
-    """Random tensors of whatever shape is asked for."""
+    """Random tensors of whatever shape is asked for.
+
+    Their range is that of vLLM's dummy weights. Values change the power that a GPU draws and so its clock, which makes
+    timings comparable only at the same range.
+    """
 
     def _open(self) -> Iterator[tuple[str, Callable[[str], Tensor]]]:
         self._generator = torch.Generator(self.device).manual_seed(0)
@@ -99,4 +119,4 @@ class DummyWeights(Weights):
         tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
         if name == "d2t":
             return torch.zeros_like(tensor, dtype=torch.int64)
-        return tensor.fill_(1) if len(shape) == 1 else tensor.normal_(0, shape[1] ** -0.5, generator=self._generator)
+        return tensor.uniform_(-1e-3, 1e-3, generator=self._generator)
