@@ -115,5 +115,6 @@ def _check_size(schema: Mapping[str, Any], param: str) -> None:
         pending += [(each, depth + 1, scope) for each in part if isinstance(each, Mapping | list | tuple)]
     if (levels := sum(depths.values())) > MOST_REFERENCE_LEVELS:
         raise RequestError(
-            f"{param} has references whose depths add up to {levels} levels; the limit is {MOST_REFERENCE_LEVELS}", param
+            f"{param} has references whose depths add up to {levels} levels; the limit is {MOST_REFERENCE_LEVELS}",
+            param,
         )

@@ -56,6 +56,11 @@ class Reader:
         yield from self.skip()
         return (yield from self.take(word))
 
+    def drop(self, word: str) -> Parsing[None]:
+        """Read the word if it comes next, or as much of it as came before the end."""
+        if not (yield from self.take(word)) and word.startswith(self._text):
+            self._read(len(self._text))
+
     def rest(self, emit: Emit) -> Parsing[None]:
         while (yield from self.peek()):
             emit(self._read(len(self._text)))

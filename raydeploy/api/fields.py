@@ -14,6 +14,8 @@ from raydeploy.settings import suggest
 
 B = TypeVar("B", bound="Body")
 
+_LONE_SURROGATE = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\u)", re.IGNORECASE)
+
 Lacking = Mapping[str, tuple[Any, ...]]
 
 
@@ -32,7 +34,10 @@ def read_json(data: bytes | str, what: str, param: str | None = None) -> Any:
     try:
         return msgspec.json.decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise RequestError(f"{what} is not valid JSON in UTF-8: {error}", param) from None
+        # msgspec calls some of these a truncated input.
+        lone = _LONE_SURROGATE.search(data.encode() if isinstance(data, str) else data)
+        reason = f"{lone[0].decode()} is a lone surrogate" if lone and "truncated" in str(error) else error
+        raise RequestError(f"{what} is not valid JSON in UTF-8: {reason}", param) from None
 
 
 def read_body(data: bytes, kind: type[B]) -> B:

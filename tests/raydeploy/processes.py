@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import httpx
+import openai
 import psutil
 
 ROOT = Path(__file__).parents[2]
@@ -96,6 +97,9 @@ class Server(Command):
     def ready(self):
         self.wait_for_line("Ready in")
         return self
+
+    def openai(self, key="unused"):
+        return openai.OpenAI(base_url=self.url + "/v1", api_key=key, max_retries=0)
 
     def engine(self):
         (engine,) = self.http.get("/server_info").json()["engines"]

@@ -74,7 +74,8 @@ class TaggedForm(CallForm):
         while opening := (yield from reader.until(OPEN_CALL, sink.content, SPACE)):
             reader.mark()
             if (yield from self.read_call(reader, sink, tools)):
-                yield from reader.take_after_space(CLOSE_CALL)
+                yield from reader.skip()
+                yield from reader.drop(CLOSE_CALL)
                 yield from reader.skip()
             else:
                 reader.rewind()

@@ -86,6 +86,7 @@ def test_what_is_not_a_call_stays_content(form, text):
         (HERMES, '<tool_call>{"name": "weather", "arguments": "{\\"days\\": 1}"}</tool_call>', '{"days": 1}'),
         (HERMES, '<tool_call>{"name": "weather", "arguments": {"days": 1}</tool_call>', '{"days": 1}'),
         (HERMES, '<tool_call>{"name": "weather"}', "{}"),
+        (HERMES, '<tool_call>{"name": "weather"}\n</tool_', "{}"),
         (LLAMA, '{"type": "function", "name": "weather", "parameters": {"days": 1}}', '{"days": 1}'),
         (XML, "<tool_call><function=weather><parameter=exact>True</parameter></function>", '{"exact": true}'),
         (XML, "<tool_call><function=weather><parameter=days>two</parameter></function>", '{"days": "two"}'),
