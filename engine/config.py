@@ -1,5 +1,6 @@
 """Frozen settings. Each field is at once a keyword of `LLM`, a command-line flag and a key of Serve's `args`."""
 
+import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -100,16 +101,36 @@ class EngineConfig(Settings):
         None, "Target layers whose inputs the draft reads. Default: from the draft's config."
     )
 
+    tp_size: int = setting(1, "Ranks that one engine is split over.", aliases=("tp",), minimum=1)
+    dp_size: int = setting(
+        1, "Independent engines; with --enable-dp-attention, groups within one engine.", aliases=("dp",), minimum=1
+    )
+    enable_dp_attention: bool = setting(
+        False, "Cut the ranks into --dp-size groups, each with its own requests and KV. MLPs still span all ranks."
+    )
+    attn_dp_size: int | None = setting(
+        None, "The number of such groups, given directly; --dp-size then counts engines.", minimum=1
+    )
+    ep_size: int = setting(1, "Shares that the experts are dealt into. The ranks of a share split each one.", minimum=1)
+
     mem_fraction_static: float = setting(0.85, "Share of the GPU's memory for weights, KV and working space.")
     max_total_tokens: int | None = setting(
-        None, "Most tokens in the KV pool. Default: sized from free memory.", minimum=1
+        None, "Most tokens in a group's KV pool. Default: sized from free memory.", minimum=1
     )
     page_size: int = setting(16, "Tokens in a KV page, a power of two.", minimum=1)
     chunked_prefill_size: int | None = setting(
-        None, "Most prompt tokens in one step; -1 for no limit. Default: 8192 on a GPU, 512 on a CPU."
+        None,
+        "Most prompt tokens that a group runs in a step; -1 for no limit. "
+        "Default: 8192 on a GPU and 512 on a CPU, shared among the groups.",
     )
-    max_running_requests: int = setting(128, "Most requests in one round.", minimum=1)
+    max_running_requests: int = setting(128, "Most requests in one round, shared among the groups.", minimum=1)
     max_queued_requests: int = setting(1024, "Most requests waiting beyond those; more are refused.", minimum=0)
+    waiting_timeout: float | None = setting(
+        None, "Seconds that a request may wait for its first step. Default: no limit.", minimum=0.001
+    )
+    running_timeout: float | None = setting(
+        None, "Seconds that a request may take from its first step. Default: no limit.", minimum=0.001
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -136,6 +157,35 @@ class EngineConfig(Settings):
                 f"--speculative-algorithm {self.speculative_algorithm} takes no --speculative-draft-model-path; "
                 "drop one of them"
             )
+        self._check_ranks()
+
+    def _check_ranks(self) -> None:
+        if self.enable_dp_attention and self.attn_dp_size is not None:
+            raise ConfigError("--attn-dp-size and --enable-dp-attention both set the groups; drop one of them")
+        if self.enable_dp_attention and self.dp_size == 1:
+            raise ConfigError("--enable-dp-attention needs the number of groups: give a --dp-size above 1")
+        for name, size in ("attn_dp_size" if self.attn_dp_size else "dp_size", self.groups), ("ep_size", self.ep_size):
+            if self.tp_size % size:
+                raise ConfigError(
+                    f"{flag(name)} {size} must divide --tp-size {self.tp_size}, which counts all ranks of the engine; "
+                    f"use --tp-size {math.lcm(self.tp_size, size)}"
+                )
+
+    @property
+    def groups(self) -> int:
+        return self.dp_size if self.enable_dp_attention else self.attn_dp_size or 1
+
+    @property
+    def group_size(self) -> int:
+        return self.tp_size // self.groups
+
+    @property
+    def group_requests(self) -> int:
+        return -(-self.max_running_requests // self.groups)
+
+    @property
+    def engines(self) -> int:
+        return 1 if self.enable_dp_attention else self.dp_size
 
     @property
     def asks_for_speculation(self) -> bool:

@@ -19,3 +19,7 @@ class RequestError(OutriderError, ValueError):
 
 class QueueFullError(OutriderError):
     """The engine holds all the requests that it may; the same request can succeed later."""
+
+
+class DeadlineError(OutriderError):
+    """A request outlasted the waiting or the running timeout."""

@@ -11,7 +11,7 @@ import msgspec
 
 from engine.checkpoints.hub import resolve
 from engine.config import EngineConfig
-from engine.errors import QueueFullError, RequestError
+from engine.errors import ConfigError, QueueFullError, RequestError
 from engine.protocol import FinishReason, Logprobs, Output, Request, SamplingParams
 from engine.scheduler import Scheduler
 from engine.shard import Pending, Shard
@@ -39,7 +39,7 @@ class Completion:
     prompt_logprobs: list[Logprobs] | None = None
     """Likewise, for each prompt token but the first."""
     error: str | None = None
-    """Why this prompt alone failed, if its finish reason is "error"."""
+    """Why this prompt alone failed, if its finish reason is "error" or "timeout"."""
 
 
 @dataclass
@@ -54,6 +54,8 @@ class LLM:
 
     def __init__(self, config: EngineConfig | None = None, **fields: Any) -> None:
         self.config = replace(config, **fields) if config else EngineConfig(**fields)
+        if self.config.tp_size * self.config.dp_size > 1:
+            raise ConfigError("LLM runs one rank in this process; --tp-size and --dp-size need `outrider serve`")
         self.shard = Shard(self.config)
         self.scheduler = Scheduler(self.config, [self.shard.report])
         self._pending: deque[Pending] = deque()
@@ -133,10 +135,10 @@ class LLM:
 
     def step(self) -> list[Output]:
         """Launch what the scheduler can plan, then wait for the oldest step in flight."""
-        while plan := self.scheduler.plan():
-            self._pending.append(self.shard.launch(plan))
+        while plans := self.scheduler.plan():
+            self._pending.append(self.shard.launch(plans[0]))
         if self._pending:
-            self.scheduler.commit(self._pending.popleft().result())
+            self.scheduler.commit([self._pending.popleft().result()])
         return self.scheduler.take_outputs()
 
     def _encode(self, prompt: Any) -> tuple[list[int], Thinking]:

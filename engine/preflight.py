@@ -6,6 +6,7 @@ from engine.config import DEFAULT_DEPTH, EngineConfig
 from engine.drafts import find_draft
 from engine.drafts.base import DraftSource
 from engine.errors import ConfigError
+from engine.layout import check_layout
 from engine.models import TargetSource, find_target
 
 
@@ -23,6 +24,7 @@ def preflight(config: EngineConfig) -> Sources:
             f"--context-length {config.context_length} is beyond the {target.spec.max_positions} tokens "
             f"that {config.model} supports"
         )
+    check_layout(config, target.spec)
     draft, steps = find_draft(config, target), config.speculative_num_steps or DEFAULT_DEPTH
     # A tree's mask takes the place of the window among its own rows, so every node must have the root in view.
     if config.speculative_eagle_topk > 1 and (narrow := [each for each in target.spec.windows if 0 < each <= steps]):

@@ -18,7 +18,9 @@ STEPS_IN_FLIGHT = 2
 MOST_LOGPROBS = 20
 MOST_BIASES = 4096
 
-FinishReason = Literal["stop", "length", "abort", "error"]
+FinishReason = Literal["stop", "length", "abort", "error", "timeout"]
+PaddingMode = Literal["max_len", "sum_len"]
+"""Each group padded to the largest, or all packed end to end."""
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True):
@@ -125,7 +127,7 @@ class Output(Struct, array_like=True):
     prompt_logprobs: list[Logprobs] | None = None
     """In the first output, if asked for: one for each prompt token but the first."""
     error: str | None = None
-    """Why the request alone failed, if its finish reason is "error"."""
+    """Why the request alone failed, if its finish reason is "error" or "timeout"."""
 
 
 class ShardReport(Struct, frozen=True, kw_only=True):
@@ -224,8 +226,15 @@ class Chunk(Struct, array_like=True):
     """The prompt token after the chunk, or -1 if the chunk is the last and a token is to be drawn."""
 
 
+class Padding(Struct, frozen=True, array_like=True):
+    """How the groups' rows are laid together for the MLPs."""
+
+    mode: PaddingMode
+    counts: tuple[int, ...]
+
+
 class StepPlan(Struct, array_like=True):
-    """One step. Its segments are the decoding `slots`, of `1 + depth` rows each, and then the `chunks`."""
+    """One group's step. Its segments are the decoding `slots`, of `1 + depth` rows each, and then the `chunks`."""
 
     step: int
     slots: list[int]
@@ -238,13 +247,20 @@ class StepPlan(Struct, array_like=True):
     new_pages: list[tuple[int, int, int]]
     """(slot, index in its page table, page)."""
     options: bool = False
-    """Whether any segment has edits or is scored."""
+    """Whether any segment, in any group, has edits or is scored."""
     scored: dict[int, bool] = {}
     """The segments that want log-probabilities: at every row if true, else at the rows that draw."""
     top: int = 0
     """How many of the likeliest tokens go with each."""
     grammars: list[tuple[str, str]] = []
     """(request id, grammar), to be compiled while steps go on."""
+    padding: Padding | None = None
+    """With several groups."""
+
+    @property
+    def rows(self) -> int:
+        """Without padding."""
+        return len(self.slots) * (1 + self.depth) + sum(len(chunk.tokens) for chunk in self.chunks)
 
 
 class StepResult(Struct, array_like=True):
@@ -271,6 +287,12 @@ class SchedulerStats(Struct, frozen=True, kw_only=True):
     largest_round: int
     """The most requests that have decoded in one step."""
     preemptions: int
+    running_by_group: tuple[int, ...]
+    padded_steps: dict[PaddingMode, int]
+    pad_rows: int
+    """Rows that the target's MLPs ran for no request."""
+    idle_steps: int
+    """Steps that a group joined with no request, summed over the groups."""
 
 
 def lookahead_rows(reach: int) -> int:

@@ -9,7 +9,7 @@ from raydeploy.api.key import digest_of
 from raydeploy.api.replica import ApiReplica
 from raydeploy.cluster.placement import API_CPUS, REPLICA_CPUS, engine_bundles
 from raydeploy.cluster.replica import EngineReplica
-from raydeploy.settings import ListenConfig, ServeConfig, find_api_key, parse_args, settle_device
+from raydeploy.settings import ListenConfig, ServeConfig, find_api_key, parse_args, settle
 
 __all__ = ["build"]
 
@@ -33,7 +33,7 @@ def bind(
     config: EngineConfig, deployment: ServeConfig, listen: ListenConfig | None = None, api_key: str | None = None
 ) -> serve.Application:
     """With `listen`, the API replicas take HTTP on that port themselves, and need no proxy."""
-    config, deployment = settle_device(config, deployment)
+    config, deployment = settle(config, deployment)
     capacity = config.max_running_requests + config.max_queued_requests
     most_engines = deployment.max_engines or deployment.min_engines
     common: dict[str, Any] = {
@@ -48,7 +48,7 @@ def bind(
         EngineReplica,
         name="engine",
         ray_actor_options={"num_cpus": REPLICA_CPUS, "runtime_env": {"env_vars": _ONE_LOOP}},
-        placement_group_bundles=engine_bundles(deployment.gpus_per_shard or 0),
+        placement_group_bundles=engine_bundles(config.tp_size, deployment.gpus_per_shard or 0),
         placement_group_strategy="PACK",
         max_ongoing_requests=capacity + _HEADROOM,
         **_scaling(deployment.min_engines, most_engines, _SCALE_AT * config.max_running_requests),

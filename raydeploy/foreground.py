@@ -19,7 +19,7 @@ from engine.text import Tokenizer
 from raydeploy.api.defaults import read_sampling_defaults
 from raydeploy.api.listener import open_port
 from raydeploy.embedded import count_gpus, embedded_ray, ignore_signals, interrupt_on_signals
-from raydeploy.settings import API_KEY_VARIABLE, ListenConfig, ServeConfig, find_api_key, settle_device
+from raydeploy.settings import API_KEY_VARIABLE, ListenConfig, ServeConfig, find_api_key, settle
 
 APP_NAME = "outrider"
 
@@ -65,7 +65,9 @@ def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) 
             _say(f"Ray's logs are in {stack.enter_context(embedded_ray(gpus))}")
         else:
             config, deployment = _choose_device(config, deployment, stack.enter_context(_cluster(listen.address)))
-        if (shortage := _shortage(deployment)) is not None:
+        from raydeploy.cluster.placement import find_shortage  # imports Ray, which had to wait for its environment
+
+        if (shortage := find_shortage(config, deployment)) is not None:
             if listen.address is None:
                 raise ConfigError(shortage)
             _say(f"Waiting for the cluster to grow: {shortage}")
@@ -85,7 +87,7 @@ def _say(line: str) -> None:
 def _choose_device(config: EngineConfig, deployment: ServeConfig, gpus: float) -> tuple[EngineConfig, ServeConfig]:
     if config.device == "auto" and deployment.gpus_per_shard is None:
         config = replace(config, device="cuda" if gpus else "cpu")
-    return settle_device(config, deployment)
+    return settle(config, deployment)
 
 
 @contextlib.contextmanager
@@ -114,21 +116,6 @@ def _cluster(address: str) -> Iterator[float]:
     finally:
         ignore_signals()
         ray.shutdown()
-
-
-def _shortage(deployment: ServeConfig) -> str | None:
-    """Serve would wait for ever, in silence, for resources that do not exist."""
-    import ray
-
-    from raydeploy.cluster.placement import API_CPUS, ENGINE_CPUS
-
-    have, engines = ray.cluster_resources(), deployment.min_engines
-    gpus, cpus = have.get("GPU", 0), have.get("CPU", 0)
-    if (share := deployment.gpus_per_shard) and engines > gpus * int(1 / share + 1e-6):
-        return f"--min-engines {engines} at --gpus-per-shard {share:g} does not fit {gpus:g} GPUs"
-    if (needed := engines * ENGINE_CPUS + deployment.min_api_replicas * API_CPUS) > cpus + 1e-6:
-        return f"--min-engines and --min-api-replicas reserve {needed:.2f} CPUs, and there are {cpus:g}"
-    return None
 
 
 def _deploy(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig, key: str | None) -> list[Any]:

@@ -113,8 +113,15 @@ def bearer_header(given: str | None = None) -> dict[str, str]:
     return {} if (key := find_api_key(given)) is None else {"Authorization": f"Bearer {key}"}
 
 
-def settle_device(engine: EngineConfig, serve: ServeConfig) -> tuple[EngineConfig, ServeConfig]:
-    """Make `device` and `gpus_per_shard` both explicit, given either. Looks at no hardware."""
+def settle(engine: EngineConfig, serve: ServeConfig) -> tuple[EngineConfig, ServeConfig]:
+    """Make `device` and `gpus_per_shard` both explicit, given either, and count the engines. Looks at no hardware."""
+    if engine.engines > 1:
+        if serve.min_engines not in (1, engine.engines) or (serve.max_engines or engine.engines) < engine.engines:
+            raise ConfigError(
+                f"--dp-size {engine.dp_size} asks for that many engines, against --min-engines or --max-engines; "
+                "drop it, or add --enable-dp-attention"
+            )
+        serve = replace(serve, min_engines=engine.engines)
     device, gpus = engine.device, serve.gpus_per_shard
     if device == "auto" and gpus is None:
         raise ConfigError(

@@ -10,13 +10,15 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 VOCAB = 259
 EOS = 2
 WIDTH = 64
+QWEN3_MOE = {"family": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+MIXTRAL = {"family": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
 
-def save_tiny_model(folder, family="llama", shard_size="1GB", stored_as=torch.float32, **overrides):
+def save_tiny_model(folder, family="llama", shard_size="1GB", stored_as=torch.float32, stacked=False, **overrides):
     """Its next token depends most on the last one, so a simple draft is right some of the time."""
     settings = {
         "vocab_size": VOCAB,
@@ -46,7 +48,7 @@ def save_tiny_model(folder, family="llama", shard_size="1GB", stored_as=torch.fl
         elif "q_proj" in name:
             spread *= 3
         tensor.data.normal_(mean, spread, generator=generator)
-    model.to(stored_as).save_pretrained(folder, max_shard_size=shard_size)
+    model.to(stored_as).save_pretrained(folder, max_shard_size=shard_size, save_original_format=not stacked)
 
     specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     vocabulary = {token: id for id, token in enumerate(specials + sorted(pre_tokenizers.ByteLevel.alphabet()))}
@@ -131,3 +133,16 @@ def pickle_checkpoint(folder, **options):
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin", **options)
     (folder / "model.safetensors").unlink()
     return folder
+
+
+def quantise_checkpoint(folder, block=(16, 32)):
+    """Store the layers' matrices, but for the routers, as FP8 with a scale for each block."""
+    tensors = {}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        if ".layers." in name and tensor.ndim > 1 and not name.endswith(".gate.weight"):
+            blocks = tensor.unflatten(-1, (-1, block[1])).unflatten(-3, (-1, block[0]))
+            scales = blocks.abs().amax((-3, -1), keepdim=True) / 448
+            tensors[name] = (blocks / scales).view_as(tensor).to(torch.float8_e4m3fn)
+            tensors[name + "_scale_inv"] = scales.squeeze((-3, -1))
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": block}
+    return edit_checkpoint(folder, {"quantization_config": settings}, tensors)

@@ -44,26 +44,22 @@ class DecoderSpec:
     qk_norm: bool
     tied: bool
     dtype: str
+    fp8: bool = False
+    expert_layers: tuple[int, ...] = ()  # those with experts in place of the MLP
+    experts: int = 0
+    active_experts: int = 0  # for each row
+    expert_width: int = 0
+    renormalised: bool = True  # whether the active experts' gains sum to 1
 
     @property
     def layers(self) -> int:
         return len(self.windows)
 
-    @property
-    def parameters(self) -> int:
-        """Without norms and biases."""
-        layer = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.mlp_width
-        return self.width * (self.layers * layer + (1 if self.tied else 2) * self.vocab_size)
-
     @classmethod
     def parse(cls, raw: dict[str, Any], source: str) -> "DecoderSpec":
         """transformers fills in each family's defaults and brings old spellings up to date."""
         family = raw.get("model_type")
-        if quantization := raw.get("quantization_config"):
-            method = quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else quantization
-            raise ConfigError(
-                f"{source} is quantised ({method}), which is not supported; use a 16- or 32-bit checkpoint"
-            )
+        fp8 = fp8_block(raw, source) is not None
         try:
             config = AutoConfig.for_model(**raw)
         except Exception as error:  # transformers validates with several libraries, each with its own errors.
@@ -96,7 +92,7 @@ class DecoderSpec:
             check_positive(window, "sliding_window", source)
         if others := sorted(set(kinds) - set(_LAYER_TYPES)):
             raise ConfigError(f"{source} has {others[0]} layers; only {' and '.join(_LAYER_TYPES)} are supported")
-        bias = family in ("llama", "qwen3") and config.attention_bias
+        bias = family in ("llama", "qwen3", "qwen3_moe") and config.attention_bias
         return cls(
             vocab_size=config.vocab_size,
             width=config.hidden_size,
@@ -111,10 +107,47 @@ class DecoderSpec:
             qkv_bias=bias or family == "qwen2",
             output_bias=bias,
             mlp_bias=family == "llama" and config.mlp_bias,
-            qk_norm=family == "qwen3",
+            qk_norm=family in ("qwen3", "qwen3_moe"),
             tied=config.tie_word_embeddings,
             dtype=str(config.dtype).removeprefix("torch."),
+            fp8=fp8,
+            **_experts(config, source),
         )
+
+
+def _experts(config: Any, source: str) -> dict[str, Any]:
+    if config.model_type not in ("mixtral", "qwen3_moe"):
+        return {}
+    qwen, count, active = config.model_type == "qwen3_moe", config.num_local_experts, config.num_experts_per_tok
+    width, step = (config.moe_intermediate_size, config.decoder_sparse_step) if qwen else (config.intermediate_size, 1)
+    sizes = {"num_local_experts": count, "num_experts_per_tok": active, "moe_intermediate_size": width}
+    for key, value in (sizes | {"decoder_sparse_step": step}).items():
+        check_positive(value, key, source)
+    if active > count:
+        raise ConfigError(f"{source} sends each token to {active} experts, but has only {count}")
+    dense = config.mlp_only_layers if qwen else ()
+    return {
+        "expert_layers": tuple(n for n in range(config.num_hidden_layers) if (n + 1) % step == 0 and n not in dense),
+        "experts": count,
+        "active_experts": active,
+        "expert_width": width,
+        "renormalised": not qwen or config.norm_topk_prob,
+    }
+
+
+def fp8_block(raw: dict[str, Any], source: str) -> tuple[int, int] | None:
+    """The rows and columns that share a scale, if the checkpoint is FP8. Any other quantisation is refused."""
+    if not (settings := raw.get("quantization_config")):
+        return None
+    settings = settings if isinstance(settings, dict) else {"quant_method": settings}
+    match settings:
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
+            if settings.get("activation_scheme", "dynamic") == "dynamic":
+                return rows, columns
+    raise ConfigError(
+        f"{source} is quantised ({settings.get('quant_method', 'unnamed')}) in a way that is not supported; "
+        "use a 16- or 32-bit checkpoint, or FP8 with a weight_block_size and dynamic activations"
+    )
 
 
 def check_positive(value: Any, key: str, source: str) -> float:

@@ -4,15 +4,22 @@ import pickle
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import repeat
+from functools import cached_property
+from itertools import chain, repeat
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from engine.checkpoints.hub import weight_files
+from engine.checkpoints.hub import read_json, weight_files
+from engine.checkpoints.spec import fp8_block
 from engine.errors import ConfigError
+
+Part = tuple[slice, ...]
+"""Of a tensor's leading axes."""
+ALL = slice(None)
+_SCALES = "_scale_inv"  # follows the name of an FP8 tensor, whose blocks it multiplies
 
 
 class Weights:
@@ -47,24 +54,24 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self.names
 
-    def stored(self, name: str, *shape: int) -> Tensor:
-        """The tensor on the device, in the file's own dtype."""
-        if name not in self.names:
-            raise ConfigError(f"the checkpoint in {self.folder} lacks the tensor {name}")
-        self._unread.discard(name)
+    def stored(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        """The tensor on the device, in the file's own dtype. Files are mapped, so only `part` of it is read."""
+        self.leave(name)
         tensor = self._readers[name](name)
         if tensor.shape != shape:
             raise ConfigError(
                 f"the tensor {name} in {self.folder} has shape {list(tensor.shape)}, but the config needs {list(shape)}"
             )
-        tensor = tensor.to(self.device).contiguous()
-        if tensor.is_floating_point() and tensor.element_size() > 1 and not _is_finite(tensor):
-            raise ConfigError(f"the tensor {name} in {self.folder} holds NaN or infinity, so the checkpoint is damaged")
+        tensor = tensor[part].to(self.device).contiguous()
+        if tensor.is_floating_point() and tensor.element_size() > 1:
+            self._check_finite(name, tensor)
         return tensor
 
-    def take(self, name: str, *shape: int, scale: Tensor | None = None) -> Tensor:
+    def take(self, name: str, *shape: int, scale: Tensor | None = None, part: Part = ()) -> Tensor:
         """A weight, with its columns multiplied by `scale` before it is rounded."""
-        tensor = self.stored(name, *shape)
+        tensor = self.stored(name, *shape, part=part)
+        if tensor.dtype == torch.float8_e4m3fn and len(shape) > 1 and self._fp8_block:
+            tensor = self._check_finite(name, tensor.float() * self._block_scales(name, shape, part, self._fp8_block))
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise ConfigError(
                 f"the tensor {name} in {self.folder} is quantised ({tensor.dtype}), which is not supported"
@@ -72,6 +79,35 @@ class Weights:
         tensor = (tensor if scale is None else tensor.float() * scale).to(self.dtype)
         if self.dtype == torch.float16 and not _is_finite(tensor):
             raise ConfigError(f"the tensor {name} in {self.folder} is too large for float16; use --dtype bfloat16")
+        return tensor
+
+    def leave(self, *names: str) -> None:
+        """Count tensors as read, as when another rank holds them."""
+        for name in names:
+            if name not in self.names:
+                raise ConfigError(f"the checkpoint in {self.folder} lacks the tensor {name}")
+            self._unread.discard(name)
+            if name + _SCALES in self.names and self._readers[name](name).dtype == torch.float8_e4m3fn:
+                self._unread.discard(name + _SCALES)
+
+    @cached_property
+    def _fp8_block(self) -> tuple[int, int] | None:
+        return fp8_block(read_json(self.folder / "config.json"), str(self.folder))
+
+    def _block_scales(self, name: str, shape: tuple[int, ...], part: Part, block: tuple[int, int]) -> Tensor:
+        """The scale of each element of the part."""
+        sides = (*[1] * (len(shape) - 2), *block)
+        scales = self.stored(name + _SCALES, *(-(-size // side) for size, side in zip(shape, sides, strict=True)))
+        if not scales.is_floating_point():
+            raise ConfigError(f"the scales of {name} in {self.folder} are {scales.dtype}, which is not supported")
+        scales = scales.float()
+        for axis, (size, side, own) in enumerate(zip(shape, sides, chain(part, repeat(ALL)), strict=False)):
+            scales = scales.index_select(axis, torch.arange(size, device=self.device)[own] // side)
+        return scales
+
+    def _check_finite(self, name: str, tensor: Tensor) -> Tensor:
+        if not _is_finite(tensor):
+            raise ConfigError(f"the tensor {name} in {self.folder} holds NaN or infinity, so the checkpoint is damaged")
         return tensor
 
     @contextmanager
@@ -115,8 +151,11 @@ class DummyWeights(Weights):
         self._generator = torch.Generator(self.device).manual_seed(0)
         return iter(())
 
-    def stored(self, name: str, *shape: int) -> Tensor:
-        tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
+    def leave(self, *names: str) -> None:
+        pass
+
+    def stored(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        tensor = torch.empty(torch.empty(shape, device="meta")[part].shape, dtype=self.dtype, device=self.device)
         if name == "d2t":
             return torch.zeros_like(tensor, dtype=torch.int64)
         return tensor.uniform_(-1e-3, 1e-3, generator=self._generator)

@@ -13,6 +13,7 @@ from engine.checkpoints.hub import read_json
 from engine.checkpoints.spec import DecoderSpec
 from engine.checkpoints.weights import DummyWeights, Weights
 from engine.errors import ConfigError
+from engine.models.base import Target
 
 SHORTLIST_FILE = "shortlist.json"
 """Optional, for a draft that borrows its target's head: `{"token_ids": [...]}`, the only rows worth scoring."""
@@ -111,14 +112,16 @@ class DraftFiles:
         """The tensors in the target's dtype and on its device. Each must be read."""
         return self._reader(self.folder, like.dtype, like.device).exactly()
 
-    def read_embedding(self, weights: Weights, spec: DecoderSpec, borrowed: Tensor) -> Tensor:
+    def read_embedding(self, weights: Weights, spec: DecoderSpec, target: Target) -> Tensor:
+        borrowed = target.vocabulary.whole(target.embedding)
         if "embed_tokens.weight" not in weights and spec.width == borrowed.shape[1]:
             return borrowed
         own = weights.take("embed_tokens.weight", spec.vocab_size, spec.width)
         return borrowed if torch.equal(own, borrowed) else own
 
-    def read_head(self, weights: Weights, spec: DecoderSpec, borrowed: Tensor) -> tuple[Tensor, Tensor | None]:
+    def read_head(self, weights: Weights, spec: DecoderSpec, target: Target) -> tuple[Tensor, Tensor | None]:
         """The head's matrix, and the target's token id for each of its rows unless they are the same."""
+        borrowed = target.vocabulary.whole(target.head.weight)
         size, tokens = self.config.get("draft_vocab_size") or spec.vocab_size, None
         if size != spec.vocab_size or "d2t" in weights:
             tokens = self._read_vocabulary(weights, spec, size)

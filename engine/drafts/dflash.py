@@ -87,7 +87,7 @@ class DFlash:
         self, source: DFlashSource, weights: Weights, target: Target, sampler: Sampler, positions: int
     ) -> None:
         spec, self.sampler = source.spec, sampler
-        self.eps, self.embedding = spec.eps, source.files.read_embedding(weights, spec, target.embedding)
+        self.eps, self.embedding = spec.eps, source.files.read_embedding(weights, spec, target)
         self.masks = torch.full((1, source.scratch_rows - 1), source.mask_token, device=weights.device).int()
         self.embedding_scale = source.embedding_scale
         self.logit_scale, self.logit_cap = source.logit_scale, source.logit_cap
@@ -104,7 +104,7 @@ class DFlash:
         ]
         self.causal = [source.is_causal(window) for window in spec.windows]
         self.mlps = [MLP(weights, layer, spec) for layer in layers]
-        matrix, self.vocabulary = source.files.read_head(weights, spec, target.head.weight)
+        matrix, self.vocabulary = source.files.read_head(weights, spec, target)
         self.head = Head(weights.take("norm.weight", spec.width), matrix, spec.eps)
         self.pool = KVPool(self.attentions)
 
@@ -124,7 +124,7 @@ class DFlash:
         for attention, mlp, causal in zip(self.attentions, self.mlps, self.causal, strict=True):
             rows = causal_rows if causal else open_rows
             attention.add_to(hidden, attention.store(hidden, rows), rows)
-            mlp.add_to(hidden)
+            mlp(hidden, residual=hidden)
 
         logits = self.head(hidden.view(*tokens.shape, -1)[:, 1 : 1 + depth].flatten(0, 1))
         if self.logit_scale != 1:

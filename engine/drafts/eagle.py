@@ -43,8 +43,8 @@ class EagleSource:
 class Eagle(StepwiseDrafter):
     def __init__(self, source: EagleSource, weights: Weights, target: Target, sampler: Sampler, positions: int) -> None:
         spec = source.spec
-        self.embedding = source.files.read_embedding(weights, spec, target.embedding)
-        matrix, vocabulary = source.files.read_head(weights, spec, target.head.weight)
+        self.embedding = source.files.read_embedding(weights, spec, target)
+        matrix, vocabulary = source.files.read_head(weights, spec, target)
         self.head = Head(target.head.norm, matrix, target.head.eps)
         # Configs disagree with their files about this bias, so the file decides.
         self.fuse = Projection.load(weights, {"fc": spec.width}, 2 * spec.width, bias="fc.bias" in weights)

@@ -53,7 +53,7 @@ class Eagle3(StepwiseDrafter):
     ) -> None:
         files, spec, options = source.files, source.spec, source.files.config
         layer = "layers.0" if "layers.0.hidden_norm.weight" in weights else "midlayer"
-        self.eps, self.embedding = spec.eps, files.read_embedding(weights, spec, target.embedding)
+        self.eps, self.embedding = spec.eps, files.read_embedding(weights, spec, target)
 
         taps, width = len(source.taps), target.spec.width
         self.joint_norm = weights.take("input_norm.weight", taps * width) if options.get("norm_before_fc") else None
@@ -66,7 +66,7 @@ class Eagle3(StepwiseDrafter):
         norms = [weights.stored(f"{layer}.{name}.weight", spec.width) for name in ("input_layernorm", "hidden_norm")]
         self.residual_norm = norms[1].to(weights.dtype) if options.get("norm_before_residual") else None
         self.carries_normed = bool(options.get("norm_output"))
-        matrix, vocabulary = files.read_head(weights, spec, target.head.weight)
+        matrix, vocabulary = files.read_head(weights, spec, target)
         self.head = Head(weights.take("norm.weight", spec.width), matrix, spec.eps)
         rope = rope_table(spec, positions, weights.device)
         attention = Attention(weights, layer, spec, torch.cat(norms), rope, spec.windows[0])

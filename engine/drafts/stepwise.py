@@ -90,7 +90,7 @@ class StepwiseDrafter(ABC):
 
     def _finish(self, hidden: Tensor, queries: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
         self.attention.add_to(hidden, queries, rows)
-        self.mlp.add_to(hidden)
+        self.mlp(hidden, residual=hidden)
         return self.leave(hidden)
 
     def _grow_tree(self, logits: Tensor, features: Tensor, rows: Rows, depth: int) -> Proposal:

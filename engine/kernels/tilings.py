@@ -44,6 +44,14 @@ def linear_tiling(rows: int, outputs: int, depth: int, gated: bool, itemsize: in
     return Tiling(*tiling) if tiling else None
 
 
+def expert_tiling(pairs_an_expert: int, itemsize: int) -> Tiling:
+    """Tiles about as tall as an expert's share of the rows, so that its weights are read once."""
+    if itemsize == 4 or not is_hopper():
+        return Tiling(16, 32, 64, 4, 3)
+    rows = min(max(power_of_two(2 * pairs_an_expert), 16), 128)
+    return Tiling(rows, 64, 128, 4, 4) if rows <= 32 else Tiling(rows, 128, 64, 8, 3)
+
+
 class AttentionTiling(NamedTuple):
     rows: int
     keys: int

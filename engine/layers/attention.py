@@ -1,6 +1,7 @@
 """Grouped-query attention over the paged pool."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from engine.checkpoints.weights import Weights
 from engine.kernels.rope import KV, rope_store
 from engine.kernels.rows import Rows
 from engine.layers.projection import Projection
+from engine.parallel import ALONE, Team
 
 Attend = Callable[[Tensor, Rows, KV, int], Tensor]
 
@@ -22,16 +24,27 @@ class Attention:
     attend: Attend
 
     def __init__(
-        self, weights: Weights, layer: str, spec: DecoderSpec, norm: Tensor, rope: Tensor, window: int = 0
+        self,
+        weights: Weights,
+        layer: str,
+        spec: DecoderSpec,
+        norm: Tensor,
+        rope: Tensor,
+        window: int = 0,
+        team: Team = ALONE,
     ) -> None:
-        name, queries, keys = f"{layer}.self_attn", spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        self.qkv = Projection.load(weights, parts, len(norm), spec.qkv_bias, norm)
-        self.output = Projection.load(weights, {f"{name}.o_proj": spec.width}, queries, spec.output_bias)
+        name, dim, shares = f"{layer}.self_attn", spec.head_dim, (team.share(spec.heads), team.share(spec.kv_heads))
+        queries, keys = (slice(share.start * dim, share.stop * dim) for share in shares)
+        parts = {f"{name}.q_proj": spec.heads * dim} | {f"{name}.{x}_proj": spec.kv_heads * dim for x in "kv"}
+        self.qkv = Projection.load(weights, parts, len(norm), spec.qkv_bias, norm, rows=(queries, keys, keys))
+        output = {f"{name}.o_proj": spec.width}
+        self.output = Projection.load(weights, output, spec.heads * dim, spec.output_bias, columns=queries)
         self.qk_norms = None
         if spec.qk_norm:
             self.qk_norms = torch.stack([weights.take(f"{name}.{x}_norm.weight", spec.head_dim) for x in "qk"])
-        self.spec, self.rope, self.window = spec, rope, window
+        heads, kv_heads = (share.stop - share.start for share in shares)
+        self.spec = replace(spec, heads=heads, kv_heads=kv_heads)
+        self.rope, self.window, self.team = rope, window, team
 
     def store(self, x: Tensor, rows: Rows, normed: bool = False) -> Tensor:
         """Write the rows' KV and return their queries."""
@@ -39,4 +52,8 @@ class Attention:
         return rope_store(qkv, rows, self.rope, self.kv, self.qk_norms, self.spec.eps)
 
     def add_to(self, hidden: Tensor, queries: Tensor, rows: Rows) -> None:
-        self.output(self.attend(queries, rows, self.kv, self.window), residual=hidden)
+        mixed = self.attend(queries, rows, self.kv, self.window)
+        if self.team.size == 1:
+            self.output(mixed, residual=hidden)
+        else:
+            hidden += self.team.sum(self.output(mixed))

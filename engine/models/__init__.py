@@ -7,13 +7,15 @@ from engine.checkpoints.hub import read_json, resolve
 from engine.checkpoints.spec import DecoderSpec
 from engine.errors import ConfigError
 from engine.models.base import Target
-from engine.models.dense import DenseDecoder
+from engine.models.decoder import Decoder
 
 ARCHITECTURES: dict[str, tuple[str, type[Target]]] = {
-    "LlamaForCausalLM": ("llama", DenseDecoder),
-    "MistralForCausalLM": ("mistral", DenseDecoder),
-    "Qwen2ForCausalLM": ("qwen2", DenseDecoder),
-    "Qwen3ForCausalLM": ("qwen3", DenseDecoder),
+    "LlamaForCausalLM": ("llama", Decoder),
+    "MistralForCausalLM": ("mistral", Decoder),
+    "MixtralForCausalLM": ("mixtral", Decoder),
+    "Qwen2ForCausalLM": ("qwen2", Decoder),
+    "Qwen3ForCausalLM": ("qwen3", Decoder),
+    "Qwen3MoeForCausalLM": ("qwen3_moe", Decoder),
 }
 """The config's `model_type` and our class, for each architecture."""
 

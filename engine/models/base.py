@@ -9,16 +9,22 @@ from engine.checkpoints.weights import Weights
 from engine.kernels.rows import Rows
 from engine.layers.pool import KVPool
 from engine.layers.projection import Head
+from engine.layers.vocabulary import Vocabulary
+from engine.parallel import Ranks
+from engine.protocol import Padding
 
 
 class Target(Protocol):
     spec: DecoderSpec
-    embedding: Tensor
+    vocabulary: Vocabulary
+    embedding: Tensor  # this rank's rows
     head: Head
     pool: KVPool
 
-    def __init__(self, weights: Weights, spec: DecoderSpec, positions: int, taps: tuple[int, ...]) -> None:
+    def __init__(
+        self, weights: Weights, spec: DecoderSpec, positions: int, taps: tuple[int, ...], ranks: Ranks
+    ) -> None:
         """Tap j is the residual stream entering layer j. Taps are fixed here, so no graph can lack them (I4)."""
 
-    def __call__(self, tokens: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    def __call__(self, tokens: Tensor, rows: Rows, padding: Padding | None = None) -> tuple[Tensor, Tensor]:
         """The last layer's output, [rows, width], and the taps side by side, [rows, taps * width]."""

@@ -1,37 +1,37 @@
-"""Continuous batching. A step is planned while the one before it runs, so pages cover the worst case of both."""
+"""One engine's decisions: which group takes a request, and each step's depth, bucket and padding (I5)."""
 
 import time
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 from engine.config import EngineConfig
 from engine.errors import QueueFullError, RequestError
 from engine.protocol import (
-    SCRATCH_SLOT,
     STEPS_IN_FLIGHT,
-    Chunk,
+    FinishReason,
     Output,
+    PaddingMode,
     Request,
     SchedulerStats,
     ShardReport,
     StepPlan,
     StepResult,
-    lookahead_rows,
 )
-from engine.scheduler.pages import PagePool
-from engine.scheduler.state import RequestState, Residence
+from engine.scheduler.deadlines import Deadlines
+from engine.scheduler.group import Group, Turn
+from engine.scheduler.padding import choose_padding, padded_rows
+from engine.scheduler.state import RequestState
 from engine.scheduler.tuner import Tuner
 
-_Segment = tuple[RequestState, Residence]
+_TOKENS_A_REQUEST = 256  # a cached prefix this long is worth going to a group with one more request
 
 
 class _Flight(NamedTuple):
-    plan: StepPlan
-    segments: list[_Segment]  # those that draw a token
-    unfinished: _Segment | None  # a last chunk, which leaves some of its prompt for later
-    speculating: int
+    turns: list[Turn]
+    depth: int | None  # `None` if any group prefills
     follows_its_like: bool  # queued behind a round of the same depth, so the gap between their results is its cost
 
 
@@ -41,237 +41,123 @@ class Scheduler:
     ) -> None:
         self.config, self._clock, self._last_commit = config, clock, 0.0
         self.report = min(reports, key=lambda report: report.pages)
-        self.tuner = Tuner(self.report)
-        self._pool = PagePool(self.report.pages)
-        self._free_slots = list(range(SCRATCH_SLOT + config.max_running_requests, SCRATCH_SLOT, -1))
-        self._requests: dict[str, RequestState] = {}
-        self._compiling: dict[str, RequestState] = {}  # not yet waiting, so that they hold up nobody
-        self._new_grammars: list[tuple[str, str]] = []
-        self._waiting: deque[RequestState] = deque()
-        self._running: dict[RequestState, Residence] = {}  # oldest first
-        self._aborted: list[RequestState] = []
+        self.tuner, self._deadlines = Tuner(self.report), Deadlines(config, clock)
+        self._groups = [Group(config, self.report, self._deadlines) for _ in range(config.groups)]
+        self._marked: list[tuple[RequestState, FinishReason, str | None]] = []
         self._in_flight: deque[_Flight] = deque()
-        self._outputs: list[Output] = []
-        self._steps = self._largest_round = self._preemptions = 0
+        self._padded_steps: dict[PaddingMode, int] = {"max_len": 0, "sum_len": 0}
+        self._steps = self._largest_round = self._pad_rows = self._idle_steps = 0
 
     @property
     def idle(self) -> bool:
-        return not self._requests and not self._in_flight
+        return not self._in_flight and not any(group.requests for group in self._groups)
 
     def add(self, request: Request) -> None:
         self.report.check(request)
-        if request.id in self._requests:
+        if any(request.id in group.requests for group in self._groups):
             raise RequestError(f"a request with the id {request.id!r} is already running", "id")
         running, queued = self.config.max_running_requests, self.config.max_queued_requests
-        if len(self._requests) >= running + queued:
+        if sum(len(group.requests) for group in self._groups) >= running + queued:
             raise QueueFullError(f"the engine is full, with {running} requests running and {queued} waiting")
-        state = self._requests[request.id] = RequestState.of(request, self.report)
-        if (grammar := request.params.grammar) is None:
-            self._waiting.append(state)
-        else:
-            self._compiling[request.id] = state
-            self._new_grammars.append((request.id, grammar))
+        state = RequestState.of(request, self.report)
+        self._route(state).add(state)
 
     def abort(self, request_id: str) -> None:
         """Only marks the request; it ends before the next step is planned (I3)."""
-        if state := self._requests.get(request_id):
-            self._aborted.append(state)
+        self._marked += ((state, "abort", None) for group in self._groups if (state := group.requests.get(request_id)))
 
     def take_outputs(self) -> list[Output]:
-        outputs, self._outputs = self._outputs, []
+        outputs = []
+        for group in self._groups:
+            outputs += group.outputs
+            group.outputs.clear()
         return outputs
 
-    def plan(self) -> StepPlan | None:
-        """The next step, or `None` if there is nothing to add to those in flight."""
-        while self._aborted:
-            state = self._aborted.pop()
-            if self._requests.get(state.request.id) is state:
-                self._outputs.append(state.output([], "abort"))
-                self._retire(state)
+    def plan(self) -> list[StepPlan]:
+        """The next step of each group, or nothing if there is nothing to add to the steps in flight."""
+        self._marked += ((state, "timeout", why) for state, why in self._deadlines.passed())
+        while self._marked:
+            ending = self._marked.pop()
+            for group in self._groups:
+                group.end(*ending)
         if len(self._in_flight) == STEPS_IN_FLIGHT:
-            return None
-        if self._compiling and not self._running and not self._waiting:
-            # With no step to bring word of a grammar, the shard may as well wait for it.
-            self._take_compiled([next(iter(self._compiling))])
+            return []
+        # With no step to bring word of a grammar, the shards may as well wait for it.
+        quiet = not any(group.has_work for group in self._groups)
+        turns = [group.propose(self._steps, wait_for_grammar=quiet) for group in self._groups]
+        plans = [turn.plan for turn in turns]
+        if not any(plan.slots or plan.chunks for plan in plans):
+            return []
 
-        plan = StepPlan(self._steps, slots=[], depth=0, chunks=[], bucket=0, admissions=[], new_pages=[])
-        preemptions = self._preemptions
-        segments = self._reserve_round(plan)
-        plan.slots = [residence.slot for _, residence in segments]
-        # Running requests get a row in every prefill step, so a long prompt never starves them.
-        segments += self._plan_chunks(plan, admit=self._preemptions == preemptions)
-        if not plan.slots and not plan.chunks:
-            return None
-        unfinished = self._prefilling() if len(segments) < len(plan.slots) + len(plan.chunks) else None
-        self._plan_options(plan, [*segments, unfinished] if unfinished else segments)
-        speculating = sum(state.request.params.speculate for state, _ in segments)
-        if plan.chunks:
-            size, buckets = len(plan.slots) + sum(len(c.tokens) for c in plan.chunks), self.report.prefill_buckets
-        else:
-            size, buckets = len(plan.slots), self.report.decode_buckets
-            plan.depth = self.tuner.choose(size, speculating)
-        plan.bucket = buckets[index] if (index := bisect_left(buckets, size)) < len(buckets) else 0
-
-        for _, residence in segments:
-            residence.rows_in_flight += 1 + plan.depth
-            residence.draws_in_flight += 1
-        alike = any(not ahead.plan.chunks and ahead.plan.depth == plan.depth for ahead in self._in_flight)
-        self._in_flight.append(_Flight(plan, segments, unfinished, speculating, alike))
+        depth = self._settle(plans, sum(turn.speculating for turn in turns))
+        for group, turn in zip(self._groups, turns, strict=True):
+            group.launch(turn)
+        self._in_flight.append(_Flight(turns, depth, any(ahead.depth == depth for ahead in self._in_flight)))
         self._steps += 1
-        self._largest_round = max(self._largest_round, len(plan.slots))
-        return plan
+        self._largest_round = max(self._largest_round, sum(len(plan.slots) for plan in plans))
+        return plans
 
-    def commit(self, result: StepResult) -> None:
-        """Take the result of the oldest step in flight."""
-        plan, segments, unfinished, speculating, follows_its_like = self._in_flight.popleft()
-        if result.step != plan.step:
-            raise RuntimeError(f"a shard answered step {result.step} when step {plan.step} was due")
+    def commit(self, results: Sequence[StepResult]) -> None:
+        """Take each group's result of the oldest step in flight."""
+        turns, depth, follows_its_like = self._in_flight.popleft()
         previous, self._last_commit = self._last_commit, self._clock()
-        if not plan.chunks:
-            self.tuner.observe(speculating, result.hits)
-            if follows_its_like:
-                self.tuner.observe_time(len(segments), plan.depth, self._last_commit - previous)
-        self._take_compiled(result.compiled)
-        for segment, ((state, residence), tokens) in enumerate(zip(segments, result.tokens, strict=False)):
-            residence.rows_in_flight -= 1 + plan.depth
-            residence.draws_in_flight -= 1
-            if state.residence is not residence:
-                continue
-            if segment in result.errors:
-                output = state.output([], "error", result.errors[segment])
-            else:
-                output = state.extend(tokens, plan.depth)
-                self._share(state, residence, len(state.tokens))
-                if state.scored:
-                    state.take_scores(result.logprobs[segment], output)
-            self._outputs.append(output)
-            if output.finish_reason:
-                self._retire(state)
-        if unfinished and unfinished[0].scored and unfinished[0].residence is unfinished[1]:
-            unfinished[0].take_scores(result.logprobs[len(segments)], None)
+        if depth is not None or any(turn.speculating for turn in turns):
+            hits = [sum(each) for each in zip_longest(*(result.hits for result in results), fillvalue=0)]
+            self.tuner.observe(sum(turn.speculating for turn in turns), hits)
+        if depth is not None and follows_its_like:
+            self.tuner.observe_time(max(len(turn.segments) for turn in turns), depth, self._last_commit - previous)
+        for group, turn, result in zip(self._groups, turns, results, strict=True):
+            group.commit(turn, result)
 
     def stats(self) -> SchedulerStats:
+        groups, running = self._groups, tuple(len(group.running) for group in self._groups)
         return SchedulerStats(
-            running=len(self._running),
-            waiting=len(self._waiting) + len(self._compiling),
-            free_pages=self._pool.free,
-            cached_pages=self._pool.cached,
-            active_pages=self._pool.active,
+            running=sum(running),
+            waiting=sum(len(group.requests) for group in groups) - sum(running),
+            free_pages=sum(group.pool.free for group in groups),
+            cached_pages=sum(group.pool.cached for group in groups),
+            active_pages=sum(group.pool.active for group in groups),
             steps=self._steps,
             largest_round=self._largest_round,
-            preemptions=self._preemptions,
+            preemptions=sum(group.preemptions for group in groups),
+            running_by_group=running,
+            padded_steps=dict(self._padded_steps),
+            pad_rows=self._pad_rows,
+            idle_steps=self._idle_steps,
         )
 
-    def _reserve_round(self, plan: StepPlan) -> list[_Segment]:
-        """The requests that decode in this step, with pages for it. The youngest give way when pages run short."""
-        segments, page_size, reach = [], self.config.page_size, self.report.reach
-        for state, residence in list(self._running.items()):
-            if residence.prefilling or len(state.tokens) + residence.draws_in_flight >= state.limit:
-                continue
-            rows = len(state.tokens) - 1 + residence.rows_in_flight + reach
-            while state.residence is residence and len(residence.pages) * page_size < rows:
-                if self._pool.available:
-                    self._grow(residence, self._pool.allocate(), plan)
-                else:
-                    self._retire(next(reversed(self._running)), requeue=True)
-            if state.residence is residence:
-                segments.append((state, residence))
-        return segments
+    def _route(self, state: RequestState) -> Group:
+        """By load and by cached prefix; but no prefix is worth a wait while another group has a slot."""
+        if len(self._groups) == 1:
+            return self._groups[0]
 
-    def _plan_chunks(self, plan: StepPlan, admit: bool) -> list[_Segment]:
-        """Fill the step with prompt rows. Returns the requests whose prefill it completes, which draw a token."""
-        completed, budget = [], self.report.chunk_size
-        segment = self._prefilling()
-        while budget and (segment := segment or (self._admit(plan) if admit else None)):
-            state, residence = segment
-            start = residence.planned
-            end = residence.planned = min(start + budget, residence.prefill_end)
-            following = state.tokens[end] if residence.prefilling else -1
-            plan.chunks.append(Chunk(residence.slot, state.tokens[start:end], following))
-            # Whoever finds these pages runs in this step or a later one, and so after they are written.
-            self._share(state, residence, end + residence.prefilling)
-            if not residence.prefilling:
-                completed.append(segment)
-            budget, segment = budget - (end - start), None
-        return completed
+        def cost(group: Group) -> tuple[bool, int]:
+            load, cached = len(group.requests), len(group.cached_pages(state)) * self.config.page_size
+            return load >= self.config.group_requests, load * _TOKENS_A_REQUEST - cached
 
-    def _prefilling(self) -> _Segment | None:
-        """Prompts are prefilled in order, so only the youngest request can be part of the way through."""
-        youngest = next(reversed(self._running.items()), None)
-        return youngest if youngest and youngest[1].prefilling else None
+        return min(self._groups, key=cost)
 
-    def _plan_options(self, plan: StepPlan, segments: list[_Segment]) -> None:
-        plan.grammars, self._new_grammars = self._new_grammars, []
-        for segment, (state, _) in enumerate(segments):
-            if state.scored:
-                params, whole = state.request.params, segment >= len(plan.slots) and state.prompt_logprobs is not None
-                plan.scored[segment] = whole
-                plan.top = max(plan.top, params.logprobs or 0, params.prompt_logprobs or 0)
-            if state.scored or state.edited:
-                plan.options = True
+    def _settle(self, plans: list[StepPlan], speculating: int) -> int | None:
+        """Fill in what the groups must agree on. Returns the depth, unless a group prefills."""
+        prefilling, options = any(plan.chunks for plan in plans), any(plan.options for plan in plans)
+        sizes, depth = [len(plan.slots) for plan in plans if plan.slots and not plan.chunks], 0
+        if sizes:
+            # The fullest group sets a round's cost.
+            depth = self.tuner.choose(max(sizes), speculating * max(sizes) / sum(sizes))
+        buckets = self.report.prefill_buckets if prefilling else self.report.decode_buckets
+        index = bisect_left(buckets, max(plan.rows for plan in plans))
+        bucket = buckets[index] if index < len(buckets) else 0
+        for plan in plans:
+            plan.bucket, plan.options = bucket, options
+            plan.depth = depth if bucket or (plan.slots and not plan.chunks) else 0
 
-    def _take_compiled(self, request_ids: list[str]) -> None:
-        self._waiting += (self._compiling.pop(each) for each in request_ids if each in self._compiling)
-
-    def _admit(self, plan: StepPlan) -> _Segment | None:
-        if not self._waiting or not self._free_slots:
-            return None
-        state, pool, page_size = self._waiting[0], self._pool, self.config.page_size
-        found: list[int] = []
-        # The last token is always run, for its logits, and so is every token of a prompt that is still to be scored.
-        while state.prompt_logprobs is None and len(found) < (len(state.tokens) - 1) // page_size:
-            if (page := pool.find(state.key(len(found), page_size, self.report.lookahead))) is None:
-                break
-            found.append(page)
-        needed = -(-len(state.tokens) // page_size)
-        taken = needed - sum(map(pool.is_held, found))
-        # Room for everyone's next rounds, so that an admission does not force a preemption at once.
-        headroom = -(-lookahead_rows(self.report.reach) // page_size) * (1 + len(self._running))
-        if self._running and taken + headroom > pool.available:
-            return None
-
-        self._waiting.popleft()
-        residence = Residence(self._free_slots.pop(), [], len(found), len(found) * page_size, len(state.tokens))
-        state.residence = self._running[state] = residence
-        for page in found:
-            pool.hold(page)
-            self._grow(residence, page, plan)
-        while len(residence.pages) < needed:
-            self._grow(residence, pool.allocate(), plan)
-        if state.prompt_logprobs:
-            state.prompt_logprobs.clear()
-        if state.cached_tokens is None:
-            state.cached_tokens = residence.planned
-        plan.admissions.append(state.admission(residence))
-        return state, residence
-
-    def _grow(self, residence: Residence, page: int, plan: StepPlan) -> None:
-        plan.new_pages.append((residence.slot, len(residence.pages), page))
-        residence.pages.append(page)
-
-    def _share(self, state: RequestState, residence: Residence, known: int) -> None:
-        """Offer the cache each full page among the first `known` tokens, the last of which has no KV yet."""
-        page_size = self.config.page_size
-        while residence.shared < (known - 1) // page_size:
-            key = state.key(residence.shared, page_size, self.report.lookahead)
-            self._pool.share(residence.pages[residence.shared], key)
-            residence.shared += 1
-
-    def _retire(self, state: RequestState, requeue: bool = False) -> None:
-        """The one place where a request gives up its slot and pages (I3).
-
-        A step in flight may still write them, but their next owner's steps come after it on the same stream.
-        """
-        if state.residence is None:
-            if self._compiling.pop(state.request.id, None) is None:
-                self._waiting.remove(state)
-        else:
-            self._pool.release(state.residence.pages)
-            self._free_slots.append(state.residence.slot)
-            del self._running[state]
-            state.residence = None
-        if requeue:
-            self._waiting.appendleft(state)
-            self._preemptions += 1
-        else:
-            del self._requests[state.request.id]
+        counts, captured_rows = [plan.rows for plan in plans], bucket * (1 + depth)
+        if len(plans) > 1 and (padding := choose_padding(counts, prefilling, captured_rows)):
+            for plan in plans:
+                plan.padding = padding
+            self._padded_steps[padding.mode] += 1
+            self._pad_rows += padded_rows(padding) - sum(counts)
+            self._idle_steps += counts.count(0)
+        elif bucket:
+            self._pad_rows += captured_rows - counts[0]
+        return None if prefilling else depth

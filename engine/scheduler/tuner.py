@@ -30,7 +30,7 @@ class Tuner:
         self._rounds = self._verifies = self._accepted = 0
         self._judged = False
 
-    def choose(self, requests: int, speculating: int) -> int:
+    def choose(self, requests: int, speculating: float) -> int:
         """The depth for a round of `requests`, of which `speculating` take drafts."""
         depths = self._report.depths
         if len(depths) == 1:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from engine.protocol import SCRATCH_SLOT, StepPlan
+from engine.protocol import SCRATCH_SLOT, Padding, StepPlan
 
 FROM_DEVICE = -1
 """Stands for a token that only the device knows."""
@@ -20,15 +20,17 @@ class Shape(NamedTuple):
     depth: int
     prefill: bool
     options: bool = False
+    padding: Padding | None = None  # not in a graph, where all groups have the same shape
 
     @classmethod
     def of(cls, plan: StepPlan, max_requests: int) -> "Shape":
-        if not plan.chunks:
-            return cls.for_decode(plan.bucket or len(plan.slots), plan.depth, plan.options)
-        if plan.bucket:
+        if plan.bucket and plan.chunks:
             return cls.for_prefill(plan.bucket, max_requests, plan.options)
-        rows = len(plan.slots) + sum(len(chunk.tokens) for chunk in plan.chunks)
-        return cls(len(plan.slots) + len(plan.chunks), rows, 0, True, plan.options)
+        if plan.bucket:
+            return cls.for_decode(plan.bucket, plan.depth, plan.options)
+        # An idle group runs a pad segment, and so joins every collective.
+        segments, rows = max(len(plan.slots) + len(plan.chunks), 1), max(plan.rows, 1 + plan.depth)
+        return cls(segments, rows, plan.depth, bool(plan.chunks), plan.options, plan.padding)
 
     @classmethod
     def for_decode(cls, segments: int, depth: int, options: bool = False) -> "Shape":

@@ -9,7 +9,8 @@ from engine.errors import ConfigError
 from engine.protocol import Edits, StepPlan
 from engine.sampling.editor import Editor
 from engine.sampling.grammar import Compiler, Matcher
-from engine.shard.results import Download, Pending
+from engine.shard.download import Download
+from engine.shard.results import Pending
 
 
 class Masks:

@@ -45,10 +45,13 @@ def check_weights_fit(config: EngineConfig, device: torch.device, needed: int) -
         raise shortage(config, device, need, "use a smaller model or a 16-bit --dtype")
 
 
-def working_bytes(spec: DecoderSpec, itemsize: int, taps: int, rows: int, drawn_rows: int) -> int:
+def working_bytes(config: EngineConfig, spec: DecoderSpec, itemsize: int, taps: int, rows: int, drawn_rows: int) -> int:
     """A bound on the activations of steps of up to `rows` rows, held once by the graphs and once outside them."""
     row = 3 * spec.mlp_width + 4 * (spec.heads + spec.kv_heads) * spec.head_dim + (6 + 2 * taps) * spec.width
-    return 2 * (rows * row * itemsize + drawn_rows * spec.vocab_size * 4)
+    row += config.groups * (spec.active_experts * (spec.width + spec.expert_width) + 4 * spec.experts)
+    row += 3 * (config.groups - 1) * spec.width
+    logits = drawn_rows * spec.vocab_size * 4 * (1 if config.group_size == 1 else 3)  # joining the ranks' makes copies
+    return 2 * (rows * row * itemsize + logits)
 
 
 def pool_pages(config: EngineConfig, device: torch.device, token_bytes: int, working: int, least_tokens: int) -> int:

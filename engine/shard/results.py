@@ -1,43 +1,26 @@
-"""What travels from the device to the host. The only waits for the device are here (I1)."""
+"""A launched step, and the result that it becomes."""
 
 from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor
-
 from engine.protocol import Logprobs, StepResult
-
-
-class Download:
-    """Tensors on their way to the host, behind an event of their own."""
-
-    def __init__(self, *tensors: Tensor) -> None:
-        self._tensors, self._arrived = [each.to("cpu", non_blocking=True) for each in tensors], None
-        if tensors[0].is_cuda:
-            self._arrived = torch.cuda.Event()
-            self._arrived.record()
-
-    def ready(self) -> bool:
-        return self._arrived is None or self._arrived.query()
-
-    def wait(self) -> list[Tensor]:
-        if self._arrived is not None:
-            self._arrived.synchronize()
-        return self._tensors
+from engine.shard.commit import Commit
+from engine.shard.download import Download
 
 
 @dataclass(frozen=True)
 class Pending:
-    """A launched step."""
-
     step: int
     download: Download  # the emitted tokens and then, if any rows are scored, what `Scorer.score` gives
     scored: dict[int, range] = field(default_factory=dict)  # each segment's rows
     errors: dict[int, str] = field(default_factory=dict)
     compiled: list[str] = field(default_factory=list)
+    commit: Commit | None = None
 
     def ready(self) -> bool:
-        return self.download.ready()
+        arrived = self.download.ready()
+        if self.commit is not None:
+            self.commit.check()
+        return arrived
 
     def tokens(self) -> list[list[int]]:
         emitted = self.download.wait()[0].numpy()

@@ -10,6 +10,8 @@ from engine.checkpoints.spec import read_eos_tokens
 from engine.checkpoints.weights import DummyWeights, Weights
 from engine.config import EngineConfig
 from engine.kernels.backend import upload
+from engine.layout import parameters_a_rank
+from engine.parallel import ONE_RANK, Ranks
 from engine.preflight import preflight
 from engine.protocol import ShardReport, StepPlan, lookahead_rows
 from engine.sampling import Editor, Sampler, Scorer
@@ -17,11 +19,13 @@ from engine.sampling.grammar import Compiler
 from engine.sampling.scorer import ROWS_AT_ONCE
 from engine.shard import costs, memory
 from engine.shard.batch import Shape, pack, scored_rows
+from engine.shard.commit import Commit
 from engine.shard.device import pick_attention, pick_device, pick_dtype
+from engine.shard.download import Download
 from engine.shard.futures import FutureMap
 from engine.shard.graphs import Captured, Eager, Launcher, decode_buckets, prefill_buckets
 from engine.shard.masks import Masks
-from engine.shard.results import Download, Pending
+from engine.shard.results import Pending
 from engine.shard.step import Step
 
 logger = logging.getLogger(__name__)
@@ -32,8 +36,8 @@ _PADDING = StepPlan(step=-1, slots=[], depth=0, chunks=[], bucket=0, admissions=
 
 
 class Shard:
-    def __init__(self, config: EngineConfig) -> None:
-        self.config, self.device = config, pick_device(config.device)
+    def __init__(self, config: EngineConfig, ranks: Ranks = ONE_RANK) -> None:
+        self.config, self.ranks, self.device = config, ranks, pick_device(config.device)
         self._graphs: dict[Shape, Launcher] = {}
         try:
             with torch.inference_mode():
@@ -50,21 +54,24 @@ class Shard:
         config, device, sources = self.config, self.device, preflight(self.config)
         spec, draft = sources.target.spec, sources.draft
         dtype = pick_dtype(config.dtype, spec, device)
+        dtype_name = str(dtype).removeprefix("torch.")
         attend = pick_attention(config, device, dtype, spec.head_dim)
         depth, taps = (draft.depth, draft.taps) if draft else (0, ())
         reach = max(1 + depth, draft.scratch_rows if draft else 0)
         context = config.context_length or spec.max_positions
         chunk = context if config.chunked_prefill_size == -1 else config.chunked_prefill_size
-        chunk = chunk or _DEFAULT_CHUNK[device.type]
+        chunk = chunk or max(_DEFAULT_CHUNK[device.type] // config.groups, 1)
         graphs = device.type == "cuda" and not config.disable_cuda_graph
-        slots, spare = config.max_running_requests + 1, lookahead_rows(reach)
+        slots, spare = config.group_requests + 1, lookahead_rows(reach)
         # The dummy request grows as long as a step's padding.
         positions = max(context + spare, 1 + prefill_buckets(chunk)[-1])
 
-        memory.check_weights_fit(config, device, spec.parameters * dtype.itemsize)
+        memory.check_weights_fit(config, device, parameters_a_rank(config, spec) * dtype.itemsize)
+        if spec.fp8:
+            logger.warning("FP8 weights are expanded to %s as they load, and take that much memory", dtype_name)
         reader = DummyWeights if config.load_format == "dummy" else Weights
         with reader(sources.target.folder, dtype, device).exactly() as weights:
-            target = sources.target.model(weights, spec, positions, taps)
+            target = sources.target.model(weights, spec, positions, taps, self.ranks)
         sampler, drafter = Sampler(slots, device), None
         if draft is not None:
             if taps:
@@ -74,7 +81,7 @@ class Shard:
         drawn_rows, eos_tokens = slots * reach, read_eos_tokens(sources.target.folder)
         most_rows = max(chunk + slots, drawn_rows, prefill_buckets(chunk)[-1])
         editor = Editor(slots, drawn_rows, spec.vocab_size, device)
-        self.step = Step(target, drafter, sampler, editor, Scorer(target.head, most_rows), futures)
+        self.step = Step(target, drafter, sampler, editor, Scorer(target.head, most_rows), futures, self.ranks.group)
         self.masks = Masks(Compiler(sources.target.folder, spec.vocab_size, eos_tokens), editor)
 
         pools = [target.pool, drafter.pool] if drafter else [target.pool]
@@ -82,7 +89,9 @@ class Shard:
             config,
             device,
             token_bytes=sum(pool.bytes_per_token for pool in pools),
-            working=memory.working_bytes(spec, dtype.itemsize, len(taps), most_rows, max(drawn_rows, ROWS_AT_ONCE)),
+            working=memory.working_bytes(
+                config, spec, dtype.itemsize, len(taps), most_rows, max(drawn_rows, ROWS_AT_ONCE)
+            ),
             least_tokens=(config.context_length or 2) + spare,
         )
         for pool in pools:
@@ -92,7 +101,7 @@ class Shard:
 
         self.report = ShardReport(
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-            dtype=str(dtype).removeprefix("torch."),
+            dtype=dtype_name,
             vocab_size=spec.vocab_size,
             eos_token_ids=eos_tokens,
             context_length=min(context, held),
@@ -103,15 +112,16 @@ class Shard:
             reach=reach,
             taps=taps,
             lookahead=draft.lookahead if draft else 0,
-            decode_buckets=decode_buckets(config.max_running_requests) if graphs else (),
-            prefill_buckets=prefill_buckets(chunk) if graphs else (),
+            decode_buckets=decode_buckets(config.group_requests) if graphs else (),
+            # Groups share a graph only in a round, as each has a shape of its own while any prefills.
+            prefill_buckets=prefill_buckets(chunk) if graphs and config.groups == 1 else (),
         )
 
     def _capture(self) -> None:
         """Capture every graph, largest first so that the others fit in its memory."""
         report, pool = self.report, torch.cuda.graph_pool_handle()
         shapes = [Shape.for_decode(size, depth) for size in report.decode_buckets for depth in report.depths]
-        shapes += [Shape.for_prefill(size, self.config.max_running_requests) for size in report.prefill_buckets]
+        shapes += [Shape.for_prefill(size, self.config.group_requests) for size in report.prefill_buckets]
         shapes += [shape._replace(options=True) for shape in shapes]
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -135,6 +145,7 @@ class Shard:
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> Pending:
         """Queue a step on the device. On a GPU this returns at once, unless a request in the step has a grammar."""
+        commit = Commit(plan, self.ranks.world, self.device) if self.ranks.world.size > 1 else None
         compiled = self.masks.compile(plan)
         if plan.admissions:
             slots = upload([each.slot for each in plan.admissions], self.device, torch.int64)
@@ -146,7 +157,7 @@ class Shard:
         if plan.new_pages:
             self.step.futures.add_pages(plan.new_pages)
 
-        shape = Shape.of(plan, self.config.max_running_requests)
+        shape = Shape.of(plan, self.config.group_requests)
         launcher = self._graphs[shape] if plan.bucket else Eager(self.step, shape, self.device)
         stages, matchers, errors = launcher.launch(pack(plan, shape)), {}, {}
         if plan.options:
@@ -162,7 +173,7 @@ class Shard:
         download = Download(emitted[: len(plan.slots) + len(plan.chunks)], *scores)
         deque(stages, maxlen=0)
 
-        pending = Pending(plan.step, download, scored, errors, compiled)
+        pending = Pending(plan.step, download, scored, errors, compiled, commit)
         if matchers:
             self.masks.follow(matchers, pending)
         return pending

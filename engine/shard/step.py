@@ -12,6 +12,7 @@ from engine.kernels.edit import edit
 from engine.kernels.rows import Rows, locate
 from engine.kernels.tree import branch, compact
 from engine.models.base import Target
+from engine.parallel import Team
 from engine.sampling import Editor, Sampler, Scorer
 from engine.shard.batch import FROM_DEVICE, Batch
 from engine.shard.futures import FutureMap
@@ -28,6 +29,8 @@ class Step:
     editor: Editor
     scorer: Scorer
     futures: FutureMap
+    group: Team
+    """Its first rank's drafts and draws hold for all, so that no near tie can part them (I5)."""
 
     def run(self, batch: Batch) -> Stages:
         """A plain step pauses once, so that its results can leave while the draft catches up.
@@ -39,14 +42,14 @@ class Step:
         if options:
             yield (tokens,) if parents is None else (tokens, parents)
         rows = in_line if parents is None else branch(parents, in_line)
-        hidden, taps = self.target(tokens, rows)
+        hidden, taps = self.target(tokens, rows, batch.shape.padding)
         # A prefill step draws after each segment's last row; a round draws after every row.
         index = rows.starts[1:] - 1 if batch.shape.prefill else None
         logits = self.target.head(hidden, index)
         if options:
             yield ()
             edit(logits, self.editor.table, rows, tokens)
-        drawn = self.sampler.draw(logits, rows, index).view(batch.shape.segments, -1)
+        drawn = self.group.agree(self.sampler.draw(logits, rows, index)).view(batch.shape.segments, -1)
         accepted = accept(tokens, drawn, rows, self.futures.speculating, batch.following)
         self.futures.publish(batch.slots, accepted)
         if options:
@@ -72,4 +75,5 @@ class Step:
             return last, None
         state = futures.draft_state.index_select(0, batch.slots)
         drafts, parents = self.drafter.propose(batch.slots, futures.paging, last, state, batch.shape.depth)
-        return torch.cat([last[:, None], drafts], dim=1).flatten(), parents
+        tokens = self.group.agree(torch.cat([last[:, None], drafts], dim=1).flatten())
+        return tokens, parents if parents is None else self.group.agree(parents)

@@ -92,8 +92,9 @@ class Teacher:
             self._pages = count * pages
             self.target.pool.allocate(self._pages, _PAGE)
         numbers = torch.arange(count * pages + 1, dtype=torch.int32, device=self.device)
-        paging = Paging(numbers.new_zeros(count), numbers[:-1].view(count, pages), _PAGE)
-        rows = locate(numbers[:count], paging, count * length, numbers[: count + 1] * length)
+        # Slot 0 is the pad rows', which reach no expert.
+        paging = Paging(numbers.new_zeros(1 + count), numbers[:-1].view(count, pages).repeat(2, 1)[count - 1 :], _PAGE)
+        rows = locate(1 + numbers[:count], paging, count * length, numbers[: count + 1] * length)
         hidden, taps = self.target(tokens.flatten(), rows)
         # A few rare tokens in each batch keep the draft from favouring them when it is served with the whole head.
         rare = torch.randperm(len(self._others), device=self.device)[: len(self.vocabulary) // 384 * 64]

@@ -17,6 +17,7 @@ from engine.config import EngineConfig
 from engine.errors import ConfigError
 from engine.llm import LLM
 from engine.models import TargetSource, find_target
+from engine.parallel import ONE_RANK
 from engine.protocol import SamplingParams
 from engine.shard.device import pick_device
 from engine.text import read_prompts
@@ -127,7 +128,7 @@ def _train(
     """Train and save the draft. Returns the steps taken over all runs."""
     spec, saved = source.spec, store.load("state")
     with Weights(source.folder, dtype, device).exactly() as weights:
-        target = source.model(weights, spec, _CONTEXT, student.taps)
+        target = source.model(weights, spec, _CONTEXT, student.taps, ONE_RANK)
     vocabulary = (
         saved["vocabulary"]
         if saved

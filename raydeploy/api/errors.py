@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from engine.errors import QueueFullError, RequestError
+from engine.errors import DeadlineError, QueueFullError, RequestError
 from raydeploy.api.shapes import Failure, Problem
 from raydeploy.cluster.supervisor import EngineDownError
 
@@ -50,6 +50,8 @@ def describe(error: Exception) -> tuple[int, Failure]:
             status, message = 499, "the client left"
         case QueueFullError():
             status, kind, code = 429, "rate_limit_error", "queue_full"
+        case DeadlineError():
+            status, kind, code = 504, "server_error", "timeout"
         case EngineDownError():
             status, kind, code = 503, "server_error", "engine_unavailable"
         case _:

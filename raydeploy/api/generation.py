@@ -4,7 +4,7 @@ import asyncio
 import uuid
 from functools import cached_property
 
-from engine.errors import RequestError
+from engine.errors import DeadlineError, RequestError
 from engine.protocol import Logprobs, Output, Request, SamplingParams
 from engine.text import TextStream, Tokenizer
 from raydeploy.cluster.supervisor import EngineDownError
@@ -82,6 +82,9 @@ class Generation:
         self.left_engine = output.finish_reason is not None
         if output.finish_reason == "error":
             self.fail(RequestError(output.error or "the engine could not go on with this request"))
+            return
+        if output.finish_reason == "timeout":
+            self.fail(DeadlineError(output.error))
             return
         if output.logprobs:
             self.logprobs += output.logprobs

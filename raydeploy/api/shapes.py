@@ -8,7 +8,7 @@ from raydeploy.cluster.messages import EngineStatus
 
 C = TypeVar("C")
 
-Finish = Literal["stop", "length", "tool_calls", "abort", "error"]
+Finish = Literal["stop", "length", "tool_calls", "abort", "error", "timeout"]
 
 
 class Problem(Struct):

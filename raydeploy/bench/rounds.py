@@ -21,6 +21,7 @@ from raydeploy.bench.results import table, write_json
 from raydeploy.bench.settings import RoundsConfig
 from raydeploy.embedded import count_gpus, embedded_ray, interrupt_on_signals
 from raydeploy.foreground import absolute_folders
+from raydeploy.settings import ServeConfig, settle
 
 ROUNDS = 60
 SKIPPED_ROUNDS = 5
@@ -39,6 +40,8 @@ _COLUMNS = {
 def bench_rounds(config: EngineConfig, bench: RoundsConfig) -> None:
     if (largest := max(bench.batch_sizes)) > config.max_running_requests:
         raise ConfigError(f"a batch of {largest} needs --max-running-requests {largest} or more")
+    if config.engines > 1:
+        raise ConfigError("bench rounds times one engine; drop --dp-size, or add --enable-dp-attention")
     config = absolute_folders(config)
     preflight(config)
     started = time.perf_counter()
@@ -54,6 +57,10 @@ def bench_rounds(config: EngineConfig, bench: RoundsConfig) -> None:
 
 
 async def _measure_on_ray(config: EngineConfig, bench: RoundsConfig, started: float) -> None:
+    from raydeploy.cluster.placement import find_shortage
+
+    if (shortage := find_shortage(*settle(config, ServeConfig()))) is not None:
+        raise ConfigError(shortage)
     engine = OnRay(config)
     try:
         await engine.start()
@@ -86,7 +93,7 @@ async def _measure(engine: Engine, config: EngineConfig, bench: RoundsConfig, st
 async def _time_batch(engine: Engine, config: EngineConfig, bench: RoundsConfig, batch: int) -> tuple[float, ...]:
     """Milliseconds a round, tokens a round for one request, and milliseconds until every request had a token."""
     report = engine.report
-    if batch * (bench.prompt_tokens + ROUNDS) > (pool := report.pages * config.page_size):
+    if batch * (bench.prompt_tokens + ROUNDS) > (pool := config.groups * report.pages * config.page_size):
         raise ConfigError(
             f"a batch of {batch} with --prompt-tokens {bench.prompt_tokens} does not fit the KV pool of {pool} tokens"
         )

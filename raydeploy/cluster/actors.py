@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 
 import psutil
+import ray
 
 from engine.config import EngineConfig
 from engine.errors import ConfigError
@@ -15,7 +16,7 @@ from engine.protocol import ShardReport, StepPlan
 from engine.scheduler import Scheduler
 from raydeploy.cluster.messages import Stepped, ToOrchestrator
 from raydeploy.cluster.orchestrator import Orchestrator
-from raydeploy.cluster.placement import cpus_of, this_node
+from raydeploy.cluster.placement import Place, Seat, cpus_of, this_node
 from raydeploy.cluster.sockets import Address, Inbox, Outbox
 
 _MOST_THREADS_BESIDE_A_GPU = 4
@@ -32,26 +33,46 @@ class _Actor:
         logger.setLevel(logging.INFO)
         self._node = this_node()
 
-    def locate(self) -> tuple[str, int]:
-        return self._node.id, os.getpid()
+    def locate(self) -> Place:
+        return Place(self._node.id, tuple(map(str, ray.get_gpu_ids())), os.getpid())
 
 
 class ShardActor(_Actor):
-    def load(self, config: EngineConfig, shards_on_node: int) -> tuple[ShardReport, Address]:
+    def __init__(self) -> None:
+        super().__init__()
         # OpenMP's idle threads spin for milliseconds by default. On cores shared with the API and the orchestrator,
         # that keeps the thread that they wait for from running.
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
+    def open_store(self) -> tuple[str, int]:
+        """On rank 0: where the ranks will meet."""
+        from engine.parallel.ranks import open_store
+
+        self._store = open_store(self._node.ip)
+        return self._node.ip, self._store.port
+
+    def load(self, config: EngineConfig, seat: Seat) -> tuple[ShardReport, Address]:
+        if seat.shares_gpu:
+            # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+            os.environ["NCCL_HOSTID"] = f"{self._node.id}-{seat.rank}"
+        if seat.rank:
+            logging.getLogger("engine").setLevel(logging.ERROR)  # rank 0 says the same
         # Imported here so that the processes that only name this class do not load torch.
         import torch
 
+        from engine.parallel.ranks import ONE_RANK, Ranks, reach_store
         from engine.shard import Shard
+        from engine.shard.device import pick_device
 
         # Ray sets 1 for an actor with a fraction of a CPU. Any other value is the operator's, and stands.
         if os.environ.get("OMP_NUM_THREADS", "1") == "1":
             cores = min(cpus_of(self._node), psutil.cpu_count(logical=False) or 1)
-            threads = max(1, cores // shards_on_node)
+            threads = max(1, cores // seat.shards_on_node)
             torch.set_num_threads(threads if config.device == "cpu" else min(threads, _MOST_THREADS_BESIDE_A_GPU))
-        self._shard = Shard(config)
+        ranks = ONE_RANK
+        if seat.store is not None:
+            ranks = Ranks.join(config, seat.rank, reach_store(*seat.store), pick_device(config.device))
+        self._shard = Shard(config, ranks)
         with contextlib.suppress(ConfigError):  # Said to the first request that has a grammar.
             self._shard.masks.compiler.load_tokenizer()  # Later, this would stall the streams.
         self._inbox: Inbox[StepPlan] = Inbox(self._node, StepPlan)
@@ -64,7 +85,9 @@ class ShardActor(_Actor):
         _settle_heap()
         while True:
             if in_flight and in_flight[0].ready():
-                results.send(Stepped(in_flight.popleft().result()))
+                pending = in_flight.popleft()
+                if not shard.ranks.group.index:  # the first rank answers for its group
+                    results.send(Stepped(shard.ranks.peers.index, pending.result()))
             elif not in_flight or inbox.ready():
                 in_flight.append(shard.launch(inbox.receive()))
 

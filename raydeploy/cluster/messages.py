@@ -22,6 +22,7 @@ class Abort(Message):
 
 
 class Stepped(Message):
+    group: int
     result: StepResult
 
 

@@ -1,9 +1,10 @@
 """The scheduling loop of one engine: requests and results in, plans and tokens out."""
 
+from collections import deque
 from collections.abc import Sequence
 
 from engine.errors import QueueFullError, RequestError
-from engine.protocol import Output
+from engine.protocol import Output, StepResult
 from engine.scheduler import Scheduler
 from raydeploy.cluster.messages import (
     Abort,
@@ -31,7 +32,9 @@ class Orchestrator:
     ) -> None:
         self._scheduler = scheduler
         self._inbox = inbox
-        self._shards = [Outbox(node, address) for address in shards]
+        links, size = [Outbox(node, address) for address in shards], scheduler.config.group_size
+        self._groups = [links[first : first + size] for first in range(0, len(links), size)]
+        self._results: list[deque[StepResult]] = [deque() for _ in self._groups]
         self._supervisor = Outbox(node, supervisor)
         self._callers = Outboxes(node)
         self._routes: dict[str, tuple[Address, int]] = {}
@@ -48,7 +51,9 @@ class Orchestrator:
     def _handle(self, message: ToOrchestrator) -> None:
         match message:
             case Stepped():
-                self._scheduler.commit(message.result)
+                self._results[message.group].append(message.result)
+                if all(self._results):
+                    self._scheduler.commit([results.popleft() for results in self._results])
             case Submit():
                 self._submit(message)
             case Abort() if self._routes.pop(message.request_id, None):
@@ -59,10 +64,10 @@ class Orchestrator:
 
     def _advance(self) -> None:
         """Plans go first: the device is waiting for those."""
-        while (plan := self._scheduler.plan()) is not None:
-            encoded = encode(plan)
-            for shard in self._shards:
-                shard.send_encoded(encoded)
+        while plans := self._scheduler.plan():
+            for shards, encoded in zip(self._groups, map(encode, plans), strict=True):
+                for shard in shards:
+                    shard.send_encoded(encoded)
         if outputs := self._scheduler.take_outputs():
             self._deliver(outputs)
 

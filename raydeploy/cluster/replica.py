@@ -16,7 +16,7 @@ _PROBE_WAIT_S = 3
 class EngineReplica:
     async def __init__(self, config: EngineConfig, deployment: ServeConfig) -> None:  # type: ignore[misc]
         self._name = serve.get_replica_context().replica_id.unique_id
-        self._supervisor = Supervisor(config, deployment.gpus_per_shard or 0, shards_on_node=deployment.min_engines)
+        self._supervisor = Supervisor(config, deployment.gpus_per_shard or 0, engines=deployment.min_engines)
         await self._supervisor.start()
 
     async def generate(self, request_id: str, submit: bytes) -> str | None:

@@ -17,7 +17,7 @@ from engine.errors import ConfigError, OutriderError
 from engine.protocol import SchedulerStats
 from raydeploy.cluster.actors import OrchestratorActor, ShardActor
 from raydeploy.cluster.messages import Abort, Ended, EngineStatus, Probe, ShardInfo, ToSupervisor
-from raydeploy.cluster.placement import ORCHESTRATOR_CPUS, SHARD_CPUS, this_node
+from raydeploy.cluster.placement import ORCHESTRATOR_CPUS, SHARD_CPUS, assign_seats, this_node
 from raydeploy.cluster.sockets import Address, Inbox, Outbox
 
 logger = logging.getLogger("ray.serve")
@@ -30,11 +30,11 @@ class EngineDownError(OutriderError):
 class Supervisor:
     """Lives on one event loop. Its actors go into the placement group of its own process, if that has one."""
 
-    def __init__(self, config: EngineConfig, gpus_per_shard: float, shards_on_node: int = 1) -> None:
+    def __init__(self, config: EngineConfig, gpus_per_shard: float, engines: int = 1) -> None:
         self.failure: str | None = None
         self._config = config
         self._gpus_per_shard = gpus_per_shard
-        self._shards_on_node = shards_on_node
+        self._engines = engines
         self._node = this_node()
         self._inbox: Inbox[ToSupervisor] = Inbox(self._node, ToSupervisor)
         self._actors: list[Any] = []
@@ -112,12 +112,16 @@ class Supervisor:
 
     async def _start_actors(self) -> None:
         orchestrator = self._spawn(OrchestratorActor, bundle=0, num_cpus=ORCHESTRATOR_CPUS)
-        shards = [self._spawn(ShardActor, bundle=0, num_cpus=SHARD_CPUS, num_gpus=self._gpus_per_shard)]
-        places = await asyncio.gather(*(shard.locate.remote() for shard in shards))
-        self._shards = [ShardInfo(rank, node, pid) for rank, (node, pid) in enumerate(places)]
-        loaded = await asyncio.gather(*(shard.load.remote(self._config, self._shards_on_node) for shard in shards))
+        resources = {"num_cpus": SHARD_CPUS, "num_gpus": self._gpus_per_shard}
+        spawned = [self._spawn(ShardActor, bundle, **resources) for bundle in range(self._config.tp_size)]
+        actor_at = dict(zip(await asyncio.gather(*(each.locate.remote() for each in spawned)), spawned, strict=True))
+        places = sorted(actor_at)
+        shards = [actor_at[place] for place in places]
+        self._shards = [ShardInfo(rank, place.node, place.pid) for rank, place in enumerate(places)]
+        seats = assign_seats(places, await shards[0].open_store.remote() if len(shards) > 1 else None, self._engines)
+        loaded = await asyncio.gather(*(shards[seat.rank].load.remote(self._config, seat) for seat in seats))
         self._addresses += [address for _, address in loaded]
-        _, self._orchestrator_pid = await orchestrator.locate.remote()
+        self._orchestrator_pid = (await orchestrator.locate.remote()).pid
         self.report, address = await orchestrator.connect.remote(self._config, loaded, self._inbox.address)
         self._addresses.append(address)
         self._orchestrator = Outbox(self._node, address)

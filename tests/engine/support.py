@@ -12,11 +12,11 @@ from engine.errors import ConfigError
 from engine.protocol import Request
 from tests.tiny import VOCAB
 
+PINNED = {"dtype": "float32", "max_total_tokens": 16384, "max_running_requests": 24, "speculative_adaptive": False}
+
 
 def make_llm(model, draft=None, **fields):
-    settings = {"dtype": "float32", "max_total_tokens": 16384, "max_running_requests": 24}
-    settings["speculative_adaptive"] = False
-    return LLM(model=str(model), speculative_draft_model_path=draft and str(draft), **settings | fields)
+    return LLM(model=str(model), speculative_draft_model_path=draft and str(draft), **PINNED | fields)
 
 
 def greedy(max_tokens, **fields):
@@ -44,7 +44,7 @@ def rounds_of(llm, prompt, params):
 def assert_pool_is_whole(llm):
     stats = llm.scheduler.stats()
     assert (stats.running, stats.waiting, stats.active_pages) == (0, 0, 0)
-    assert stats.free_pages + stats.cached_pages == llm.shard.report.pages
+    assert stats.free_pages + stats.cached_pages == llm.shard.report.pages * llm.config.groups
 
 
 def load_oracle(model):

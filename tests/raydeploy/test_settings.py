@@ -13,7 +13,7 @@ from engine.config import EngineConfig, flag
 from engine.errors import ConfigError
 from raydeploy import cli
 from raydeploy.app import build
-from raydeploy.settings import ListenConfig, ServeConfig, parse_args, settle_device
+from raydeploy.settings import ListenConfig, ServeConfig, parse_args, settle
 from tests.raydeploy.processes import ROOT
 
 
@@ -56,7 +56,7 @@ def test_build_refuses_bad_args_by_name(args, message):
     [({"device": "cuda"}, ("cuda", 1)), ({"gpus_per_shard": 0.5}, ("cuda", 0.5)), ({"gpus_per_shard": 0}, ("cpu", 0))],
 )
 def test_either_the_device_or_the_gpus_settle_both(args, settled):
-    engine, deployment = settle_device(*parse_args(args))
+    engine, deployment = settle(*parse_args(args))
     assert (engine.device, deployment.gpus_per_shard) == settled
 
 

@@ -12,7 +12,7 @@ from tests.engine.support import (
     make_llm,
     random_prompts,
 )
-from tests.tiny import save_tiny_draft, save_tiny_model
+from tests.tiny import MIXTRAL, QWEN3_MOE, save_tiny_draft, save_tiny_model
 
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
@@ -25,21 +25,25 @@ MODELS = {
     "qwen2, some layers windowed": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2}),
     "qwen3, wide heads, bfloat16 file": ("qwen3", {"head_dim": 32, "stored_as": torch.bfloat16}),
     "qwen3, yarn": ("qwen3", {"rope_parameters": {"rope_type": "yarn"} | SCALED, "max_position_embeddings": 256}),
+    "qwen3 moe": (None, QWEN3_MOE | {"norm_topk_prob": True}),
+    "qwen3 moe, stacked, some layers dense": (None, QWEN3_MOE | {"stacked": True, "mlp_only_layers": [1]}),
+    "mixtral": (None, MIXTRAL),
+    "mixtral, stacked, windowed": (None, MIXTRAL | {"stacked": True, "sliding_window": 12}),
 }
 
 
 @pytest.fixture(scope="module", params=MODELS)
 def model(request, tmp_path_factory):
     family, overrides = MODELS[request.param]
-    return save_tiny_model(tmp_path_factory.mktemp("model"), family, **overrides)
+    return save_tiny_model(tmp_path_factory.mktemp("model"), **{"family": family} | overrides)
 
 
 @torch.inference_mode()
 def test_logits_and_taps_equal_transformers(model, tmp_path):
     shard = make_llm(model, save_tiny_draft(tmp_path, model), disable_cuda_graph=True).shard
     (prompt,), target = random_prompts(150), shard.step.target
-    paging = Paging(upload([0], shard.device), upload([list(range(1, 11))], shard.device), 16)
-    hidden, taps = target(upload(prompt, shard.device), locate(upload([0], shard.device), paging, len(prompt)))
+    paging = Paging(upload([0, 0], shard.device), upload([[0] * 10, list(range(1, 11))], shard.device), 16)
+    hidden, taps = target(upload(prompt, shard.device), locate(upload([1], shard.device), paging, len(prompt)))
 
     expected = load_oracle(model)(torch.tensor([prompt]), output_hidden_states=True)
     torch.testing.assert_close(target.head(hidden).cpu(), expected.logits[0], atol=2e-4, rtol=0)

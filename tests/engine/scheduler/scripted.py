@@ -78,10 +78,12 @@ class ScriptedShard:
 class ScriptedEngine:
     """Keeps as many steps in flight as the scheduler will plan. `fields` are those of the shard's report."""
 
-    def __init__(self, running=8, queued=64, page_size=4, chance=0.6, **fields):
-        config = EngineConfig(max_running_requests=running, max_queued_requests=queued, page_size=page_size)
-        self.scheduler = Scheduler(config, [make_report(**fields)], clock=lambda: 0.0)
-        self.shard, self.in_flight, self.plans = ScriptedShard(page_size, chance), deque(), []
+    def __init__(self, running=8, queued=64, page_size=4, chance=0.6, groups=1, timeouts=(None, None), **fields):
+        sizes = {"max_running_requests": running, "max_queued_requests": queued, "page_size": page_size}
+        limits = dict(zip(("waiting_timeout", "running_timeout"), timeouts, strict=True))
+        config, self.now = EngineConfig(tp_size=groups, attn_dp_size=groups, **sizes, **limits), 0.0
+        self.scheduler = Scheduler(config, [make_report(**fields)], clock=lambda: self.now)
+        self.shards, self.in_flight, self.plans = [ScriptedShard(page_size, chance) for _ in range(groups)], deque(), []
         self.tokens, self.endings = defaultdict(list), {}
 
     def add(self, name, prompt, max_tokens, **params):
@@ -90,9 +92,9 @@ class ScriptedEngine:
         self.endings.pop(name, None)
 
     def launch(self):
-        while plan := self.scheduler.plan():
-            self.plans.append(plan)
-            self.in_flight.append(self.shard.run(plan))
+        while plans := self.scheduler.plan():
+            self.plans += plans
+            self.in_flight.append([shard.run(plan) for shard, plan in zip(self.shards, plans, strict=True)])
         self._collect()
 
     def step(self):
@@ -113,7 +115,7 @@ class ScriptedEngine:
         self.run_until(lambda: self.scheduler.idle)
         stats = self.scheduler.stats()
         assert (stats.running, stats.waiting, stats.active_pages) == (0, 0, 0)
-        assert stats.free_pages + stats.cached_pages == self.scheduler.report.pages
+        assert stats.free_pages + stats.cached_pages == self.scheduler.report.pages * len(self.shards)
 
     def _collect(self):
         for output in self.scheduler.take_outputs():

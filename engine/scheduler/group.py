@@ -1,0 +1,233 @@
+"""Continuous batching over one KV pool.
+
+A step is planned while the one before it runs, so pages cover the worst case of both.
+"""
+
+from collections import deque
+from typing import NamedTuple
+
+from engine.config import EngineConfig
+from engine.protocol import (
+    SCRATCH_SLOT,
+    Chunk,
+    FinishReason,
+    Output,
+    ShardReport,
+    StepPlan,
+    StepResult,
+    lookahead_rows,
+)
+from engine.scheduler.deadlines import Deadlines
+from engine.scheduler.pages import PagePool
+from engine.scheduler.state import RequestState, Residence
+
+_Segment = tuple[RequestState, Residence]
+
+
+class Turn(NamedTuple):
+    """A group's part in a step."""
+
+    plan: StepPlan
+    segments: list[_Segment]  # those that draw a token
+    unfinished: _Segment | None  # a last chunk, which leaves some of its prompt for later
+    speculating: int
+
+
+class Group:
+    def __init__(self, config: EngineConfig, report: ShardReport, deadlines: Deadlines) -> None:
+        self.config, self.report, self._deadlines = config, report, deadlines
+        self.pool = PagePool(report.pages)
+        self.requests: dict[str, RequestState] = {}
+        self.running: dict[RequestState, Residence] = {}  # oldest first
+        self.outputs: list[Output] = []
+        self.preemptions = 0
+        self._free_slots = list(range(SCRATCH_SLOT + config.group_requests, SCRATCH_SLOT, -1))
+        self._compiling: dict[str, RequestState] = {}  # not yet waiting, so that they hold up nobody
+        self._new_grammars: list[tuple[str, str]] = []
+        self._waiting: deque[RequestState] = deque()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.running or self._waiting)
+
+    def add(self, state: RequestState) -> None:
+        request = state.request
+        self.requests[request.id] = state
+        self._deadlines.arrive(state)
+        if request.params.grammar is None:
+            self._waiting.append(state)
+        else:
+            self._compiling[request.id] = state
+            self._new_grammars.append((request.id, request.params.grammar))
+
+    def end(self, state: RequestState, reason: FinishReason, error: str | None) -> None:
+        """Does nothing unless the request is this group's, and still open."""
+        if self.requests.get(state.request.id) is state:
+            self.outputs.append(state.output([], reason, error))
+            self._retire(state)
+
+    def cached_pages(self, state: RequestState) -> list[int]:
+        found: list[int] = []
+        page_size = self.config.page_size
+        # The last token is always run, for its logits, and so is every token of a prompt that is still to be scored.
+        while state.prompt_logprobs is None and len(found) < (len(state.tokens) - 1) // page_size:
+            if (page := self.pool.find(state.key(len(found), page_size, self.report.lookahead))) is None:
+                break
+            found.append(page)
+        return found
+
+    def propose(self, step: int, wait_for_grammar: bool) -> Turn:
+        """The group's segments, which may be none. The depth, the bucket and the padding are left open."""
+        if wait_for_grammar and self._compiling:
+            self._take_compiled([next(iter(self._compiling))])
+        plan = StepPlan(step, slots=[], depth=0, chunks=[], bucket=0, admissions=[], new_pages=[])
+        preemptions = self.preemptions
+        segments = self._reserve_round(plan)
+        plan.slots = [residence.slot for _, residence in segments]
+        # Running requests get a row in every prefill step, so a long prompt never starves them.
+        segments += self._plan_chunks(plan, admit=self.preemptions == preemptions)
+        unfinished = self._prefilling() if len(segments) < len(plan.slots) + len(plan.chunks) else None
+        self._plan_options(plan, [*segments, unfinished] if unfinished else segments)
+        speculating = 0 if plan.chunks else sum([state.request.params.speculate for state, _ in segments])
+        return Turn(plan, segments, unfinished, speculating)
+
+    def launch(self, turn: Turn) -> None:
+        """The turn's plan is settled, and will be sent."""
+        turn.plan.grammars, self._new_grammars = self._new_grammars, []
+        rows = 1 + turn.plan.depth
+        for _, residence in turn.segments:
+            residence.rows_in_flight += rows
+            residence.draws_in_flight += 1
+
+    def commit(self, turn: Turn, result: StepResult) -> None:
+        plan, segments, unfinished, _ = turn
+        if result.step != plan.step:
+            raise RuntimeError(f"a shard answered step {result.step} when step {plan.step} was due")
+        self._take_compiled(result.compiled)
+        for segment, ((state, residence), tokens) in enumerate(zip(segments, result.tokens, strict=False)):
+            residence.rows_in_flight -= 1 + plan.depth
+            residence.draws_in_flight -= 1
+            if state.residence is not residence:
+                continue
+            if segment in result.errors:
+                output = state.output([], "error", result.errors[segment])
+            else:
+                output = state.extend(tokens, plan.depth)
+                self._share(state, residence, len(state.tokens))
+                if state.scored:
+                    state.take_scores(result.logprobs[segment], output)
+            self.outputs.append(output)
+            if output.finish_reason:
+                self._retire(state)
+        if unfinished and unfinished[0].scored and unfinished[0].residence is unfinished[1]:
+            unfinished[0].take_scores(result.logprobs[len(segments)], None)
+
+    def _reserve_round(self, plan: StepPlan) -> list[_Segment]:
+        """The requests that decode in this step, with pages for it. The youngest give way when pages run short."""
+        segments, page_size, reach = [], self.config.page_size, self.report.reach
+        for state, residence in list(self.running.items()):
+            if residence.prefilling or len(state.tokens) + residence.draws_in_flight >= state.limit:
+                continue
+            rows = len(state.tokens) - 1 + residence.rows_in_flight + reach
+            while state.residence is residence and len(residence.pages) * page_size < rows:
+                if self.pool.available:
+                    self._grow(residence, self.pool.allocate(), plan)
+                else:
+                    self._retire(next(reversed(self.running)), requeue=True)
+            if state.residence is residence:
+                segments.append((state, residence))
+        return segments
+
+    def _plan_chunks(self, plan: StepPlan, admit: bool) -> list[_Segment]:
+        """Fill the step with prompt rows. Returns the requests whose prefill it completes, which draw a token."""
+        completed, budget = [], self.report.chunk_size
+        segment = self._prefilling()
+        while budget and (segment := segment or (self._admit(plan) if admit else None)):
+            state, residence = segment
+            start = residence.planned
+            end = residence.planned = min(start + budget, residence.prefill_end)
+            following = state.tokens[end] if residence.prefilling else -1
+            plan.chunks.append(Chunk(residence.slot, state.tokens[start:end], following))
+            # Whoever finds these pages runs in this step or a later one, and so after they are written.
+            self._share(state, residence, end + residence.prefilling)
+            if not residence.prefilling:
+                completed.append(segment)
+            budget, segment = budget - (end - start), None
+        return completed
+
+    def _prefilling(self) -> _Segment | None:
+        """Prompts are prefilled in order, so only the youngest request can be part of the way through."""
+        youngest = next(reversed(self.running.items()), None)
+        return youngest if youngest and youngest[1].prefilling else None
+
+    def _plan_options(self, plan: StepPlan, segments: list[_Segment]) -> None:
+        for segment, (state, _) in enumerate(segments):
+            if state.scored:
+                params, whole = state.request.params, segment >= len(plan.slots) and state.prompt_logprobs is not None
+                plan.scored[segment] = whole
+                plan.top = max(plan.top, params.logprobs or 0, params.prompt_logprobs or 0)
+            if state.scored or state.edited:
+                plan.options = True
+
+    def _take_compiled(self, request_ids: list[str]) -> None:
+        self._waiting += (self._compiling.pop(each) for each in request_ids if each in self._compiling)
+
+    def _admit(self, plan: StepPlan) -> _Segment | None:
+        if not self._waiting or not self._free_slots:
+            return None
+        state, pool, page_size = self._waiting[0], self.pool, self.config.page_size
+        found = self.cached_pages(state)
+        needed = -(-len(state.tokens) // page_size)
+        taken = needed - sum(map(pool.is_held, found))
+        # Room for everyone's next rounds, so that an admission does not force a preemption at once.
+        headroom = -(-lookahead_rows(self.report.reach) // page_size) * (1 + len(self.running))
+        if self.running and taken + headroom > pool.available:
+            return None
+
+        self._waiting.popleft()
+        residence = Residence(self._free_slots.pop(), [], len(found), len(found) * page_size, len(state.tokens))
+        state.residence = self.running[state] = residence
+        for page in found:
+            pool.hold(page)
+            self._grow(residence, page, plan)
+        while len(residence.pages) < needed:
+            self._grow(residence, pool.allocate(), plan)
+        if state.prompt_logprobs:
+            state.prompt_logprobs.clear()
+        if state.cached_tokens is None:
+            state.cached_tokens = residence.planned
+            self._deadlines.start(state)
+        plan.admissions.append(state.admission(residence))
+        return state, residence
+
+    def _grow(self, residence: Residence, page: int, plan: StepPlan) -> None:
+        plan.new_pages.append((residence.slot, len(residence.pages), page))
+        residence.pages.append(page)
+
+    def _share(self, state: RequestState, residence: Residence, known: int) -> None:
+        """Offer the cache each full page among the first `known` tokens, the last of which has no KV yet."""
+        page_size = self.config.page_size
+        while residence.shared < (known - 1) // page_size:
+            key = state.key(residence.shared, page_size, self.report.lookahead)
+            self.pool.share(residence.pages[residence.shared], key)
+            residence.shared += 1
+
+    def _retire(self, state: RequestState, requeue: bool = False) -> None:
+        """The one place where a request gives up its slot and pages (I3).
+
+        A step in flight may still write them, but their next owner's steps come after it on the same stream.
+        """
+        if state.residence is None:
+            if self._compiling.pop(state.request.id, None) is None:
+                self._waiting.remove(state)
+        else:
+            self.pool.release(state.residence.pages)
+            self._free_slots.append(state.residence.slot)
+            del self.running[state]
+            state.residence = None
+        if requeue:
+            self._waiting.appendleft(state)
+            self.preemptions += 1
+        else:
+            del self.requests[state.request.id]
+            self._deadlines.leave(state)

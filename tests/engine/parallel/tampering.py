@@ -1,0 +1,50 @@
+"""Changes to a loaded shard, made in its own process."""
+
+import torch
+from msgspec.structs import replace
+
+from engine.layers.pool import KVPool
+from engine.parallel import Exchange
+from engine.sampling import Sampler
+from engine.shard.batch import Shape
+from engine.shard.graphs import Eager
+
+
+def pad_rounds(shard):
+    """Rounds are padded to a shared bucket, as they would be in graphs."""
+    if not shard.report.decode_buckets:
+        shard.report = replace(shard.report, decode_buckets=(3, shard.config.group_requests))
+        for size in shard.report.decode_buckets:
+            for options in (False, True):
+                shape = Shape.for_decode(size, shard.report.depth, options)
+                shard._graphs[shape] = Eager(shard.step, shape, shard.device)
+
+
+def poison(shard):
+    """NaN in every fresh buffer, in the whole pool with its scratch page, and in the rows that pad a group."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    assert torch.empty(3).isnan().all()
+    for pool in (shard.step.target.pool, shard.step.drafter.pool):
+        if isinstance(pool, KVPool):
+            pool.tensor.fill_(torch.nan)
+    shard.step.futures.draft_state.fill_(torch.nan)
+    gather = Exchange.gather
+
+    def gather_and_poison(exchange, x):
+        rows = gather(exchange, x)
+        if x.is_floating_point():
+            rows[gather(exchange, torch.ones_like(x[:, 0], dtype=torch.int32)) == 0] = torch.nan
+        return rows
+
+    Exchange.gather = gather_and_poison
+
+
+def nudge_the_second_rank(shard):
+    """Its logits, the target's and the draft's, favour higher token ids by a hair, which decides every tie."""
+
+    def nudged(method):
+        return lambda sampler, logits, *rest: method(sampler, logits + 1e-3 * torch.arange(logits.shape[1]), *rest)
+
+    if shard.ranks.group.index == 1:
+        for name in ("draw", "guess", "guess_several"):
+            setattr(Sampler, name, nudged(getattr(Sampler, name)))
