@@ -31,6 +31,7 @@ class Owner(pydantic.BaseModel):
 
 
 TOOLS = [openai.pydantic_function_tool(Pet), openai.pydantic_function_tool(Owner)]
+NAMED = {"type": "function", "function": {"name": "Pet"}}
 
 
 def streamed(client, **request):
@@ -109,7 +110,7 @@ def test_reasoning_and_parallel_calls_stream_to_the_whole_reply(client):
 @pytest.mark.parametrize(
     ("fields", "names"),
     [
-        ({"tool_choice": {"type": "function", "function": {"name": "Pet"}}}, {"Pet"}),
+        ({"tool_choice": NAMED}, {"Pet"}),
         ({"tool_choice": "required", "parallel_tool_calls": False}, {"Pet", "Owner"}),
     ],
     ids=["named", "not parallel"],
@@ -130,7 +131,7 @@ def test_optional_tools_are_shown_to_the_model_and_leave_it_free_to_answer(clien
 
 
 def test_the_clients_own_message_goes_back_with_a_result(server, client):
-    message = client.chat.completions.parse(**CHAT, tools=TOOLS[:1], tool_choice="required").choices[0].message
+    message = client.chat.completions.parse(**CHAT, tools=TOOLS, tool_choice=NAMED).choices[0].message
     results = [{"role": "tool", "tool_call_id": call.id, "content": "Fed."} for call in message.tool_calls]
     reply = client.chat.completions.create(model="tiny", messages=[*MESSAGES, message, *results], max_tokens=1)
     tokens = server.http.post("/tokenize", json={"messages": [*MESSAGES, message.model_dump(), *results]}).json()[
