@@ -70,13 +70,14 @@ class ChatBody(OpenAIBody, kw_only=True):
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
         "audio": (),
+        "moderation": (),
         "reasoning_effort": (),
         "verbosity": ("medium",),
         "web_search_options": (),
         "add_generation_prompt": (True,),
         "continue_final_message": (False,),
     }
-    ignored = OpenAIBody.ignored | {"prediction"}
+    ignored = OpenAIBody.ignored | {"prediction", "prompt_cache_options"}
 
     def is_costly(self) -> bool:
         return bool(self.tools) or super().is_costly()

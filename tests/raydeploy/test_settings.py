@@ -13,7 +13,7 @@ from engine.config import EngineConfig, flag
 from engine.errors import ConfigError
 from raydeploy import cli
 from raydeploy.app import build
-from raydeploy.settings import ListenConfig, ServeConfig, parse_args, settle_device
+from raydeploy.settings import API_KEY_VARIABLE, ChatConfig, ListenConfig, ServeConfig, parse_args, settle_device
 from tests.raydeploy.processes import ROOT
 
 
@@ -36,6 +36,7 @@ def test_flags_and_keys_give_the_same_settings(monkeypatch):
     [
         ({"max_runing_requests": 4}, "did you mean max_running_requests?"),
         ({"port": 8000}, "http_options"),
+        ({"api_key": "secret"}, API_KEY_VARIABLE),
         ({"model": "a", "model_path": "b"}, "twice"),
         ({"page_size": "large"}, "--page-size"),
         ({"page_size": 1.5}, "--page-size"),
@@ -96,7 +97,14 @@ def test_each_command_has_help(capsys, command):
     assert "--model" in capsys.readouterr().out
 
 
-def test_the_manual_lists_every_flag_of_serve():
+def test_the_manual_lists_every_flag_of_serve_and_chat():
     manual = (ROOT / "docs" / "serving.md").read_text()
-    flags = [flag(each.name) for kind in (EngineConfig, ServeConfig, ListenConfig) for each in fields(kind)]
+    flags = [flag(each.name) for kind in (EngineConfig, ServeConfig, ListenConfig, ChatConfig) for each in fields(kind)]
     assert [name for name in flags if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.parametrize("key", ["", "two words", "line\n", "clé"])
+def test_a_key_that_no_header_could_carry_is_refused(monkeypatch, key):
+    monkeypatch.setenv(API_KEY_VARIABLE, key)
+    with pytest.raises(ConfigError, match=API_KEY_VARIABLE):
+        build({"device": "cpu"})
