@@ -1,72 +1,28 @@
-"""Grammars are walked as a shard walks them, and what they allow is judged by `jsonschema` and `re`."""
+"""What grammars allow is judged by `jsonschema` and `re`."""
 
 import functools
 import json
-import random
 import re
 
 import jsonschema
-import numpy as np
 import pytest
-from llguidance import LLMatcher
-from llguidance.hf import from_tokenizer
 from tokenizers import decoders
 
 from engine.errors import RequestError
-from engine.text import TextStream, Tokenizer
+from engine.text import Tokenizer
 from engine.text.calls import Tool, ToolUse
 from engine.text.grammar import MOST_REFERENCE_LEVELS, Constraint, Grammars
-from engine.text.reply import Parts, ReplyParser, Thinking
+from engine.text.reply import Thinking
 from tests.engine.text.samples import HERMES, LLAMA, TOOLS, WEATHER, XML, write_calls
-from tests.tiny import EOS
+from tests.engine.text.walker import Walker
 
 each_form = pytest.mark.parametrize("form", [HERMES, XML, LLAMA], ids=lambda form: type(form).__name__)
-TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 LISBON = ("weather", {"city": "Lisbon", "days": 2, "unit": "celsius", "hours": [3]})
-
-
-class Walker:
-    def __init__(self, tokenizer):
-        self.tokenizer, self.build = tokenizer, Grammars(tokenizer).build
-        self._vocabulary = from_tokenizer(tokenizer.hf, eos_token=[EOS])
-
-    def matcher(self, grammar):
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
-        assert not matcher.is_error(), matcher.get_error()
-        return matcher
-
-    def allows(self, grammar, text):
-        matcher = self.matcher(grammar)
-        return matcher.consume_tokens(self.tokenizer.encode(text)) and matcher.is_accepting()
-
-    def walk(self, grammar, seed, use=None, thinking=Thinking.NEVER):
-        """A random reply. Each token is first drafted and rolled back, and free text soon meets an ending."""
-        rng, matcher, tokens = random.Random(seed), self.matcher(grammar), []
-        endings = [self.tokenizer.encode(each) for each in ("</think>", "\n</parameter>", '"', "<tool_call>")]
-        while tokens[-1:] != [EOS]:
-            mask = matcher.compute_logit_bias()
-            allowed, run = np.flatnonzero(np.frombuffer(mask, np.uint8)).tolist(), rng.choice(endings)
-            if EOS in allowed and rng.random() < 0.3:
-                run = [EOS]
-            elif len(allowed) < 100 or matcher.validate_tokens(run) < len(run):
-                run = [rng.choice(allowed)]
-            if run != [EOS]:
-                assert matcher.consume_tokens(run) and matcher.rollback(len(run))
-                assert matcher.compute_logit_bias() == mask
-                assert matcher.consume_tokens(run), matcher.get_error()
-            tokens += run
-        text = TextStream(self.tokenizer, [1], ()).push(tokens, "stop")
-        return Parts().add(ReplyParser(thinking, use).push(text, final=True))
 
 
 @pytest.fixture(scope="module", params=["spelt out", "added", "special"])
 def walker(request, tiny_model, tmp_path_factory):
-    """Vocabularies differ in whether a tag is a token, and whether that token is special."""
-    hf, folder = Tokenizer(tiny_model).hf, tmp_path_factory.mktemp("tags")
-    if request.param != "spelt out":
-        hf.add_tokens(TAGS, special_tokens=request.param == "special")
-    hf.save_pretrained(folder)
-    return Walker(Tokenizer(folder))
+    return Walker(tiny_model, tmp_path_factory.mktemp("tags"), request.param)
 
 
 @pytest.mark.parametrize("thinking", Thinking)
