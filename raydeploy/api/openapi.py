@@ -9,11 +9,20 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
+from raydeploy.api import bodies
 from raydeploy.api.fields import Body
 from raydeploy.api.key import OPEN_ROUTES
 from raydeploy.api.shapes import Failure
 
 _REFERENCE = "#/components/schemas/{name}"
+_EXAMPLES: dict[type[Body], dict[str, Any]] = {
+    bodies.ChatBody: {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 64},
+    bodies.CompletionBody: {"prompt": "The sky is blue because", "max_tokens": 32},
+    bodies.GenerateBody: {"text": "The sky is blue because", "sampling_params": {"max_new_tokens": 32}},
+    bodies.AbortBody: {"rid": "my-request"},
+    bodies.TokenizeBody: {"prompt": "The sky is blue"},
+    bodies.DetokenizeBody: {"tokens": [72, 73]},
+}
 
 
 @dataclass(frozen=True)
@@ -32,12 +41,14 @@ class Operation:
         return "GET" if self.body is None else "POST"
 
 
-def describe_api(operations: Sequence[Operation], keyed: bool) -> dict[str, Any]:
+def describe_api(operations: Sequence[Operation], model: str, keyed: bool) -> dict[str, Any]:
     types = [Failure, *{kind: None for each in operations for kind in (each.body, each.reply, each.event) if kind}]
     references, components = msgspec.json.schema_components(types, ref_template=_REFERENCE)
     schemas = dict(zip(types, references, strict=True))
     for kind in _descendants(Body):
         if kind.__name__ in components:
+            if "model" in (properties := components[kind.__name__]["properties"]):
+                properties["model"]["enum"] = ["default", model]
             _as_read(components[kind.__name__], kind)
     paths = {each.path.replace(":path", ""): {each.method.lower(): _entry(each, schemas, keyed)} for each in operations}
     return {
@@ -68,8 +79,10 @@ def _entry(operation: Operation, schemas: dict[Any, Any], keyed: bool) -> dict[s
     }
     if operation.body is not None:
         entry["requestBody"] = {"required": True, "content": content(operation.body)}
+        entry["requestBody"]["content"]["application/json"]["example"] = _EXAMPLES[operation.body]
     if "{name" in operation.path:
         entry["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}]
+        entry["parameters"][0]["example"] = "default"
     if keyed and operation.path not in OPEN_ROUTES:
         entry["security"] = [{"key": []}]
     return entry

@@ -69,7 +69,7 @@ class Routes:
             Operation("/server_info", self.server_info, "Give the settings and the engines", shapes.ServerInfo),
             Operation("/metrics", self.metrics, "Give Prometheus metrics", None),
         ]
-        self._description = describe_api(operations, keyed=key_digest is not None)
+        self._description = describe_api(operations, self._planner.model, keyed=key_digest is not None)
         app = FastAPI(openapi_url=None)
         for each in operations:
             app.add_route(each.path, each.handler, [each.method])

@@ -4,6 +4,7 @@ import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import jsonschema
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -150,3 +151,19 @@ def test_the_server_describes_itself(server, client):
         assert [(each.labels, each.value) for each in metrics[name]] == [({"replica": engine["replica"]}, 0)]
     pages = {each.labels["state"]: each.value for each in metrics["outrider_kv_pages"]}
     assert (pages["free"] + pages["cached"], pages["active"]) == (engine["report"]["pages"], 0)
+
+
+def test_each_route_answers_its_openapi_example_as_described(server):
+    assert "openapi.json" in server.http.get("/docs").text
+    spec = server.http.get("/openapi.json").json()
+    assert len(spec["paths"]) == 11
+    for path, entries in spec["paths"].items():
+        ((method, entry),) = entries.items()
+        sent = entry.get("requestBody", {}).get("content", {}).get("application/json")
+        response = server.http.request(method, path.format(name="default"), json=sent and sent["example"])
+        described = entry["responses"][str(response.status_code)]["content"]
+        if sent:
+            jsonschema.validate(sent["example"], sent["schema"] | {"components": spec["components"]})
+        if (kind := response.headers["content-type"].partition(";")[0]) == "application/json":
+            jsonschema.validate(response.json(), described[kind]["schema"] | {"components": spec["components"]})
+        assert kind in described

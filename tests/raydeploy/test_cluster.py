@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from raydeploy.embedded import private_environment
+from raydeploy.settings import API_KEY_VARIABLE
 from tests.raydeploy.processes import ROOT, START_S, Command, Server, free_port, send_without_reading, wait_for
 
 pytestmark = pytest.mark.slow
@@ -51,10 +52,12 @@ def healthy(http):
         return http.get("/health").status_code == 200
 
 
-def test_serve_run_accepts_the_config(environment, tiny_model, tmp_path):
+def test_serve_run_accepts_the_config_and_the_environments_key(environment, tiny_model, tmp_path):
     path, http = tiny_config(tmp_path, tiny_model)
-    with serve_tool("run", "--address", "local", path, env=environment):
+    with serve_tool("run", "--address", "local", path, env=environment | {API_KEY_VARIABLE: "sesame"}):
         wait_for(lambda: healthy(http), START_S)
+        assert http.post("/v1/completions", json=SHORT).status_code == 401
+        http.headers["Authorization"] = "Bearer sesame"
         assert http.post("/v1/completions", json=SHORT).json()["usage"]["completion_tokens"] == 16
 
 

@@ -76,7 +76,7 @@ def test_lm_eval_scores_the_server_as_it_scores_transformers(tmp_path):
             (task, key): value for task in TASKS for key, value in scores[task].items() if "stderr" not in key
         }, texts
 
-    folder = resolve(DEFAULT_MODEL)
+    folder = resolve(DEFAULT_MODEL, weights=True)
     expected, expected_texts = evaluate("hf", f"pretrained={folder},dtype=float32")
     with Server("--dtype", "float32", "--no-speculative-adaptive") as server:
         url = f"{server.ready().url}/v1/completions"
@@ -116,7 +116,8 @@ def test_schemathesis_finds_no_fault(server, tmp_path):
             120,
         ),
         # No schema can say that a token id is this model's, or that two fields exclude each other.
-        *("--checks", "all", "--exclude-checks", "positive_data_acceptance"),
+        # And how long a reply takes depends on its length and on the machine.
+        *("--checks", "all", "--exclude-checks", "positive_data_acceptance,max_response_time"),
         folder=tmp_path,
     )
     assert server.wait_until_idle()["active_pages"] == 0

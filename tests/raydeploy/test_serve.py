@@ -10,6 +10,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
@@ -162,6 +163,14 @@ def test_several_replicas_serve_one_port(tiny_model, api_flags):
         steps = [engine["scheduler"]["steps"] for engine in server.http.get("/server_info").json()["engines"]]
         assert len(steps) == 2
         assert min(steps) > 0
+
+        for _ in range(8):  # so that some abort reaches another replica than the one that sends its reply
+            with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as stream:
+                lines = stream.iter_lines()
+                name = json.loads(next(lines).removeprefix("data: "))["id"]
+                aborted = httpx.post(f"{server.url}/abort_request", json={"rid": name}, timeout=60, trust_env=False)
+                assert aborted.json() == {"aborted": 1}
+                assert '"finish_reason":"abort"' in "".join(lines)
 
 
 @pytest.mark.slow
