@@ -73,7 +73,10 @@ def test_lm_eval_scores_the_server_as_it_scores_transformers(tmp_path):
         scores = json.loads(results.read_text())["results"]
         texts = [json.loads(line)["resps"] for line in written.read_text().splitlines()]
         return {
-            (task, key): value for task in TASKS for key, value in scores[task].items() if "stderr" not in key
+            (task, key): value
+            for task in TASKS
+            for key, value in scores[task].items()
+            if "," in key and "stderr" not in key
         }, texts
 
     folder = resolve(DEFAULT_MODEL, weights=True)
