@@ -160,9 +160,10 @@ def _constraint(schema: Any, regex: Any, choices: Any) -> Constraint | None:
     ):
         if value is not None:
             try:
-                given.append(Constraint(name, **{key: msgspec.convert(value, kind)}))
+                checked: Any = msgspec.convert(value, kind)
             except msgspec.ValidationError as error:
                 raise RequestError(f"{name} is not valid: {error}", name) from None
+            given.append(Constraint(name, **{key: checked}))
     if len(given) > 1:
         raise RequestError(f"{given[0].param} and {given[1].param} cannot be used together", given[1].param)
     return given[0] if given else None
