@@ -71,7 +71,8 @@ class Shard:
                 logger.info("the %s draft taps the inputs of layers %s", draft.algorithm, list(taps))
             drafter = draft.load(target, sampler, positions)
         futures = FutureMap(slots, positions, config.page_size, drafter.state_width if drafter else 0, target.embedding)
-        drawn_rows, eos_tokens = slots * reach, read_eos_tokens(sources.target.folder)
+        drawn_rows = slots * reach
+        eos_tokens = tuple(each for each in read_eos_tokens(sources.target.folder) if 0 <= each < spec.vocab_size)
         most_rows = max(chunk + slots, drawn_rows, prefill_buckets(chunk)[-1])
         editor = Editor(slots, drawn_rows, spec.vocab_size, device)
         self.step = Step(target, drafter, sampler, editor, Scorer(target.head, most_rows), futures)

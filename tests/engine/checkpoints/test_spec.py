@@ -3,8 +3,8 @@ import json
 import pytest
 
 from engine.checkpoints.spec import read_eos_tokens
-from tests.engine.support import make_llm, refusal
-from tests.tiny import EOS, edit_checkpoint
+from tests.engine.support import greedy, make_llm, refusal, tokens_of
+from tests.tiny import EOS, VOCAB, edit_checkpoint
 
 MISTRAL = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
 
@@ -42,6 +42,13 @@ def test_a_config_that_cannot_be_served_is_refused_by_name(model, config, words)
 def test_a_context_beyond_the_models_is_refused(tiny_model):
     with refusal("--context-length 2561 is beyond the 2560 tokens"):
         make_llm(tiny_model, context_length=2561)
+
+
+def test_an_end_token_that_the_model_cannot_draw_is_left_out(plain, model):
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [-1, VOCAB]}))
+    llm, params = make_llm(model), greedy(20, ignore_eos=False, frequency_penalty=1.0)
+    assert tokens_of(llm.generate("Hello", params)) == tokens_of(plain.generate("Hello", params))
+    assert llm.shard.report.eos_token_ids == (EOS,)
 
 
 def test_end_tokens_come_from_both_configs_and_must_be_ids(model):
