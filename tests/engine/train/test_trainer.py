@@ -51,7 +51,7 @@ def fail_with(error):
     ("fields", "architecture", "extra"),
     [
         ({"draft_vocab_size": 200}, "LlamaForCausalLMEagle3", []),
-        ({"borrow_head": True}, "LlamaForCausalLMEagle3", ["shortlist.json"]),
+        pytest.param({"borrow_head": True}, "LlamaForCausalLMEagle3", ["shortlist.json"], marks=pytest.mark.slow),
         (DFLASH, "DFlashDraftModel", []),
     ],
     ids=["eagle3", "eagle3, borrowed head", "dflash"],
