@@ -109,7 +109,7 @@ class Logprobs(Struct, array_like=True):
     """(token, log-probability), likeliest first."""
 
 
-class Output(Struct, array_like=True):
+class Output(Struct, array_like=True, gc=False):
     """What one round gave one request. A stop token is included. The counters are totals so far."""
 
     id: str

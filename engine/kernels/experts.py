@@ -39,6 +39,8 @@ def _route(
 ) -> None:  # fmt: skip
     follow(PDL)
     row, expert = tl.program_id(0), tl.arange(0, LANES)
+    if tl.load(owners + row) == 0:
+        return
     values = tl.load(logits + row * N + expert, mask=expert < N, other=float("-inf"))
     mass = tl.exp(values - tl.max(values))
     choice = tl.full([LANES], -1, tl.int32)
@@ -46,7 +48,7 @@ def _route(
         best = expert == tl.argmax(values, 0)
         choice, values = tl.where(best, number, choice), tl.where(best, float("-inf"), values)
     gain = mass / tl.sum(tl.where(choice >= 0, mass, 0.0) if RENORMALISED else mass)
-    sent = (choice >= 0) & (tl.load(owners + row) != 0) & (expert >= first) & (expert < last) & (gain > 0)
+    sent = (choice >= 0) & (expert >= first) & (expert < last) & (gain > 0)
     tl.store(gains + row * CHOICES + choice, gain, mask=sent)
     place = tl.atomic_add(counts + expert - first, 1, mask=sent, sem="relaxed")
     tl.store(pairs + (expert - first) * tl.num_programs(0) + place, row * CHOICES + choice, mask=sent)

@@ -104,16 +104,18 @@ class Group:
         if result.step != plan.step:
             raise RuntimeError(f"a shard answered step {result.step} when step {plan.step} was due")
         self._take_compiled(result.compiled)
+        depth, errors, page_size = plan.depth, result.errors, self.config.page_size
         for segment, ((state, residence), tokens) in enumerate(zip(segments, result.tokens, strict=False)):
-            residence.rows_in_flight -= 1 + plan.depth
+            residence.rows_in_flight -= 1 + depth
             residence.draws_in_flight -= 1
             if state.residence is not residence:
                 continue
-            if segment in result.errors:
-                output = state.output([], "error", result.errors[segment])
+            if segment in errors:
+                output = state.output([], "error", errors[segment])
             else:
-                output = state.extend(tokens, plan.depth)
-                self._share(state, residence, len(state.tokens))
+                output = state.extend(tokens, depth)
+                if len(state.tokens) > (residence.shared + 1) * page_size:
+                    self._share(state, residence, len(state.tokens))
                 if state.scored:
                     state.take_scores(result.logprobs[segment], output)
             self.outputs.append(output)
@@ -125,17 +127,19 @@ class Group:
     def _reserve_round(self, plan: StepPlan) -> list[_Segment]:
         """The requests that decode in this step, with pages for it. The youngest give way when pages run short."""
         segments, page_size, reach = [], self.config.page_size, self.report.reach
-        for state, residence in list(self.running.items()):
-            if residence.prefilling or len(state.tokens) + residence.draws_in_flight >= state.limit:
+        for segment in list(self.running.items()):
+            state, residence = segment
+            length = len(state.tokens)
+            if residence.planned < residence.prefill_end or length + residence.draws_in_flight >= state.limit:
                 continue
-            rows = len(state.tokens) - 1 + residence.rows_in_flight + reach
-            while state.residence is residence and len(residence.pages) * page_size < rows:
+            rows = length - 1 + residence.rows_in_flight + reach
+            while len(residence.pages) * page_size < rows and state.residence is residence:
                 if self.pool.available:
                     self._grow(residence, self.pool.allocate(), plan)
                 else:
                     self._retire(next(reversed(self.running)), requeue=True)
             if state.residence is residence:
-                segments.append((state, residence))
+                segments.append(segment)
         return segments
 
     def _plan_chunks(self, plan: StepPlan, admit: bool) -> list[_Segment]:

@@ -117,8 +117,9 @@ class RequestState:
     def output(self, tokens: list[int], reason: FinishReason | None, error: str | None = None) -> Output:
         offset = len(self.tokens) - len(self.request.prompt)
         cached = self.cached_tokens or 0
-        totals = cached, self.rounds, self.drafted, self.accepted
-        return Output(self.request.id, offset, tokens, reason, *totals, error=error)
+        output = Output(self.request.id, offset, tokens, reason, cached, self.rounds, self.drafted, self.accepted)
+        output.error = error
+        return output
 
 
 def _trim(scores: list[Logprobs], top: int | None) -> list[Logprobs]:

@@ -82,7 +82,7 @@ class ShardActor(_Actor):
         """Spins while a step is in flight, since neither its result nor the next plan may wait for the other."""
         shard, inbox, results = self._shard, self._inbox, Outbox(self._node, orchestrator)
         in_flight: deque = deque()
-        _settle_heap()
+        settle_heap()
         while True:
             if in_flight and in_flight[0].ready():
                 pending = in_flight.popleft()
@@ -103,11 +103,13 @@ class OrchestratorActor(_Actor):
         return scheduler.report, self._inbox.address
 
     def run(self) -> None:
-        _settle_heap()
+        settle_heap()
         self._orchestrator.run()
 
 
-def _settle_heap() -> None:
+def settle_heap() -> None:
     """A full collection over everything imported and loaded would stall a hundred rounds."""
     gc.collect()
     gc.freeze()
+    # A round's short-lived objects would set off collections that walk every request's tokens.
+    gc.set_threshold(100_000)

@@ -43,12 +43,12 @@ class Orchestrator:
     def run(self) -> None:
         while True:
             message = self._inbox.receive()
-            self._handle(message)
+            self.handle(message)
             # Requests that arrive together are planned together, but the device is never kept waiting for them.
             if type(message) is Stepped or not self._inbox.ready():
-                self._advance()
+                self.advance()
 
-    def _handle(self, message: ToOrchestrator) -> None:
+    def handle(self, message: ToOrchestrator) -> None:
         match message:
             case Stepped():
                 self._results[message.group].append(message.result)
@@ -62,7 +62,7 @@ class Orchestrator:
             case Probe():
                 self._supervisor.send(Stats(self._scheduler.stats()))
 
-    def _advance(self) -> None:
+    def advance(self) -> None:
         """Plans go first: the device is waiting for those."""
         while plans := self._scheduler.plan():
             for shards, encoded in zip(self._groups, map(encode, plans), strict=True):

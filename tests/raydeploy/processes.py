@@ -1,6 +1,7 @@
 """Runs commands as a user would, each in a session of its own, so that whatever it leaves behind can be found."""
 
 import contextlib
+import ipaddress
 import os
 import shutil
 import signal
@@ -85,6 +86,24 @@ class Command:
     def assert_left_nothing(self):
         assert self.processes() == []
         assert list(self.temp.glob("outrider-*")) == []
+
+    def assert_fails_cleanly(self, message):
+        assert self.wait() == 1
+        assert message in self.output.splitlines()[-1]
+        assert self.output.splitlines()[-1].startswith("error: ")
+        assert "Traceback" not in self.output
+        self.assert_left_nothing()
+
+    def assert_stays_on_loopback(self):
+        def is_loopback(ip):
+            return ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback
+
+        connections = [(each, process) for process in self.processes() for each in process.net_connections()]
+        assert all(is_loopback(each.raddr.ip) for each, _ in connections if each.raddr)
+        exposed = [process.cmdline()[0] for each, process in connections if not is_loopback(each.laddr.ip)]
+        # Serve gives each replica one port on every interface, guarded by Ray's token.
+        assert len(exposed) == len(set(exposed))
+        assert all("ServeReplica" in name for name in exposed)
 
 
 class Server(Command):

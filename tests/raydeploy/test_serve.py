@@ -1,6 +1,5 @@
 """The life of `outrider serve`: what it prints, whom it talks to, how it fails and what it leaves."""
 
-import ipaddress
 import json
 import os
 import shutil
@@ -10,6 +9,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
@@ -21,14 +21,6 @@ ENDLESS = {"prompt": "Once", "max_tokens": 2500, "ignore_eos": True}
 SHORT = {"prompt": "Once", "temperature": 0}
 
 
-def assert_fails_cleanly(server, message):
-    assert server.wait() == 1
-    assert message in server.output.splitlines()[-1]
-    assert server.output.splitlines()[-1].startswith("error: ")
-    assert "Traceback" not in server.output
-    server.assert_left_nothing()
-
-
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 def test_start_up_prints_a_few_lines_and_a_request_that_works(server):
     assert len(server.output.splitlines()) < 15
@@ -38,15 +30,7 @@ def test_start_up_prints_a_few_lines_and_a_request_that_works(server):
 
 
 def test_ray_stays_on_loopback(server):
-    def is_loopback(ip):
-        return ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback
-
-    connections = [(each, process) for process in server.processes() for each in process.net_connections()]
-    assert all(is_loopback(each.raddr.ip) for each, _ in connections if each.raddr)
-    exposed = [process.cmdline()[0] for each, process in connections if not is_loopback(each.laddr.ip)]
-    # Serve gives each replica one port on every interface, guarded by Ray's token.
-    assert len(exposed) == len(set(exposed))
-    assert all("ServeReplica" in name for name in exposed)
+    server.assert_stays_on_loopback()
 
 
 def test_the_private_home_leaves_caches_where_they_were(tmp_path, monkeypatch):
@@ -62,12 +46,12 @@ def test_a_port_in_use_is_refused(tiny_model):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         with Server("--model", tiny_model, port=port) as server:
-            assert_fails_cleanly(server, f"port {port} is in use")
+            server.assert_fails_cleanly(f"port {port} is in use")
 
 
 def test_a_missing_model_is_refused(tmp_path):
     with Server("--model", tmp_path / "absent") as server:
-        assert_fails_cleanly(server, "absent")
+        server.assert_fails_cleanly("absent")
 
 
 @pytest.mark.parametrize(
@@ -79,7 +63,7 @@ def test_a_missing_model_is_refused(tmp_path):
 )
 def test_an_unsupported_model_is_refused_before_ray_starts(tiny_model, tmp_path, config, message):
     with Server("--model", edit_checkpoint(shutil.copytree(tiny_model, tmp_path / "model"), config)) as server:
-        assert_fails_cleanly(server, message)
+        server.assert_fails_cleanly(message)
         assert "Starting Ray" not in server.output
 
 
@@ -87,20 +71,20 @@ def test_an_unsupported_model_is_refused_before_ray_starts(tiny_model, tmp_path,
 def test_a_draft_that_does_not_fit_is_refused(tiny_model, tiny_draft, tmp_path):
     draft = edit_checkpoint(shutil.copytree(tiny_draft, tmp_path / "draft"), {"vocab_size": 1000})
     with Server("--model", tiny_model, "--speculative-draft-model-path", draft) as server:
-        assert_fails_cleanly(server, "1000")
+        server.assert_fails_cleanly("1000")
 
 
 def test_too_little_memory_is_one_message_from_the_shard(tiny_model, tmp_path):
     huge = edit_checkpoint(shutil.copytree(tiny_model, tmp_path / "model"), {"intermediate_size": 2**34})
     with Server("--model", huge, "--load-format", "dummy") as server:
-        assert_fails_cleanly(server, "memory")
+        server.assert_fails_cleanly("memory")
         assert "Starting Ray" in server.output
 
 
 @pytest.mark.slow
 def test_more_engines_than_the_machine_holds_are_refused(tiny_model):
     with Server("--model", tiny_model, "--min-engines", 5000) as server:
-        assert_fails_cleanly(server, "--min-engines")
+        server.assert_fails_cleanly("--min-engines")
 
 
 @pytest.mark.slow
@@ -162,6 +146,14 @@ def test_several_replicas_serve_one_port(tiny_model, api_flags):
         steps = [engine["scheduler"]["steps"] for engine in server.http.get("/server_info").json()["engines"]]
         assert len(steps) == 2
         assert min(steps) > 0
+
+        for _ in range(8):  # so that some abort reaches another replica than the one that sends its reply
+            with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as stream:
+                lines = stream.iter_lines()
+                name = json.loads(next(lines).removeprefix("data: "))["id"]
+                aborted = httpx.post(f"{server.url}/abort_request", json={"rid": name}, timeout=60, trust_env=False)
+                assert aborted.json() == {"aborted": 1}
+                assert '"finish_reason":"abort"' in "".join(lines)
 
 
 @pytest.mark.slow

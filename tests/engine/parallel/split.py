@@ -79,7 +79,8 @@ class SplitLLM(LLM):
     def receive(self):
         answers = {}
         while silent := [pipe for pipe in self.pipes if pipe not in answers]:
-            assert (ready := multiprocessing.connection.wait(silent, PATIENCE_S)), "the ranks hang"
+            ready = multiprocessing.connection.wait(silent, PATIENCE_S)
+            assert ready, "the ranks hang"
             for pipe in ready:
                 if isinstance(answer := answers.setdefault(pipe, pipe.recv()), RankError):
                     answer.rank = self.pipes.index(pipe)

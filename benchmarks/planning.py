@@ -1,0 +1,64 @@
+"""The orchestrator's own time a round: reading results, planning, and sending plans and tokens.
+
+    python -m benchmarks.planning
+
+Eight groups verify 3 drafts a request and accept from none to all. No model runs; the sockets are real.
+"""
+
+import random
+import statistics
+import time
+from collections import deque
+from typing import Any
+
+import msgspec
+
+from engine import EngineConfig, SamplingParams
+from engine.protocol import Request, ShardReport, StepPlan, StepResult
+from engine.scheduler import Scheduler
+from raydeploy.cluster.actors import settle_heap
+from raydeploy.cluster.messages import Stepped, Submit, ToOrchestrator
+from raydeploy.cluster.orchestrator import Orchestrator
+from raydeploy.cluster.sockets import Inbox, Node, encode
+
+GROUPS, DEPTH, ROUNDS = 8, 3, 200
+NODE = Node("benchmark", "127.0.0.1")
+
+
+def milliseconds_a_round(running: int) -> float:
+    config, rng = EngineConfig(tp_size=GROUPS, attn_dp_size=GROUPS, max_running_requests=running), random.Random(0)
+    model = {"device": "none", "dtype": "none", "vocab_size": 50000, "eos_token_ids": (0,), "context_length": 4096}
+    draft = {"algorithm": "eagle3", "depths": (DEPTH,), "reach": 1 + DEPTH, "taps": (), "lookahead": 1}
+    sizes = {"pages": 16 * running, "chunk_size": 1 << 20, "decode_buckets": (running // GROUPS,)}
+    report = ShardReport(**model, **draft, **sizes, prefill_buckets=())
+    shards = [Inbox[StepPlan](NODE, StepPlan) for _ in range(GROUPS)]
+    own, others = Inbox[Any](NODE, ToOrchestrator), Inbox[Any](NODE, msgspec.Raw)
+    addresses = [shard.address for shard in shards]
+    orchestrator = Orchestrator(Scheduler(config, [report]), NODE, own, addresses, others.address)
+    settle_heap()
+    for number in range(running):
+        request = Request(str(number), rng.choices(range(1, 50000), k=512), SamplingParams())
+        orchestrator.handle(Submit(request, 0, others.address))
+    orchestrator.advance()
+
+    decode, seconds = msgspec.msgpack.Decoder(ToOrchestrator).decode, deque[float](maxlen=ROUNDS)
+    for _ in range(10 + ROUNDS):
+        arrivals = []
+        for group, plan in enumerate(shard.receive() for shard in shards):
+            tokens = [rng.choices(range(1, 50000), k=rng.randint(1, 1 + plan.depth)) for _ in plan.slots + plan.chunks]
+            arrivals.append(encode(Stepped(group, StepResult(plan.step, tokens, [1] * plan.depth))))
+        while others.ready():
+            others.receive()
+        start = time.thread_time()
+        for arrival in arrivals:
+            orchestrator.handle(decode(arrival))
+            orchestrator.advance()
+        seconds.append(time.thread_time() - start)
+    for inbox in (*shards, own, others):
+        inbox.close()
+    return 1000 * statistics.mean(seconds)
+
+
+if __name__ == "__main__":
+    for each in (64, 128, 320, 640):
+        print(f"{GROUPS} groups of {each}: {milliseconds_a_round(GROUPS * each):.2f} ms a round", flush=True)
