@@ -124,8 +124,8 @@ def _combine(
     total = tl.zeros([BLOCK], tl.float32)
     for choice in tl.static_range(CHOICES):
         gain = tl.load(gains + row * CHOICES + choice)
-        result = tl.load(results + (row * CHOICES + choice) * N + column, mask=(column < N) & (gain > 0), other=0.0)
-        total += gain * result.to(tl.float32)
+        written = column < tl.where(gain > 0, N, 0)
+        total += gain * tl.load(results + (row * CHOICES + choice) * N + column, mask=written, other=0.0).to(tl.float32)
     if ADD:
         total += tl.load(out + row * N + column, mask=column < N).to(tl.float32)
     tl.store(out + row * N + column, total, mask=column < N)
