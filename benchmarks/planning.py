@@ -38,7 +38,7 @@ def milliseconds_a_round(running: int) -> float:
     settle_heap()
     for number in range(running):
         request = Request(str(number), rng.choices(range(1, 50000), k=512), SamplingParams())
-        orchestrator.handle(Submit(request, 0, others.address))
+        orchestrator.handle(Submit(request, others.address))
     orchestrator.advance()
 
     decode, seconds = msgspec.msgpack.Decoder(ToOrchestrator).decode, deque[float](maxlen=ROUNDS)

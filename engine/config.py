@@ -184,6 +184,10 @@ class EngineConfig(Settings):
         return -(-self.max_running_requests // self.groups)
 
     @property
+    def capacity(self) -> int:
+        return self.max_running_requests + self.max_queued_requests
+
+    @property
     def engines(self) -> int:
         return 1 if self.enable_dp_attention else self.dp_size
 

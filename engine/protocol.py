@@ -15,6 +15,7 @@ SCRATCH_PAGE = 0
 STEPS_IN_FLIGHT = 2
 """A step is planned while the one before it runs."""
 
+TRIAL_TOKENS = 16
 MOST_LOGPROBS = 20
 MOST_BIASES = 4096
 
@@ -93,14 +94,6 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
 _SAMPLING_FIELDS = msgspec.structs.fields(SamplingParams)
 
 
-class Request(Struct, frozen=True):
-    id: str
-    prompt: list[int]
-    params: SamplingParams
-    choice: int = 0
-    """Requests that differ only in this draw with different noise."""
-
-
 class Logprobs(Struct, array_like=True):
     """At one place in the text, under the model's own distribution: before temperature, penalties and masks."""
 
@@ -128,6 +121,20 @@ class Output(Struct, array_like=True, gc=False):
     """In the first output, if asked for: one for each prompt token but the first."""
     error: str | None = None
     """Why the request alone failed, if its finish reason is "error" or "timeout"."""
+
+
+class Request(Struct, frozen=True):
+    id: str
+    prompt: list[int]
+    params: SamplingParams
+    choice: int = 0
+    """Requests that differ only in this draw with different noise."""
+    earlier: Output | None = None
+    """All the tokens and the counters of runs on engines that were lost. The request goes on from there."""
+    age: float = 0.0
+    """Seconds already spent: running if there is `earlier` output, else waiting."""
+    on_trial: bool = False
+    """It may have killed an engine, so it runs alone for its first `TRIAL_TOKENS`."""
 
 
 class ShardReport(Struct, frozen=True, kw_only=True):
@@ -262,6 +269,10 @@ class StepPlan(Struct, array_like=True):
         """Without padding."""
         return len(self.slots) * (1 + self.depth) + sum(len(chunk.tokens) for chunk in self.chunks)
 
+    def summary(self) -> str:
+        chunks = [len(chunk.tokens) for chunk in self.chunks]
+        return f"{len(self.slots)} decoding at depth {self.depth}, prefill chunks {chunks}, bucket {self.bucket}"
+
 
 class StepResult(Struct, array_like=True):
     step: int
@@ -293,6 +304,12 @@ class SchedulerStats(Struct, frozen=True, kw_only=True):
     """Rows that the target's MLPs ran for no request."""
     idle_steps: int
     """Steps that a group joined with no request, summed over the groups."""
+    awaited: str | None
+    """The oldest step in flight, in words and without its tokens."""
+
+    @property
+    def idle(self) -> bool:
+        return not (self.running or self.waiting or self.awaited)
 
 
 def lookahead_rows(reach: int) -> int:

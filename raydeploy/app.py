@@ -3,12 +3,14 @@
 from typing import Any
 
 from ray import serve
+from ray.serve.config import RequestRouterConfig
 
 from engine.config import EngineConfig
 from raydeploy.api.key import digest_of
 from raydeploy.api.replica import ApiReplica
 from raydeploy.cluster.placement import API_CPUS, REPLICA_CPUS, engine_bundles
 from raydeploy.cluster.replica import EngineReplica
+from raydeploy.cluster.router import EngineRouter
 from raydeploy.settings import ListenConfig, ServeConfig, find_api_key, parse_args, settle
 
 __all__ = ["build"]
@@ -18,6 +20,7 @@ _HEADROOM = 256
 _SCALE_AT = 0.7
 _STREAMS_PER_API_REPLICA = 64
 _DRAIN_S = 600
+_ROUTING: dict[str, Any] = {"request_router_class": EngineRouter, "request_routing_stats_period_s": 1}
 
 # The replicas never block, so one event loop can serve them. With Serve's three, every chunk crosses threads, and
 # an API replica that falls behind cannot see that it has.
@@ -34,7 +37,7 @@ def bind(
 ) -> serve.Application:
     """With `listen`, the API replicas take HTTP on that port themselves, and need no proxy."""
     config, deployment = settle(config, deployment)
-    capacity = config.max_running_requests + config.max_queued_requests
+    capacity = config.capacity
     most_engines = deployment.max_engines or deployment.min_engines
     common: dict[str, Any] = {
         "graceful_shutdown_timeout_s": _DRAIN_S,
@@ -50,6 +53,7 @@ def bind(
         ray_actor_options={"num_cpus": REPLICA_CPUS, "runtime_env": {"env_vars": _ONE_LOOP}},
         placement_group_bundles=engine_bundles(config.tp_size, deployment.gpus_per_shard or 0),
         placement_group_strategy="PACK",
+        request_router_config=RequestRouterConfig(**_ROUTING),
         max_ongoing_requests=capacity + _HEADROOM,
         **_scaling(deployment.min_engines, most_engines, _SCALE_AT * config.max_running_requests),
         **common,

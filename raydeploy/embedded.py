@@ -23,6 +23,10 @@ _OBJECT_STORE_BYTES = 256 << 20
 """Only HTTP bodies pass through it. Ray's default would set aside a third of the machine's memory."""
 
 
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which asks for an orderly end."""
+
+
 def private_environment(folder: Path) -> dict[str, str]:
     """Variables for a Ray that keeps to itself. `folder` must be private, and last as long as that Ray."""
     # Even with usage statistics off, Ray asks the cloud providers' metadata addresses where it runs, unless it finds
@@ -89,7 +93,7 @@ def interrupt_on_signals() -> None:
     """Make SIGTERM and a closed terminal unwind the stack as Ctrl-C does."""
 
     def interrupt(number: int, frame: FrameType | None) -> None:
-        raise KeyboardInterrupt
+        raise Terminated if number == signal.SIGTERM else KeyboardInterrupt
 
     for number in _STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respects nohup

@@ -18,7 +18,7 @@ from engine.preflight import preflight
 from engine.text import Tokenizer
 from raydeploy.api.defaults import read_sampling_defaults
 from raydeploy.api.listener import open_port
-from raydeploy.embedded import count_gpus, embedded_ray, ignore_signals, interrupt_on_signals
+from raydeploy.embedded import Terminated, count_gpus, embedded_ray, ignore_signals, interrupt_on_signals
 from raydeploy.settings import API_KEY_VARIABLE, ListenConfig, ServeConfig, find_api_key, settle
 
 APP_NAME = "outrider"
@@ -76,7 +76,12 @@ def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) 
         _say(_describe(engines))
         example = _example(listen.url, chats, keyed=key is not None)
         _say(f"Ready in {time.monotonic() - started:.0f} s at {listen.url}. Try:\n\n{example}\n")
-        _report_changes()
+        try:
+            _report_changes()
+        except Terminated:
+            if listen.address is None:
+                _drain()
+            raise
 
 
 def _say(line: str) -> None:
@@ -108,14 +113,22 @@ def _cluster(address: str) -> Iterator[float]:
         try:
             yield ray.cluster_resources().get("GPU", 0)
         finally:
-            # Streams drain first, which may take long, so a second Ctrl-C stays able to leave that to the cluster.
-            _say("Removing the application from the cluster")
-            serve.delete(APP_NAME)
+            _drain()
             if not before.proxies and not serve.status().applications:
                 serve.shutdown()
     finally:
         ignore_signals()
         ray.shutdown()
+
+
+def _drain() -> None:
+    """Remove the application once its open requests have ended. That may take long, so another signal cuts it short."""
+    from ray import serve
+
+    _say("Stopping once the open requests have ended; signal again not to wait")
+    serve.delete(APP_NAME, _blocking=False)
+    while APP_NAME in serve.status().applications:
+        time.sleep(0.2)
 
 
 def _deploy(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig, key: str | None) -> list[Any]:

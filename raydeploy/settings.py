@@ -33,6 +33,10 @@ class ServeConfig(Settings):
     gpus_per_shard: float | None = setting(
         None, "GPUs that Ray reserves for a shard; a fraction shares one. Default: 1 on cuda, 0 on cpu.", minimum=0
     )
+    watchdog_timeout: float = setting(
+        120.0, "Seconds without a finished step before an engine is restarted.", minimum=2
+    )
+    engine_timeout: float = setting(300.0, "Seconds that a request may wait for a working engine.", minimum=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -21,11 +21,17 @@ class Accepted(NamedTuple):
 
 
 def accept_torch(
-    tokens: Tensor, drawn: Tensor, rows: Rows, speculating: Tensor, given: Tensor | None = None
+    tokens: Tensor,
+    drawn: Tensor,
+    rows: Rows,
+    speculating: Tensor,
+    given: Tensor | None = None,
+    probes: Tensor | None = None,
 ) -> Accepted:
     """`drawn` is [segments, draws], for each segment's last rows. `given` replaces a segment's draw unless it is -1.
 
-    A slot whose entry in `speculating` is 0 accepts no draft.
+    A slot whose entry in `speculating` is 0 accepts no draft. `probes` holds a logit of each drawn row; if one on the
+    path is not finite, the path's rows are all marked 0 in `emitted`, even the root.
     """
     (segments, draws), ends = drawn.shape, rows.starts[1:]
     if given is not None:
@@ -40,6 +46,8 @@ def accept_torch(
     count, last = (above.sum(2) * ~(above & (wrong & (node > 0))[:, None]).any(2)).max(1)
     taken = above[torch.arange(segments), last]
     path = (~taken).int().argsort(dim=1, stable=True).where(node < count[:, None], node)
+    if probes is not None:
+        taken = taken & (probes.view(segments, draws).isfinite() | ~taken).all(1, keepdim=True)
 
     drawn, filled, following = drawn.gather(1, path), ends > rows.starts[:-1], tokens.roll(-1)
     following[window[filled]] = drawn[filled]
@@ -54,9 +62,9 @@ def accept_torch(
     )
 
 
-@triton.jit(do_not_specialize=["draws"], do_not_specialize_on_alignment=["given", "slots", "starts"])
+@triton.jit(do_not_specialize=["draws", "probe_stride"], do_not_specialize_on_alignment=["given", "slots", "starts"])
 def _accept(
-    tokens: Value, drawn: Value, given: Value, speculating: Value,
+    tokens: Value, drawn: Value, given: Value, speculating: Value, probes: Value, probe_stride: Value,
     slots: Value, starts: Value, parents: Value, ancestors: Value,
     emitted: Value, kept: Value, last_rows: Value, last_tokens: Value, following: Value, sources: Value,
     draws: Value, LANES: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
@@ -80,6 +88,9 @@ def _accept(
     taken = tl.sum(tl.where(node[:, None] == last, above, 0), 0)
     path = tl.sum(tl.where((taken * level)[None, :] == node[:, None] + 1, node[None, :], 0), 1)
     path = tl.where(node < count, path, node)
+    if probes is not None:
+        probe = tl.load(probes + (own + node).to(tl.int64) * probe_stride, mask=taken > 0, other=0.0)
+        taken *= tl.min((tl.abs(probe) < float("inf")).to(tl.int32))
 
     chosen = tl.load(drawn + own + path, mask=live, other=0)
     if given is not None:
@@ -100,14 +111,20 @@ def _accept(
 
 
 def accept_triton(
-    tokens: Tensor, drawn: Tensor, rows: Rows, speculating: Tensor, given: Tensor | None = None
+    tokens: Tensor,
+    drawn: Tensor,
+    rows: Rows,
+    speculating: Tensor,
+    given: Tensor | None = None,
+    probes: Tensor | None = None,
 ) -> Accepted:
     segments, draws = drawn.shape
     sizes = (segments, 1 + 2 * draws), *[(segments,)] * 3, (len(tokens),), (segments * draws,)
     out, lanes = Accepted(*(tokens.new_empty(size) for size in sizes)), max(power_of_two(draws), 8)
     launch(
-        _accept, (segments,), tokens, drawn, given, speculating, rows.slots, rows.starts, rows.parents, rows.ancestors,
-        *out, draws, LANES=lanes, BLOCK=256, num_warps=max(lanes // 16, 1),
+        _accept, (segments,), tokens, drawn, given, speculating, probes, 0 if probes is None else probes.stride(0),
+        rows.slots, rows.starts, rows.parents, rows.ancestors, *out, draws,
+        LANES=lanes, BLOCK=256, num_warps=max(lanes // 16, 1),
     )  # fmt: skip
     return out
 

@@ -1,40 +1,52 @@
 """The waiting and running timeouts."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 
 from engine.config import EngineConfig
 from engine.scheduler.state import RequestState
 
 
-class Deadlines:
-    """Every request is allowed the same time, so each list is in the order in which its deadlines fall."""
+class _Timeout:
+    """Deadlines in the order in which they fall."""
 
+    def __init__(self, name: str, seconds: float | None) -> None:
+        self.name, self.seconds = name, seconds
+        self.deadlines: OrderedDict[RequestState, float] = OrderedDict()
+
+    def count_from(self, state: RequestState, start: float) -> None:
+        if self.seconds is None:
+            return
+        latest = next(reversed(self.deadlines.values()), -math.inf)
+        self.deadlines[state] = start + self.seconds
+        if self.deadlines[state] < latest:  # it began on another engine
+            self.deadlines = OrderedDict(sorted(self.deadlines.items(), key=itemgetter(1)))
+
+
+class Deadlines:
     def __init__(self, config: EngineConfig, clock: Callable[[], float]) -> None:
-        self._config, self._clock = config, clock
-        self._waiting: OrderedDict[RequestState, float] = OrderedDict()
-        self._running: OrderedDict[RequestState, float] = OrderedDict()
+        self._clock = clock
+        self._waiting = _Timeout("waiting", config.waiting_timeout)
+        self._running = _Timeout("running", config.running_timeout)
 
     def arrive(self, state: RequestState) -> None:
-        if self._config.waiting_timeout:
-            self._waiting[state] = self._clock() + self._config.waiting_timeout
+        timeout = self._waiting if state.request.earlier is None else self._running
+        timeout.count_from(state, self._clock() - state.request.age)
 
     def start(self, state: RequestState) -> None:
         """From here on a request counts as running, even while it is preempted."""
-        self._waiting.pop(state, None)
-        if self._config.running_timeout:
-            self._running[state] = self._clock() + self._config.running_timeout
+        self._waiting.deadlines.pop(state, None)
+        self._running.count_from(state, self._clock())
 
     def leave(self, state: RequestState) -> None:
-        self._waiting.pop(state, None)
-        self._running.pop(state, None)
+        self._waiting.deadlines.pop(state, None)
+        self._running.deadlines.pop(state, None)
 
     def passed(self) -> Iterator[tuple[RequestState, str]]:
         """Each overdue request, once, with what to tell it."""
-        for name, deadlines, seconds in (
-            ("waiting", self._waiting, self._config.waiting_timeout),
-            ("running", self._running, self._config.running_timeout),
-        ):
-            while deadlines and next(iter(deadlines.values())) <= self._clock():
-                state, _ = deadlines.popitem(last=False)
-                yield state, f"the request was still {name} after the --{name}-timeout of {seconds:g} seconds"
+        for each in (self._waiting, self._running):
+            while each.deadlines and next(iter(each.deadlines.values())) <= self._clock():
+                state, _ = each.deadlines.popitem(last=False)
+                yield state, f"the request was still {each.name} after the --{each.name}-timeout of {each.seconds:g} s"

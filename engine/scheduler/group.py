@@ -40,6 +40,7 @@ class Group:
         self.requests: dict[str, RequestState] = {}
         self.running: dict[RequestState, Residence] = {}  # oldest first
         self.outputs: list[Output] = []
+        self.suspects: dict[str, RequestState] = {}  # until their trials
         self.preemptions = 0
         self._free_slots = list(range(SCRATCH_SLOT + config.group_requests, SCRATCH_SLOT, -1))
         self._compiling: dict[str, RequestState] = {}  # not yet waiting, so that they hold up nobody
@@ -54,7 +55,9 @@ class Group:
         request = state.request
         self.requests[request.id] = state
         self._deadlines.arrive(state)
-        if request.params.grammar is None:
+        if request.on_trial:
+            self.suspects[request.id] = state
+        elif request.params.grammar is None:
             self._waiting.append(state)
         else:
             self._compiling[request.id] = state
@@ -66,6 +69,13 @@ class Group:
             self.outputs.append(state.output([], reason, error))
             self._retire(state)
 
+    def clear_for(self, suspect: RequestState) -> None:
+        """Preempt every request, and put the suspect first if it is this group's."""
+        while self.running:
+            self._retire(next(reversed(self.running)), requeue=True)
+        if self.suspects.pop(suspect.request.id, None):
+            self._waiting.appendleft(suspect)
+
     def cached_pages(self, state: RequestState) -> list[int]:
         found: list[int] = []
         page_size = self.config.page_size
@@ -76,8 +86,11 @@ class Group:
             found.append(page)
         return found
 
-    def propose(self, step: int, wait_for_grammar: bool) -> Turn:
-        """The group's segments, which may be none. The depth, the bucket and the padding are left open."""
+    def propose(self, step: int, wait_for_grammar: bool, only: RequestState | None) -> Turn:
+        """The group's segments, which may be none. The depth, the bucket and the padding are left open.
+
+        With `only`, no other request is admitted.
+        """
         if wait_for_grammar and self._compiling:
             self._take_compiled([next(iter(self._compiling))])
         plan = StepPlan(step, slots=[], depth=0, chunks=[], bucket=0, admissions=[], new_pages=[])
@@ -85,15 +98,16 @@ class Group:
         segments = self._reserve_round(plan)
         plan.slots = [residence.slot for _, residence in segments]
         # Running requests get a row in every prefill step, so a long prompt never starves them.
-        segments += self._plan_chunks(plan, admit=self.preemptions == preemptions)
+        segments += self._plan_chunks(plan, self.preemptions == preemptions, only)
         unfinished = self._prefilling() if len(segments) < len(plan.slots) + len(plan.chunks) else None
         self._plan_options(plan, [*segments, unfinished] if unfinished else segments)
         speculating = 0 if plan.chunks else sum([state.request.params.speculate for state, _ in segments])
         return Turn(plan, segments, unfinished, speculating)
 
-    def launch(self, turn: Turn) -> None:
+    def launch(self, turn: Turn, trial: bool) -> None:
         """The turn's plan is settled, and will be sent."""
-        turn.plan.grammars, self._new_grammars = self._new_grammars, []
+        if not trial:
+            turn.plan.grammars, self._new_grammars = self._new_grammars, []
         rows = 1 + turn.plan.depth
         for _, residence in turn.segments:
             residence.rows_in_flight += rows
@@ -142,11 +156,11 @@ class Group:
                 segments.append(segment)
         return segments
 
-    def _plan_chunks(self, plan: StepPlan, admit: bool) -> list[_Segment]:
+    def _plan_chunks(self, plan: StepPlan, admit: bool, only: RequestState | None) -> list[_Segment]:
         """Fill the step with prompt rows. Returns the requests whose prefill it completes, which draw a token."""
         completed, budget = [], self.report.chunk_size
         segment = self._prefilling()
-        while budget and (segment := segment or (self._admit(plan) if admit else None)):
+        while budget and (segment := segment or (self._admit(plan, only) if admit else None)):
             state, residence = segment
             start = residence.planned
             end = residence.planned = min(start + budget, residence.prefill_end)
@@ -176,8 +190,8 @@ class Group:
     def _take_compiled(self, request_ids: list[str]) -> None:
         self._waiting += (self._compiling.pop(each) for each in request_ids if each in self._compiling)
 
-    def _admit(self, plan: StepPlan) -> _Segment | None:
-        if not self._waiting or not self._free_slots:
+    def _admit(self, plan: StepPlan, only: RequestState | None) -> _Segment | None:
+        if not self._waiting or not self._free_slots or only not in (None, self._waiting[0]):
             return None
         state, pool, page_size = self._waiting[0], self.pool, self.config.page_size
         found = self.cached_pages(state)
@@ -222,7 +236,7 @@ class Group:
         A step in flight may still write them, but their next owner's steps come after it on the same stream.
         """
         if state.residence is None:
-            if self._compiling.pop(state.request.id, None) is None:
+            if not (self._compiling.pop(state.request.id, None) or self.suspects.pop(state.request.id, None)):
                 self._waiting.remove(state)
         else:
             self.pool.release(state.residence.pages)

@@ -11,6 +11,7 @@ from engine.config import EngineConfig
 from engine.errors import QueueFullError, RequestError
 from engine.protocol import (
     STEPS_IN_FLIGHT,
+    TRIAL_TOKENS,
     FinishReason,
     Output,
     PaddingMode,
@@ -44,6 +45,8 @@ class Scheduler:
         self.tuner, self._deadlines = Tuner(self.report), Deadlines(config, clock)
         self._groups = [Group(config, self.report, self._deadlines) for _ in range(config.groups)]
         self._marked: list[tuple[RequestState, FinishReason, str | None]] = []
+        self._trial: RequestState | None = None
+        self._trial_ends = 0  # at this length
         self._in_flight: deque[_Flight] = deque()
         self._padded_steps: dict[PaddingMode, int] = {"max_len": 0, "sum_len": 0}
         self._steps = self._largest_round = self._pad_rows = self._idle_steps = 0
@@ -51,6 +54,11 @@ class Scheduler:
     @property
     def idle(self) -> bool:
         return not self._in_flight and not any(group.requests for group in self._groups)
+
+    @property
+    def on_trial(self) -> str | None:
+        """The request that has the engine to itself, if one does."""
+        return None if self._trial is None else self._trial.request.id
 
     def add(self, request: Request) -> None:
         self.report.check(request)
@@ -80,18 +88,18 @@ class Scheduler:
             ending = self._marked.pop()
             for group in self._groups:
                 group.end(*ending)
-        if len(self._in_flight) == STEPS_IN_FLIGHT:
+        if len(self._in_flight) == STEPS_IN_FLIGHT or not self._hold_trials():
             return []
         # With no step to bring word of a grammar, the shards may as well wait for it.
         quiet = not any(group.has_work for group in self._groups)
-        turns = [group.propose(self._steps, wait_for_grammar=quiet) for group in self._groups]
+        turns = [group.propose(self._steps, quiet, self._trial) for group in self._groups]
         plans = [turn.plan for turn in turns]
         if not any(plan.slots or plan.chunks for plan in plans):
             return []
 
         depth = self._settle(plans, sum(turn.speculating for turn in turns))
         for group, turn in zip(self._groups, turns, strict=True):
-            group.launch(turn)
+            group.launch(turn, self._trial is not None)
         self._in_flight.append(_Flight(turns, depth, any(ahead.depth == depth for ahead in self._in_flight)))
         self._steps += 1
         self._largest_round = max(self._largest_round, sum(len(plan.slots) for plan in plans))
@@ -111,6 +119,7 @@ class Scheduler:
 
     def stats(self) -> SchedulerStats:
         groups, running = self._groups, tuple(len(group.running) for group in self._groups)
+        plans = [turn.plan for turn in self._in_flight[0].turns] if self._in_flight else []
         return SchedulerStats(
             running=sum(running),
             waiting=sum(len(group.requests) for group in groups) - sum(running),
@@ -124,7 +133,23 @@ class Scheduler:
             padded_steps=dict(self._padded_steps),
             pad_rows=self._pad_rows,
             idle_steps=self._idle_steps,
+            awaited=f"step {plans[0].step}: {'; '.join(plan.summary() for plan in plans)}" if plans else None,
         )
+
+    def _hold_trials(self) -> bool:
+        """Give each suspect the engine in turn. False while the steps of others have still to drain."""
+        if (state := self._trial) is not None:
+            if len(state.tokens) < self._trial_ends and any(self.on_trial in group.requests for group in self._groups):
+                return True
+            self._trial = None
+        if (state := next((each for group in self._groups for each in group.suspects.values()), None)) is None:
+            return True
+        if self._in_flight:
+            return False
+        self._trial, self._trial_ends = state, len(state.tokens) + TRIAL_TOKENS
+        for group in self._groups:
+            group.clear_for(state)
+        return True
 
     def _route(self, state: RequestState) -> Group:
         """By load and by cached prefix; but no prefix is worth a wait while another group has a slot."""

@@ -49,7 +49,7 @@ class RequestState:
         seed = secrets.randbits(64) if params.seed is None else params.seed
         most = report.context_length if params.max_tokens is None else params.max_tokens
         changes = params.frequency_penalty, params.presence_penalty, params.repetition_penalty != 1, params.logit_bias
-        return cls(
+        state = cls(
             request=request,
             tokens=list(request.prompt),
             limit=min(len(request.prompt) + most, report.context_length),
@@ -59,6 +59,11 @@ class RequestState:
             scored=params.logprobs is not None or params.prompt_logprobs is not None,
             prompt_logprobs=None if params.prompt_logprobs is None else [],
         )
+        if (earlier := request.earlier) is not None:
+            state.tokens += earlier.tokens
+            state.prompt_logprobs, state.cached_tokens = None, earlier.cached_tokens
+            state.rounds, state.drafted, state.accepted = earlier.rounds, earlier.drafted, earlier.accepted
+        return state
 
     def key(self, index: int, page_size: int, lookahead: int) -> bytes:
         while (known := len(self.keys)) <= index:

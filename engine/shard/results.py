@@ -6,6 +6,8 @@ from engine.protocol import Logprobs, StepResult
 from engine.shard.commit import Commit
 from engine.shard.download import Download
 
+_NOT_FINITE = "the model's logits for this request were NaN or infinite; in float16, try --dtype bfloat16"
+
 
 @dataclass(frozen=True)
 class Pending:
@@ -28,10 +30,14 @@ class Pending:
 
     def result(self) -> StepResult:
         emitted, *scores = self.download.wait()
-        hits = emitted.numpy()[:, 2 + emitted.shape[1] // 2 :].sum(0).tolist()
+        taken = emitted.numpy()[:, 1 + emitted.shape[1] // 2 :]
+        roots, *hits = taken.sum(0).tolist()
+        errors = self.errors
+        if roots < len(taken):
+            errors = errors | {segment: _NOT_FINITE for segment, root in enumerate(taken[:, 0]) if not root}
         rows = (
             Logprobs(chosen, list(zip(tokens, values, strict=True)))
             for chosen, values, tokens in zip(*(each.tolist() for each in scores), strict=True)
         )
         logprobs = {segment: [next(rows) for _ in own] for segment, own in self.scored.items()}
-        return StepResult(self.step, self.tokens(), hits, logprobs, self.errors, self.compiled)
+        return StepResult(self.step, self.tokens(), hits, logprobs, errors, self.compiled)

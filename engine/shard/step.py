@@ -46,11 +46,13 @@ class Step:
         # A prefill step draws after each segment's last row; a round draws after every row.
         index = rows.starts[1:] - 1 if batch.shape.prefill else None
         logits = self.target.head(hidden, index)
+        probes = logits[:, 0]  # a NaN anywhere in a row's state reaches all of its logits
         if options:
+            probes = probes.clone()
             yield ()
             edit(logits, self.editor.table, rows, tokens)
         drawn = self.group.agree(self.sampler.draw(logits, rows, index)).view(batch.shape.segments, -1)
-        accepted = accept(tokens, drawn, rows, self.futures.speculating, batch.following)
+        accepted = accept(tokens, drawn, rows, self.futures.speculating, batch.following, probes)
         self.futures.publish(batch.slots, accepted)
         if options:
             self.editor.count(batch.slots, accepted.emitted, batch.following)

@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from engine.errors import DeadlineError, QueueFullError, RequestError
+from raydeploy.api.attempts import HarmfulRequestError
 from raydeploy.api.shapes import Failure, Problem
 from raydeploy.cluster.supervisor import EngineDownError
 
@@ -52,6 +53,8 @@ def describe(error: Exception) -> tuple[int, Failure]:
             status, kind, code = 429, "rate_limit_error", "queue_full"
         case DeadlineError():
             status, kind, code = 504, "server_error", "timeout"
+        case HarmfulRequestError():
+            status, code = 422, "request_fails_engines"
         case EngineDownError():
             status, kind, code = 503, "server_error", "engine_unavailable"
         case _:

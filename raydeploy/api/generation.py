@@ -1,15 +1,16 @@
 """An API replica's side of one request to an engine: one choice of a reply."""
 
 import asyncio
+import secrets
+import time
 import uuid
 from functools import cached_property
+
+from msgspec.structs import replace
 
 from engine.errors import DeadlineError, RequestError
 from engine.protocol import Logprobs, Output, Request, SamplingParams
 from engine.text import TextStream, Tokenizer
-from raydeploy.cluster.supervisor import EngineDownError
-
-LOST_TOKENS = "tokens were lost between the engine and the API; send the request again"
 
 
 class Generation:
@@ -18,15 +19,17 @@ class Generation:
     def __init__(
         self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams, index: int = 0, choice: int = 0
     ) -> None:
-        self.request = Request(uuid.uuid4().hex, prompt, params, choice)
+        # With a seed, another engine can go on exactly where one stopped.
+        seeded = params if params.seed is not None else replace(params, seed=secrets.randbits(64))
+        self.request = Request(uuid.uuid4().hex, prompt, seeded, choice)
+        """As last sent."""
         self.index = index
         """Its place among the reply's choices."""
         self.name = ""
         """The reply's id, by which a client may abort it."""
         self.changed = asyncio.Event()
         """Set when there is something to read. The choices of a reply share one."""
-        self.attempt = 0
-        self.queued = self.left_engine = self.aborted = self.finished = False
+        self.queued = self.aborted = self.finished = False
         self.error: Exception | None = None
         """It follows the rounds in `unread`."""
         self.unread: list[Output] = []
@@ -36,7 +39,9 @@ class Generation:
         """May run past the tokens that `stream` has kept."""
         self.prompt_logprobs: list[Logprobs] = []
         self._tokenizer = tokenizer
-        self._received = 0
+        self.received: list[int] = []
+        self._newest: Output | None = None
+        self._since = time.monotonic()  # its arrival, and then its first round
 
     @cached_property
     def stream(self) -> TextStream:
@@ -73,13 +78,16 @@ class Generation:
         self.finished = stream.finish_reason is not None
         return text, drafts > 0
 
+    def renew(self, on_trial: bool) -> None:
+        """Make the request for another attempt, which goes on from the tokens received."""
+        earlier = self._newest and replace(self._newest, offset=0, tokens=self.received, prompt_logprobs=None)
+        age, self.queued = time.monotonic() - self._since, False
+        self.request = replace(self.request, id=uuid.uuid4().hex, earlier=earlier, age=age, on_trial=on_trial)
+
     def receive(self, output: Output) -> None:
+        """`output` must follow those before it without a gap."""
         if self.error is not None:
             return
-        if output.offset != self._received:
-            self.fail(EngineDownError(LOST_TOKENS))
-            return
-        self.left_engine = output.finish_reason is not None
         if output.finish_reason == "error":
             self.fail(RequestError(output.error or "the engine could not go on with this request"))
             return
@@ -90,15 +98,18 @@ class Generation:
             self.logprobs += output.logprobs
         if output.prompt_logprobs:
             self.prompt_logprobs = output.prompt_logprobs
-        self._received += len(output.tokens)
+        if self._newest is None:
+            self._since = time.monotonic()
+        self._newest = output
+        self.received += output.tokens
         self.unread.append(output)
         self.changed.set()
 
     def abort(self) -> None:
         """End the text after the rounds received so far. The caller tells the engine."""
-        last = self.unread[-1] if self.unread else self.last
+        last = self._newest or self.last
         counters = last.cached_tokens, last.rounds, last.drafted, last.accepted
-        self.unread.append(Output(last.id, self._received, [], "abort", *counters))
+        self.unread.append(Output(last.id, len(self.received), [], "abort", *counters))
         self.aborted = True
         self.changed.set()
 

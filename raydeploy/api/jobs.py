@@ -40,7 +40,7 @@ class Planner:
         self._template = ChatTemplate(self._tokenizer)
         self._grammars = Grammars(self._tokenizer)
         # A request with more choices than the engines hold would be told to try again for ever.
-        held = deployment.min_engines * (config.max_running_requests + config.max_queued_requests)
+        held = deployment.min_engines * config.capacity
         self._most_choices = min(limits.CHOICES, held)
         # A model may have more rows than its tokenizer has tokens, and may draw them.
         self._vocabulary = max(len(self._tokenizer.hf), read_json(folder / "config.json").get("vocab_size") or 0)

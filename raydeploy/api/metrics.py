@@ -23,6 +23,7 @@ class _Engines(Collector):
         )
         pad_rows = CounterMetricFamily("outrider_pad_rows", "Rows that ran for no request.", labels=["replica"])
         idle = CounterMetricFamily("outrider_idle_steps", "Steps that a group joined idle.", labels=["replica"])
+        restarts = CounterMetricFamily("outrider_engine_restarts", "Restarts within a replica.", labels=["replica"])
         for engine in self._engines:
             stats = engine.scheduler
             running.add_metric([engine.replica], stats.running)
@@ -34,7 +35,8 @@ class _Engines(Collector):
                 padded.add_metric([engine.replica, mode], count)
             pad_rows.add_metric([engine.replica], stats.pad_rows)
             idle.add_metric([engine.replica], stats.idle_steps)
-        yield from (running, waiting, pages, padded, pad_rows, idle)
+            restarts.add_metric([engine.replica], engine.restarts)
+        yield from (running, waiting, pages, padded, pad_rows, idle, restarts)
 
 
 def metrics_response(engines: Sequence[EngineStatus]) -> Response:

@@ -34,7 +34,8 @@ class _Api:
         context = serve.get_replica_context()
         self._name = context.deployment, context.app_name
         self._peers: DeploymentHandle | None = None
-        self._client = EngineClient(engines, this_node())
+        capacity = (deployment.max_engines or deployment.min_engines) * config.capacity
+        self._client = EngineClient(engines, this_node(), capacity, deployment.engine_timeout)
         # The key may be set on this node and not on the one that built the application.
         key_digest = key_digest or digest_of(find_api_key())
         self._app = Routes(config, deployment, planner, self._client, self._abort_everywhere).app(key_digest)

@@ -16,6 +16,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_KEEP_ALIVE = b": waiting for an engine\n\n"
 
 
 class Reply(Response):
@@ -101,6 +102,8 @@ class Reply(Response):
                         self._end(choice)
                 if not live:
                     break
+                if not events and not all(choice.queued for choice in live):
+                    events = _KEEP_ALIVE
                 if events:
                     await send({"type": "http.response.body", "body": events, "more_body": True})
                     events = b""

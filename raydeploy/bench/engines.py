@@ -68,7 +68,7 @@ class OnRay:
 
     def submit(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            submit = encode(Submit(request, 0, self._inbox.address))
+            submit = encode(Submit(request, self._inbox.address))
             self._calls[request.id] = call = asyncio.create_task(self._supervisor.run(request.id, submit))
             call.add_done_callback(self._on_end)
 
@@ -92,7 +92,7 @@ class OnRay:
 
     def _handle(self, message: ToCaller) -> None:
         if isinstance(message, Round):
-            outputs = [output for _, output in message.outputs if output.id in self._calls]
+            outputs = [output for output in message.outputs if output.id in self._calls]
             self._arrivals.put_nowait((time.perf_counter(), outputs))
         elif isinstance(message, Refused):
             self._arrivals.put_nowait(ConfigError(message.reason))

@@ -4,6 +4,9 @@ import contextlib
 import gc
 import logging
 import os
+import sys
+import threading
+import traceback
 from collections import deque
 from collections.abc import Sequence
 
@@ -35,6 +38,12 @@ class _Actor:
 
     def locate(self) -> Place:
         return Place(self._node.id, tuple(map(str, ray.get_gpu_ids())), os.getpid())
+
+    def stacks(self) -> str:
+        """Of the other threads that are in Outrider's code."""
+        frames = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
+        stacks = ["".join(traceback.format_stack(frame)) for frame in frames]
+        return "".join(stack for stack in stacks if __file__ in stack)
 
 
 class ShardActor(_Actor):

@@ -12,8 +12,7 @@ class Message(Struct, tag=True, array_like=True):
 
 class Submit(Message):
     request: Request
-    attempt: int
-    """Comes back with every reply, so that the caller can tell a resubmitted request from its earlier runs."""
+    """Its id is new for each attempt, so that nothing of an earlier one can be taken for this one's."""
     reply_to: Address
 
 
@@ -29,30 +28,35 @@ class Stepped(Message):
 class Probe(Message):
     """Asks for `Stats`."""
 
+    tick: bool = False
+    """The watchdog's, by which the orchestrator tells how long a caller has been silent."""
 
-ToOrchestrator = Submit | Abort | Stepped | Probe
+
+class Heartbeat(Message):
+    caller: Address
+
+
+ToOrchestrator = Submit | Abort | Stepped | Probe | Heartbeat
 
 
 class Queued(Message):
     """The scheduler has the request."""
 
     request_id: str
-    attempt: int
     abort_at: Address
 
 
 class Refused(Message):
     request_id: str
-    attempt: int
     reason: str
     param: str | None
     queue_full: bool
 
 
 class Round(Message):
-    """All that one round gave the requests of one caller, each with its attempt."""
+    """All that one round gave the requests of one caller."""
 
-    outputs: list[tuple[int, Output]]
+    outputs: list[Output]
 
 
 ToCaller = Queued | Refused | Round
@@ -68,7 +72,23 @@ class Stats(Message):
     stats: SchedulerStats
 
 
-ToSupervisor = Ended | Stats
+class Trial(Message):
+    """The request that has the engine to itself from now on, if any."""
+
+    request_id: str | None
+
+
+ToSupervisor = Ended | Stats | Trial
+
+
+class Loss(Struct, frozen=True):
+    """Why an attempt ended without its request ending."""
+
+    reason: str
+    suspect: bool = False
+    """The request was in an engine that failed, and may be the cause."""
+    proven: bool = False
+    """It was alone there."""
 
 
 class ShardInfo(Struct, frozen=True):
@@ -81,6 +101,7 @@ class EngineStatus(Struct, frozen=True, kw_only=True):
     """One entry of `engines` in /server_info."""
 
     replica: str
+    restarts: int
     pid: int
     orchestrator_pid: int
     shards: list[ShardInfo]

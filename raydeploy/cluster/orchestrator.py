@@ -1,6 +1,7 @@
 """The scheduling loop of one engine: requests and results in, plans and tokens out."""
 
-from collections import deque
+import logging
+from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from engine.errors import QueueFullError, RequestError
@@ -9,6 +10,7 @@ from engine.scheduler import Scheduler
 from raydeploy.cluster.messages import (
     Abort,
     Ended,
+    Heartbeat,
     Probe,
     Queued,
     Refused,
@@ -17,8 +19,14 @@ from raydeploy.cluster.messages import (
     Stepped,
     Submit,
     ToOrchestrator,
+    Trial,
 )
 from raydeploy.cluster.sockets import Address, Inbox, Node, Outbox, Outboxes, encode
+from raydeploy.cluster.watchdog import TICK_S
+
+logger = logging.getLogger("engine")
+
+_SILENCE_S = 10
 
 
 class Orchestrator:
@@ -37,8 +45,10 @@ class Orchestrator:
         self._results: list[deque[StepResult]] = [deque() for _ in self._groups]
         self._supervisor = Outbox(node, supervisor)
         self._callers = Outboxes(node)
-        self._routes: dict[str, tuple[Address, int]] = {}
-        """Each open request's caller and attempt."""
+        self._routes: dict[str, Address] = {}
+        """Each open request's caller."""
+        self._silent_ticks: dict[Address, int] = {}
+        self._on_trial: str | None = None
 
     def run(self) -> None:
         while True:
@@ -56,41 +66,66 @@ class Orchestrator:
                     self._scheduler.commit([results.popleft() for results in self._results])
             case Submit():
                 self._submit(message)
-            case Abort() if self._routes.pop(message.request_id, None):
-                self._scheduler.abort(message.request_id)
-                self._supervisor.send(Ended([message.request_id]))
+            case Abort():
+                self._abort([message.request_id])
+            case Heartbeat():
+                self._silent_ticks[message.caller] = 0
             case Probe():
                 self._supervisor.send(Stats(self._scheduler.stats()))
+                if message.tick:
+                    self._drop_silent_callers()
 
     def advance(self) -> None:
         """Plans go first: the device is waiting for those."""
         while plans := self._scheduler.plan():
+            self._announce_trial()
             for shards, encoded in zip(self._groups, map(encode, plans), strict=True):
                 for shard in shards:
                     shard.send_encoded(encoded)
+        self._announce_trial()
         if outputs := self._scheduler.take_outputs():
             self._deliver(outputs)
 
     def _submit(self, message: Submit) -> None:
-        request, attempt, caller = message.request, message.attempt, message.reply_to
+        request, caller = message.request, message.reply_to
         try:
             self._scheduler.add(request)
         except (RequestError, QueueFullError) as error:
             full = isinstance(error, QueueFullError)
-            self._callers.send(caller, Refused(request.id, attempt, str(error), getattr(error, "param", None), full))
+            self._callers.send(caller, Refused(request.id, str(error), getattr(error, "param", None), full))
             self._supervisor.send(Ended([request.id]))
         else:
-            self._routes[request.id] = caller, attempt
-            self._callers.send(caller, Queued(request.id, attempt, self._inbox.address))
+            self._routes[request.id] = caller
+            self._silent_ticks[caller] = 0
+            self._callers.send(caller, Queued(request.id, self._inbox.address))
+
+    def _abort(self, request_ids: list[str]) -> None:
+        if open_ids := [each for each in request_ids if self._routes.pop(each, None)]:
+            for request_id in open_ids:
+                self._scheduler.abort(request_id)
+            self._supervisor.send(Ended(open_ids))
+
+    def _drop_silent_callers(self) -> None:
+        """A caller that is only late sends its requests again, with the tokens that it has."""
+        self._silent_ticks = {caller: ticks + 1 for caller, ticks in self._silent_ticks.items()}
+        for silent in [caller for caller, ticks in self._silent_ticks.items() if ticks * TICK_S > _SILENCE_S]:
+            del self._silent_ticks[silent]
+            if orphans := [request_id for request_id, caller in self._routes.items() if caller == silent]:
+                logger.warning("aborting %d requests of an API replica silent for %d s", len(orphans), _SILENCE_S)
+                self._abort(orphans)
+
+    def _announce_trial(self) -> None:
+        if self._on_trial != self._scheduler.on_trial:
+            self._on_trial = self._scheduler.on_trial
+            self._supervisor.send(Trial(self._on_trial))
 
     def _deliver(self, outputs: list[Output]) -> None:
-        rounds: dict[Address, list[tuple[int, Output]]] = {}
+        rounds: defaultdict[Address, list[Output]] = defaultdict(list)
         ended = []
         for output in outputs:
-            if (route := self._routes.get(output.id)) is None:
+            if (caller := self._routes.get(output.id)) is None:
                 continue  # aborted: nobody is listening
-            caller, attempt = route
-            rounds.setdefault(caller, []).append((attempt, output))
+            rounds[caller].append(output)
             if output.finish_reason is not None:
                 del self._routes[output.id]
                 ended.append(output.id)

@@ -76,6 +76,14 @@ class Command:
     def wait(self):
         return self.process.wait(START_S)
 
+    def logs(self):
+        """All that Ray's processes have logged."""
+        files = [
+            *self.temp.glob("ray/session_latest/logs/worker-*"),
+            *self.temp.glob("ray/session_latest/logs/serve/*"),
+        ]
+        return "".join(file.read_text(errors="replace") for file in files)
+
     def wait_for_line(self, text):
         wait_for(lambda: text in self.output or self.process.poll() is not None, START_S)
         assert text in self.output, self.output
@@ -119,6 +127,9 @@ class Server(Command):
 
     def openai(self, key="unused"):
         return openai.OpenAI(base_url=self.url + "/v1", api_key=key, max_retries=0)
+
+    def healthy(self):
+        return self.http.get("/health").status_code == 200
 
     def engine(self):
         (engine,) = self.http.get("/server_info").json()["engines"]

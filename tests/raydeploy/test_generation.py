@@ -2,7 +2,6 @@
 
 from engine.protocol import Output, SamplingParams
 from raydeploy.api.generation import Generation
-from raydeploy.cluster.supervisor import EngineDownError
 
 
 def read_after(generation, tokenizer, *rounds):
@@ -17,8 +16,11 @@ def test_rounds_are_merged_only_when_the_reader_is_behind(tokenizer):
     assert read_after(generation, tokenizer, (1, "bc"), (3, "d")) == "bcd"
 
 
-def test_a_gap_in_the_tokens_is_an_error_after_the_text_before_it(tokenizer):
+def test_another_attempt_has_a_new_id_and_the_same_seed_and_goes_on_from_the_tokens_received(tokenizer):
     generation = Generation(tokenizer, [5], SamplingParams())
-    assert read_after(generation, tokenizer, (0, "a"), (2, "c"), (1, "b")) == "a"
-    assert isinstance(generation.error, EngineDownError)
-    assert "lost" in str(generation.error)
+    first = generation.request
+    read_after(generation, tokenizer, (0, "a"), (1, "bc"))
+    generation.renew(on_trial=False)
+    assert generation.request.id != first.id
+    assert generation.request.params.seed == first.params.seed is not None
+    assert generation.request.earlier.tokens == tokenizer.encode("abc")

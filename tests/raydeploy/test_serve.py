@@ -1,9 +1,7 @@
 """The life of `outrider serve`: what it prints, whom it talks to, how it fails and what it leaves."""
 
 import json
-import os
 import shutil
-import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +15,6 @@ from raydeploy.embedded import private_environment
 from tests.raydeploy.processes import Server, wait_for
 from tests.tiny import edit_checkpoint
 
-ENDLESS = {"prompt": "Once", "max_tokens": 2500, "ignore_eos": True}
 SHORT = {"prompt": "Once", "temperature": 0}
 
 
@@ -97,41 +94,6 @@ def test_ctrl_c_during_start_up_leaves_nothing(tiny_model, line):
         server.press_ctrl_c()
         assert server.wait() == 0
         assert "Traceback" not in server.output
-        server.assert_left_nothing()
-
-
-def healthy(server):
-    return server.http.get("/health").status_code == 200
-
-
-@pytest.mark.parametrize(
-    "victim",
-    ["shard", pytest.param("orchestrator", marks=pytest.mark.slow), pytest.param("replica", marks=pytest.mark.slow)],
-)
-def test_a_dead_process_fails_open_requests_and_its_engine_is_replaced(tiny_model, victim):
-    with Server("--model", tiny_model, "--max-total-tokens", 8192) as server, ThreadPoolExecutor() as pool:
-        server.ready()
-        expected = server.http.post("/v1/completions", json=SHORT).json()["choices"]
-        old = server.engine()
-        pids = {"shard": old["shards"][0]["pid"], "orchestrator": old["orchestrator_pid"], "replica": old["pid"]}
-        whole = pool.submit(server.http.post, "/v1/completions", json=ENDLESS)
-        with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as stream:
-            wait_for(lambda: server.stats()["running"] == 2)
-            os.kill(pids[victim], signal.SIGKILL)
-            *_, failure, done = stream.read().decode().removesuffix("\n\n").split("\n\n")
-        assert done == "data: [DONE]"
-        assert json.loads(failure.removeprefix("data: "))["error"]["code"] == "engine_unavailable"
-        assert whole.result().status_code == 503
-        assert victim in whole.result().json()["error"]["message"]
-        assert not healthy(server)
-
-        wait_for(lambda: healthy(server), 120)
-        assert server.engine()["replica"] != old["replica"]
-        assert server.http.post("/v1/completions", json=SHORT).json()["choices"] == expected
-        assert not set(pids.values()) & {process.pid for process in server.processes()}
-
-        server.process.terminate()
-        assert server.wait() == 0
         server.assert_left_nothing()
 
 

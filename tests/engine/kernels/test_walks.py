@@ -49,6 +49,14 @@ def test_the_walk_follows_the_branch_that_the_target_drew(accept):
     assert (accepted.last_rows.item(), accepted.last_tokens.item()) == (2, 33)
 
 
+@both_accepts
+def test_a_logit_that_is_not_finite_marks_its_segment_only_if_its_row_is_on_the_path(accept):
+    logits, drawn = torch.zeros(4, 3, 5), ints([[1, 7, 7]] * 4)
+    logits[0, 0, 0], logits[1, 1, 0], logits[2, 2, 0] = torch.nan, -torch.inf, torch.nan
+    accepted = accept(ints([9, 1, 2] * 4), drawn, make_rows([5] * 4, 3), ints([1] * 5), None, logits.view(12, 5)[:, 0])
+    assert accepted.emitted[:, 4:].tolist() == [[0, 0, 0], [0, 0, 0], [1, 1, 0], [1, 1, 0]]
+
+
 @pytest.mark.parametrize("nodes", [7, 64])
 def test_tree_kernels_match_their_twins_on_random_trees(nodes):
     in_line, parents = make_rows([3, 40, 17, 9], nodes), random_parents(4, nodes)

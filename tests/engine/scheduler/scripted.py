@@ -4,7 +4,7 @@ import random
 from collections import defaultdict, deque
 
 from engine import EngineConfig, SamplingParams
-from engine.protocol import Request, ShardReport, StepResult
+from engine.protocol import Output, Request, ShardReport, StepResult
 from engine.scheduler import Scheduler
 
 VOCAB = 1000
@@ -86,9 +86,12 @@ class ScriptedEngine:
         self.shards, self.in_flight, self.plans = [ScriptedShard(page_size, chance) for _ in range(groups)], deque(), []
         self.tokens, self.endings = defaultdict(list), {}
 
-    def add(self, name, prompt, max_tokens, **params):
-        self.scheduler.add(Request(name, list(prompt), SamplingParams(max_tokens=max_tokens, **params)))
-        self.tokens.pop(name, None)
+    def add(self, name, prompt, max_tokens, done=(), age=0.0, on_trial=False, **params):
+        """`done` is the output of an earlier attempt."""
+        earlier = Output(name, 0, list(done), None, 0, 0, 0, 0) if done else None
+        params = SamplingParams(max_tokens=max_tokens, **params)
+        self.scheduler.add(Request(name, list(prompt), params, earlier=earlier, age=age, on_trial=on_trial))
+        self.tokens[name] = list(done)
         self.endings.pop(name, None)
 
     def launch(self):

@@ -95,5 +95,5 @@ def test_each_timeout_ends_the_requests_that_it_names_and_no_others():
     engine.drain()
     for name, seconds in (("waiting", 5), ("running", 8)):
         assert engine.endings[name].finish_reason == "timeout"
-        assert f"--{name}-timeout of {seconds} seconds" in engine.endings[name].error
+        assert f"--{name}-timeout of {seconds} s" in engine.endings[name].error
     assert engine.tokens["late"] == answer_to([3], 3)
