@@ -9,9 +9,9 @@ from ray.serve.handle import DeploymentHandle
 
 from engine.config import EngineConfig
 from raydeploy.api.client import STATUS_WAIT_S, EngineClient
-from raydeploy.api.jobs import Planner
 from raydeploy.api.key import digest_of
 from raydeploy.api.listener import Listener, open_port
+from raydeploy.api.planner import Planner
 from raydeploy.api.routes import Routes
 from raydeploy.cluster.messages import EngineStatus
 from raydeploy.cluster.placement import this_node

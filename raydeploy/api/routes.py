@@ -20,10 +20,10 @@ from raydeploy.api.client import EngineClient
 from raydeploy.api.errors import BodyTooLargeError, error_response, json_response
 from raydeploy.api.fields import B, read_body
 from raydeploy.api.formats import Format
-from raydeploy.api.jobs import Planner
 from raydeploy.api.key import RequireKey
 from raydeploy.api.metrics import metrics_response
 from raydeploy.api.openapi import Operation, describe_api
+from raydeploy.api.planner import Planner
 from raydeploy.api.reply import Reply
 from raydeploy.api.shapes import Completion
 from raydeploy.cluster.supervisor import EngineDownError

@@ -24,6 +24,8 @@ def server(served_model, tiny_draft):
         *("--model", served_model, "--speculative-draft-model-path", tiny_draft, "--served-model-name", "tiny"),
         *("--dtype", "float32", "--max-running-requests", 64, "--max-queued-requests", 4),
         *("--max-total-tokens", 64 * 2600, "--no-speculative-adaptive"),
+        # A tiny model is fastest on one thread. A plain "1" would be taken for Ray's default, and overridden.
+        env={"OMP_NUM_THREADS": "1,1"},
     ) as running:
         yield running.ready()
         running.process.terminate()

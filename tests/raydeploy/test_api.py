@@ -132,9 +132,7 @@ def test_clients_that_leave_before_an_engine_has_their_requests_leave_none_runni
     assert server.wait_until_idle()["active_pages"] == 0
     # A request that had been forgotten would have been given to the engine by now, and would run to its end.
     generate(server, max_new_tokens=10)
-    stats = server.stats()
-    assert stats["running"] + stats["waiting"] == 0
-    assert stats["steps"] - before < ENDLESS["max_tokens"] / 5
+    assert server.wait_until_idle()["steps"] - before < ENDLESS["max_tokens"] / 5
 
 
 def test_the_server_describes_itself(server, client):

@@ -17,7 +17,7 @@ from engine.protocol import Logprobs, Output
 from engine.text import Tokenizer
 from raydeploy.api.bodies import ChatBody, CompletionBody, GenerateBody
 from raydeploy.api.fields import read_body
-from raydeploy.api.jobs import Planner
+from raydeploy.api.planner import Planner
 from raydeploy.settings import ServeConfig
 from tests.engine.text.samples import HERMES, LLAMA, THINKING_TEMPLATE, TOOLS, XML, write_calls
 from tests.raydeploy.asking import MESSAGES, read_events, said

@@ -1,5 +1,6 @@
 """An API replica's side of one request, fed by hand."""
 
+from engine.errors import RequestError
 from engine.protocol import Output, SamplingParams
 from raydeploy.api.generation import Generation
 from raydeploy.cluster.supervisor import EngineDownError
@@ -22,3 +23,10 @@ def test_a_gap_in_the_tokens_is_an_error_after_the_text_before_it(tokenizer):
     assert read_after(generation, tokenizer, (0, "a"), (2, "c"), (1, "b")) == "a"
     assert isinstance(generation.error, EngineDownError)
     assert "lost" in str(generation.error)
+
+
+def test_a_grammar_that_fails_midway_is_the_requests_own_error(tokenizer):
+    generation = Generation(tokenizer, [5], SamplingParams())
+    assert read_after(generation, tokenizer, (0, "a")) == "a"
+    generation.receive(Output(generation.request.id, 1, [], "error", 0, 0, 0, 0, error="the grammar failed"))
+    assert (type(generation.error), str(generation.error)) == (RequestError, "the grammar failed")
