@@ -37,11 +37,10 @@ def test_nan_logits_fail_their_request_alone(plain, speculate, options):
     llm, params = speculate(), SamplingParams(max_tokens=40, temperature=0.3, seed=1, ignore_eos=True, **options)
     prompts = random_prompts(9, 20, 33)
     expected = tokens_of(plain.generate(prompts, params))
-    harmful = min(set(range(3, 259)).difference(*prompts, *expected))
     with torch.inference_mode():
-        llm.shard.step.target.embedding[harmful] = torch.nan
+        llm.shard.step.target.attentions[0].rope[150] = torch.nan  # a position that one request reaches
     for _ in range(2):  # the second time, in the pages that the NaN was written to
-        failed, *others = llm.generate([[5] * 20 + [harmful, 6], *prompts], params)
+        failed, *others = llm.generate([[5] * 170, *prompts], params)
         assert (failed.finish_reason, failed.token_ids) == ("error", [])
         assert "NaN" in failed.error
         assert tokens_of(others) == expected

@@ -1,5 +1,6 @@
 """An API replica's side of one request, fed by hand."""
 
+from engine.errors import RequestError
 from engine.protocol import Output, SamplingParams
 from raydeploy.api.generation import Generation
 
@@ -24,3 +25,10 @@ def test_another_attempt_has_a_new_id_and_the_same_seed_and_goes_on_from_the_tok
     assert generation.request.id != first.id
     assert generation.request.params.seed == first.params.seed is not None
     assert generation.request.earlier.tokens == tokenizer.encode("abc")
+
+
+def test_a_grammar_that_fails_midway_is_the_requests_own_error(tokenizer):
+    generation = Generation(tokenizer, [5], SamplingParams())
+    assert read_after(generation, tokenizer, (0, "a")) == "a"
+    generation.receive(Output(generation.request.id, 1, [], "error", 0, 0, 0, 0, error="the grammar failed"))
+    assert (type(generation.error), str(generation.error)) == (RequestError, "the grammar failed")

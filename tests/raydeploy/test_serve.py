@@ -15,6 +15,7 @@ from raydeploy.embedded import private_environment
 from tests.raydeploy.processes import Server, wait_for
 from tests.tiny import edit_checkpoint
 
+ENDLESS = {"prompt": "Once", "max_tokens": 2500, "ignore_eos": True}
 SHORT = {"prompt": "Once", "temperature": 0}
 
 
