@@ -75,6 +75,7 @@ def _entry(operation: Operation, schemas: dict[Any, Any], keyed: bool) -> dict[s
             "200": {"description": "Success", "content": success},
             "4XX": {"description": "The request is refused, for the reason given", "content": content(Failure)},
             "503": {"description": "No engine is working", "content": content(Failure)},
+            "504": {"description": "The request outlasted a timeout", "content": content(Failure)},
         },
     }
     if operation.body is not None:
