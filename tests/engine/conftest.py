@@ -28,7 +28,6 @@ def speculate(request, tiny_model, tmp_path_factory):
     def make(**fields):
         return make_llm(tiny_model, draft, **options | fields)
 
-    make.method = request.param
     return make
 
 

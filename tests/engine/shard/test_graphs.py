@@ -45,11 +45,16 @@ def test_padding_changes_nothing(speculate):
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU tests cover this")
-def test_the_engine_gives_the_same_through_the_interpreted_kernels(speculate, monkeypatch):
+def test_the_engine_gives_the_same_through_the_interpreted_kernels(plain, speculate, monkeypatch):
     pytest.importorskip("triton")
-    prompts, params = [[5, 9] * 7, [7]], [greedy(5), SamplingParams(max_tokens=7, temperature=0.3, top_p=0.9, seed=1)]
+    # The interpreter has time for few tokens, so the prompt is one whose drafts are accepted at once.
+    starts = random_prompts(*[4] * 40)
+    echoes = [x + y.token_ids + x for x, y in zip(starts, plain.generate(starts, greedy(6)), strict=True)]
+    counts = [each.accepted_drafts for each in speculate().generate(echoes, greedy(5))]
+    prompts = [echoes[counts.index(max(counts))], [7]]
+    params = [greedy(5), SamplingParams(max_tokens=7, temperature=0.3, top_p=0.9, seed=1)]
     expected = speculate(chunked_prefill_size=12).generate(prompts, params)
-    assert accepted(expected) > 0 or speculate.method == "ngram"
+    assert accepted(expected) > 0
     monkeypatch.setattr(backend, "uses_triton", lambda tensor: True)
     assert speculate(chunked_prefill_size=12).generate(prompts, params) == expected
 
