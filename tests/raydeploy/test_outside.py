@@ -119,8 +119,9 @@ def test_schemathesis_finds_no_fault(server, tmp_path):
             120,
         ),
         # No schema can say that a token id is this model's, or that two fields exclude each other.
-        # And how long a reply takes depends on its length and on the machine.
-        *("--checks", "all", "--exclude-checks", "positive_data_acceptance,max_response_time"),
+        *("--checks", "all", "--exclude-checks", "positive_data_acceptance"),
+        # A long reply takes as long as the machine needs.
+        *("--max-response-time", 120),
         folder=tmp_path,
     )
     assert server.wait_until_idle()["active_pages"] == 0
