@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install serve test test-full lint
+.PHONY: install serve test test-full lint dashboards
 
 install: $(INSTALLED)
 
@@ -27,3 +27,6 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+dashboards: $(INSTALLED)
+	$(BIN)/python -m dashboards

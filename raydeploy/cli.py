@@ -5,12 +5,37 @@ import logging
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from importlib import metadata
 from typing import Any, NoReturn
 
 from engine.config import EngineConfig, Settings
 from engine.errors import OutriderError
 from raydeploy.bench.settings import LoadConfig, RoundsConfig
-from raydeploy.settings import ChatConfig, ListenConfig, ServeConfig, add_flags, pick, suggest
+from raydeploy.settings import API_KEY_VARIABLE, ChatConfig, ListenConfig, ServeConfig, add_flags, pick, suggest
+
+_DESCRIPTION = """\
+An OpenAI-compatible LLM server on Ray, built around speculative decoding.
+It uses an NVIDIA GPU if there is one, else the CPU."""
+
+_EXAMPLES = f"""\
+examples:
+  Serve a small model with its bundled draft, on 127.0.0.1:8000:
+    outrider serve
+  Chat with it from a second terminal, and see what the draft supplied:
+    outrider chat --show-drafts
+  Serve another model, with drafts that need no draft model:
+    outrider serve --model Qwen/Qwen3-8B --speculative-algorithm ngram
+  Train a draft for a model, then serve with it:
+    outrider train-draft --model Qwen/Qwen3-8B --out my-draft
+    outrider serve --model Qwen/Qwen3-8B --speculative-draft-model my-draft
+  Measure a running server:
+    outrider bench serve --concurrency 1,8,64
+
+environment:
+  {API_KEY_VARIABLE}   The key that `serve` requires, and `chat` and `bench` send.
+  HF_TOKEN, HF_HOME  The model hub's token, and where models are cached.
+
+`outrider COMMAND --help` lists a command's flags."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,8 +66,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser(argv: Sequence[str]) -> _Parser:
-    parser = _Parser(prog="outrider", description="An LLM server on Ray, built around speculative decoding.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    parser = _Parser(
+        prog="outrider",
+        description=_DESCRIPTION,
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"outrider {_version()}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     _add_command(
         commands,
         "serve",
@@ -57,7 +88,8 @@ def _parser(argv: Sequence[str]) -> _Parser:
 
         training["training"] = TrainConfig
     _add_command(commands, "train-draft", "Train a draft for a model, with no data set.", _train_draft, training)
-    benches = commands.add_parser("bench", help="Measure speed.").add_subparsers(required=True, metavar="BENCHMARK")
+    bench = commands.add_parser("bench", help="Time an engine's rounds, or put a load on a server.")
+    benches = bench.add_subparsers(title="benchmarks", required=True, metavar="BENCHMARK")
     _add_command(
         benches,
         "rounds",
@@ -69,6 +101,13 @@ def _parser(argv: Sequence[str]) -> _Parser:
         benches, "serve", "Put a streaming load on any OpenAI endpoint.", _bench_serve, {"benchmark": LoadConfig}
     )
     return parser
+
+
+def _version() -> str:
+    try:
+        return metadata.version("outrider")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
 
 
 def _add_command(
