@@ -1,0 +1,5 @@
+from dashboards import FOLDER, render
+
+for name, text in render().items():
+    (FOLDER / name).write_text(text)
+    print(FOLDER / name)

@@ -1,0 +1,94 @@
+"""How each replica fares."""
+
+from collections.abc import Sequence
+
+from grafana_foundation_sdk.models.dashboard import Dashboard
+
+from dashboards.panels import Panel, board, graph, number
+from dashboards.promql import increase, quantile, rate, ratio, series, total
+
+
+def cluster() -> Dashboard:
+    api_replicas = f"count({series('requests_open')})"
+    headline = [
+        number("Working engines", "Those that could serve a request now.", "short", total("engine_up")),
+        number("API replicas", "Those that answered the last scrape.", "short", api_replicas),
+        number(
+            "Restarts",
+            "Of an engine's actors, over the time shown. Its replica logs each cause.",
+            "short",
+            f"round({increase('engine_restarts_total')})",
+        ),
+        number(
+            "Failovers",
+            "Choices sent again after losing their engine, over the time shown.",
+            "short",
+            f"round({increase('failovers_total')})",
+        ),
+    ]
+    balance = [
+        graph(
+            "Replicas",
+            "Each kind scales on its own load. An engine that is restarting does not count.",
+            "short",
+            {"engines": total("engine_up"), "API": api_replicas},
+        ),
+        graph(
+            "Requests by engine",
+            "Running plus waiting. Conversations return to the engine that holds their prefix, so these may differ.",
+            "short",
+            {"{{replica}}": f"{series('requests_running')} + {series('requests_waiting')}"},
+        ),
+        graph("Requests by API replica", "Replies under way.", "short", {"{{replica}}": series("requests_open")}),
+    ]
+    memory = [
+        graph(
+            "KV pages",
+            "Cached pages hold the prefixes of ended requests, and are given up when needed.",
+            "short",
+            {"{{state}}": total("kv_pages", "state")},
+            stacked=True,
+        ),
+        graph(
+            "KV pool in use",
+            "The share that running requests hold. At 100%, requests wait or are preempted.",
+            "percentunit",
+            {"{{replica}}": ratio(total("kv_pages", "replica", 'state="active"'), total("kv_pages", "replica"))},
+        ),
+        graph(
+            "Preemptions and faults",
+            "A preempted request goes back to the queue. A failover goes to another engine, or the restarted one.",
+            "ops",
+            {name.replace("_", " "): rate(f"{name}_total") for name in ("preemptions", "engine_restarts", "failovers")},
+        ),
+    ]
+    device = [
+        graph(
+            "Round time by engine",
+            "The median. One engine above the rest has larger batches, deeper drafts or a slower device.",
+            "s",
+            {"{{replica}}": quantile(0.5, "round_seconds", "replica")},
+        ),
+        graph(
+            "Device idle",
+            "The share of time that a shard had no step while requests ran. If it is high, the host is short of CPU.",
+            "percentunit",
+            {"{{replica}}": rate("device_idle_seconds_total", "replica")},
+        ),
+    ]
+    padding = [
+        graph(
+            "DP attention: steps",
+            "By padding mode, beside those that a group joined with no request. All zero without DP attention.",
+            "ops",
+            {"{{mode}}": rate("padded_steps_total", "mode"), "joined idle": rate("idle_steps_total")},
+        ),
+        graph(
+            "Pad rows a second",
+            "Rows that ran for no request.",
+            "short",
+            {"{{replica}}": rate("pad_rows_total", "replica")},
+        ),
+    ]
+    rows: list[Sequence[Panel]] = [headline, balance, memory, device, padding]
+    return board("cluster", "Replicas, KV memory, devices and faults.", rows)

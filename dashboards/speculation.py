@@ -1,0 +1,76 @@
+"""What the draft gains."""
+
+from grafana_foundation_sdk.models.dashboard import Dashboard
+
+from dashboards.panels import Panel, board, graph, number, shares
+from dashboards.promql import increase, quantiles, rate, ratio
+
+
+def speculation() -> Dashboard:
+    def tokens_a_round(by: str = "") -> str:
+        return ratio(rate("round_tokens_total", by), rate("round_requests_total", by))
+
+    def acceptance(by: str = "", where: str = "") -> str:
+        return ratio(rate("drafts_accepted_total", by, where), rate("drafts_verified_total", by, where))
+
+    by_position = ratio(increase("drafts_accepted_total", "position"), increase("drafts_verified_total", "position"))
+    headline = [
+        number("Tokens a round", "For one request. Plain decoding gives 1.", "short", tokens_a_round()),
+        number(
+            "First draft accepted",
+            "How well the draft suits the traffic, whatever the depth.",
+            "percentunit",
+            acceptance(where='position="1"'),
+        ),
+        number(
+            "Output from drafts",
+            "Accepted drafts, as a share of the tokens of decode rounds.",
+            "percentunit",
+            ratio(rate("drafts_accepted_total"), rate("round_tokens_total")),
+        ),
+        number(
+            "Rounds with no drafts",
+            "The engine stops drafting when that is faster, as it often is in large batches.",
+            "percentunit",
+            ratio(rate("rounds_total", where='depth="0"'), rate("rounds_total")),
+        ),
+    ]
+    drafts: list[Panel] = [
+        shares(
+            "Acceptance by position",
+            "Over the time shown, best first. A draft is accepted only if all before it are.",
+            "{{position}}",
+            f"sort_desc({by_position})",
+        ),
+        graph(
+            "Acceptance over time",
+            "Of the drafts verified at each position. A gap means that none was.",
+            "percentunit",
+            {"position {{position}}": acceptance("position")},
+        ),
+    ]
+    depth = [
+        graph(
+            "Chosen depth",
+            "Decode rounds a second, by the drafts verified for each request.",
+            "ops",
+            {"depth {{depth}}": rate("rounds_total", "depth")},
+            stacked=True,
+        ),
+        graph(
+            "Batch size",
+            "Requests in a decode round. The depth tends to fall as this rises.",
+            "short",
+            {"{{replica}}": ratio(rate("round_requests_total", "replica"), rate("rounds_total", "replica"))},
+        ),
+    ]
+    gain = [
+        graph(
+            "Tokens a round, by engine",
+            "For one request. Drafts pay when they raise this by more than they raise the round time.",
+            "short",
+            {"{{replica}}": tokens_a_round("replica")},
+        ),
+        graph("Round time", "One decode round, drafting included.", "s", quantiles("round_seconds")),
+    ]
+    return board("speculation", "How often drafts are accepted, and what they gain.", [headline, drafts, depth, gain])

@@ -1,0 +1,30 @@
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: outrider
+spec:
+  serveConfigV2: |
+    http_options: {host: 0.0.0.0, port: 8000}
+    logging_config: {enable_access_log: false}
+    applications:
+      - name: outrider
+        route_prefix: /
+        import_path: raydeploy.app:build
+        args:  # the flags of `outrider serve`
+          model: HuggingFaceTB/SmolLM2-135M-Instruct
+          device: cpu
+          max_total_tokens: 32768
+          max_running_requests: 16
+          max_engines: 2
+          max_api_replicas: 2
+        deployments:
+          - name: api
+            ray_actor_options:  # these replace the application's own, so its variables are repeated
+              num_cpus: 0
+              resources: {api: 1}
+              runtime_env:
+                env_vars:
+                  RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
+                  RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+          - name: engine
+            placement_group_bundles: [{CPU: 4}]  # a whole pod, or a second engine would share the cores of the first

@@ -1,0 +1,50 @@
+"""The dashboards and Prometheus's files, without a server."""
+
+import shutil
+import subprocess
+from itertools import combinations
+
+import pytest
+import yaml
+
+from dashboards import FOLDER, render
+from tests.dashboards.files import ALERTS, DASHBOARDS, PROMETHEUS
+from tests.raydeploy.processes import ROOT
+
+
+def test_the_committed_json_is_what_the_generator_gives():
+    assert {path.name: path.read_text() for path in FOLDER.iterdir()} == render(), "run `make dashboards`"
+
+
+@pytest.mark.parametrize("name", DASHBOARDS)
+def test_every_panel_is_described_and_follows_the_variables(name):
+    assert [each["name"] for each in DASHBOARDS[name]["templating"]["list"]] == ["datasource", "deployment"]
+    for panel in DASHBOARDS[name]["panels"]:
+        assert panel["description"] and panel["fieldConfig"]["defaults"]["unit"] and panel["targets"]
+        assert {each["datasource"]["uid"] for each in (panel, *panel["targets"])} == {"${datasource}"}
+        for target in panel["targets"]:
+            assert target["expr"].count("outrider_") == target["expr"].count('instance="$deployment"') > 0
+
+
+@pytest.mark.parametrize("name", DASHBOARDS)
+def test_no_panel_covers_another(name):
+    places = [panel["gridPos"] for panel in DASHBOARDS[name]["panels"]]
+    cells = [{(at["x"] + x, at["y"] + y) for x in range(at["w"]) for y in range(at["h"])} for at in places]
+    assert not any(one & other for one, other in combinations(cells, 2))
+
+
+def test_every_alert_has_a_unit_test_that_fires_it_and_a_line_in_the_manual():
+    tests = yaml.safe_load((PROMETHEUS / "alerts.test.yml").read_text())["tests"]
+    assert {case["alertname"] for test in tests for case in test["alert_rule_test"] if case["exp_alerts"]} == {*ALERTS}
+    manual = (ROOT / "docs" / "monitoring.md").read_text()
+    assert [name for name in ALERTS if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool on the PATH")
+@pytest.mark.parametrize(
+    "command",
+    ["check config prometheus.yml", "check rules --lint-fatal alerts.yml", "test rules alerts.test.yml"],
+)
+def test_promtool_passes(command):
+    done = subprocess.run(["promtool", *command.split()], cwd=PROMETHEUS, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
