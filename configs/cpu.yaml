@@ -14,3 +14,6 @@ applications:
     args:  # the flags of `outrider serve`
       model: HuggingFaceTB/SmolLM2-135M-Instruct
       device: cpu
+    deployments:
+      - name: engine
+        max_surge_percent: 100  # a change starts new engines before it stops the old ones

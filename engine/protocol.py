@@ -286,6 +286,8 @@ class StepResult(Struct, array_like=True):
     """The segments whose requests have failed."""
     compiled: list[str] = []
     """The requests whose grammars have become ready."""
+    idle_seconds: float = 0.0
+    """How long the shard waited for this step with none in flight."""
 
 
 class SchedulerStats(Struct, frozen=True, kw_only=True):

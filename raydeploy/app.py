@@ -20,6 +20,7 @@ _HEADROOM = 256
 _SCALE_AT = 0.7
 _STREAMS_PER_API_REPLICA = 64
 _DRAIN_S = 600
+_LOOK_BACK_S = 30
 _ROUTING: dict[str, Any] = {"request_router_class": EngineRouter, "request_routing_stats_period_s": 1}
 
 # The replicas never block, so one event loop can serve them. With Serve's three, every chunk crosses threads, and
@@ -55,21 +56,33 @@ def bind(
         placement_group_strategy="PACK",
         request_router_config=RequestRouterConfig(**_ROUTING),
         max_ongoing_requests=capacity + _HEADROOM,
-        **_scaling(deployment.min_engines, most_engines, _SCALE_AT * config.max_running_requests),
+        **_scaling(deployment, deployment.min_engines, most_engines, _SCALE_AT * config.max_running_requests),
         **common,
     )
     api = serve.deployment(
         ApiReplica,
         name="api",
         ray_actor_options={"num_cpus": API_CPUS, "runtime_env": {"env_vars": _ONE_LOOP}},
+        max_surge_percent=100,  # they need no GPU, so there is always room for new ones before the old ones go
         max_ongoing_requests=2 * most_engines * (capacity + _HEADROOM),
-        **_scaling(deployment.min_api_replicas, deployment.max_api_replicas, _STREAMS_PER_API_REPLICA),
+        **_scaling(deployment, deployment.min_api_replicas, deployment.max_api_replicas, _STREAMS_PER_API_REPLICA),
         **common,
     )
     return api.bind(config, deployment, listen, digest_of(api_key), engine.bind(config, deployment))
 
 
-def _scaling(least: int, most: int | None, target: float) -> dict[str, Any]:
+def _scaling(deployment: ServeConfig, least: int, most: int | None, target: float) -> dict[str, Any]:
     if most is None or most == least:
         return {"num_replicas": least}
-    return {"autoscaling_config": {"min_replicas": least, "max_replicas": most, "target_ongoing_requests": target}}
+    look_back = min(_LOOK_BACK_S, deployment.scale_up_delay, deployment.scale_down_delay)
+    return {
+        "autoscaling_config": {
+            "min_replicas": least,
+            "max_replicas": most,
+            "target_ongoing_requests": target,
+            "upscale_delay_s": deployment.scale_up_delay,
+            "downscale_delay_s": deployment.scale_down_delay,
+            "look_back_period_s": look_back,
+            "metrics_interval_s": look_back / 3,
+        }
+    }

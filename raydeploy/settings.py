@@ -30,6 +30,8 @@ class ServeConfig(Settings):
     max_engines: int | None = setting(None, "Most engine replicas. Default: --min-engines.", minimum=1)
     min_api_replicas: int = setting(1, "Fewest API replicas.", minimum=1)
     max_api_replicas: int | None = setting(None, "Most API replicas. Default: --min-api-replicas.", minimum=1)
+    scale_up_delay: float = setting(30.0, "Seconds of high load before a replica is added.", minimum=1)
+    scale_down_delay: float = setting(600.0, "Seconds of low load before a replica is removed.", minimum=1)
     gpus_per_shard: float | None = setting(
         None, "GPUs that Ray reserves for a shard; a fraction shares one. Default: 1 on cuda, 0 on cpu.", minimum=0
     )

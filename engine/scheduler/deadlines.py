@@ -1,4 +1,4 @@
-"""The waiting and running timeouts."""
+"""How long requests wait and run, and the timeouts on both."""
 
 import math
 from collections import OrderedDict
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from operator import itemgetter
 
 from engine.config import EngineConfig
+from engine.scheduler.meter import Histogram
 from engine.scheduler.state import RequestState
 
 
@@ -26,19 +27,21 @@ class _Timeout:
 
 
 class Deadlines:
-    def __init__(self, config: EngineConfig, clock: Callable[[], float]) -> None:
-        self._clock = clock
+    def __init__(self, config: EngineConfig, clock: Callable[[], float], waits: Histogram) -> None:
+        self._clock, self._waits = clock, waits
         self._waiting = _Timeout("waiting", config.waiting_timeout)
         self._running = _Timeout("running", config.running_timeout)
 
     def arrive(self, state: RequestState) -> None:
         timeout = self._waiting if state.request.earlier is None else self._running
-        timeout.count_from(state, self._clock() - state.request.age)
+        state.arrived = self._clock()
+        timeout.count_from(state, state.arrived - state.request.age)
 
     def start(self, state: RequestState) -> None:
         """From here on a request counts as running, even while it is preempted."""
         self._waiting.deadlines.pop(state, None)
-        self._running.count_from(state, self._clock())
+        self._running.count_from(state, now := self._clock())
+        self._waits.add(now - state.arrived)
 
     def leave(self, state: RequestState) -> None:
         self._waiting.deadlines.pop(state, None)

@@ -23,6 +23,7 @@ from engine.protocol import (
 )
 from engine.scheduler.deadlines import Deadlines
 from engine.scheduler.group import Group, Turn
+from engine.scheduler.meter import Meter
 from engine.scheduler.padding import choose_padding, padded_rows
 from engine.scheduler.state import RequestState
 from engine.scheduler.tuner import Tuner
@@ -34,6 +35,8 @@ class _Flight(NamedTuple):
     turns: list[Turn]
     depth: int | None  # `None` if any group prefills
     follows_its_like: bool  # queued behind a round of the same depth, so the gap between their results is its cost
+    planned: float
+    awaited: bool  # by running requests, so a shard that waited for it was kept from work
 
 
 class Scheduler:
@@ -42,7 +45,8 @@ class Scheduler:
     ) -> None:
         self.config, self._clock, self._last_commit = config, clock, 0.0
         self.report = min(reports, key=lambda report: report.pages)
-        self.tuner, self._deadlines = Tuner(self.report), Deadlines(config, clock)
+        self.tuner, self.meter = Tuner(self.report), Meter.of(self.report)
+        self._deadlines = Deadlines(config, clock, self.meter.queue)
         self._groups = [Group(config, self.report, self._deadlines) for _ in range(config.groups)]
         self._marked: list[tuple[RequestState, FinishReason, str | None]] = []
         self._trial: RequestState | None = None
@@ -92,6 +96,7 @@ class Scheduler:
             return []
         # With no step to bring word of a grammar, the shards may as well wait for it.
         quiet = not any(group.has_work for group in self._groups)
+        awaited = any(group.running for group in self._groups)
         turns = [group.propose(self._steps, quiet, self._trial) for group in self._groups]
         plans = [turn.plan for turn in turns]
         if not any(plan.slots or plan.chunks for plan in plans):
@@ -100,18 +105,25 @@ class Scheduler:
         depth = self._settle(plans, sum(turn.speculating for turn in turns))
         for group, turn in zip(self._groups, turns, strict=True):
             group.launch(turn, self._trial is not None)
-        self._in_flight.append(_Flight(turns, depth, any(ahead.depth == depth for ahead in self._in_flight)))
+        follows_its_like = any(ahead.depth == depth for ahead in self._in_flight)
+        self._in_flight.append(_Flight(turns, depth, follows_its_like, self._clock(), awaited))
         self._steps += 1
         self._largest_round = max(self._largest_round, sum(len(plan.slots) for plan in plans))
         return plans
 
     def commit(self, results: Sequence[StepResult]) -> None:
         """Take each group's result of the oldest step in flight."""
-        turns, depth, follows_its_like = self._in_flight.popleft()
+        turns, depth, follows_its_like, planned, awaited = self._in_flight.popleft()
         previous, self._last_commit = self._last_commit, self._clock()
         if depth is not None or any(turn.speculating for turn in turns):
             hits = [sum(each) for each in zip_longest(*(result.hits for result in results), fillvalue=0)]
-            self.tuner.observe(sum(turn.speculating for turn in turns), hits)
+            speculating = sum(turn.speculating for turn in turns)
+            self.tuner.observe(speculating, hits)
+            self.meter.add_drafts(speculating, hits)
+        if depth is not None:
+            self.meter.add_round(depth, results, self._last_commit - max(previous, planned))
+        if awaited:
+            self.meter.idle_seconds += max(result.idle_seconds for result in results)
         if depth is not None and follows_its_like:
             self.tuner.observe_time(max(len(turn.segments) for turn in turns), depth, self._last_commit - previous)
         for group, turn, result in zip(self._groups, turns, results, strict=True):

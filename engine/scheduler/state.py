@@ -42,6 +42,7 @@ class RequestState:
     rounds: int = 0
     drafted: int = 0
     accepted: int = 0
+    arrived: float = 0.0
 
     @classmethod
     def of(cls, request: Request, report: ShardReport) -> "RequestState":

@@ -12,15 +12,28 @@ from ray.serve.handle import DeploymentHandle
 from engine.errors import QueueFullError, RequestError
 from engine.protocol import ShardReport
 from raydeploy.api.attempts import Attempts
+from raydeploy.api.gather import gather
 from raydeploy.api.generation import Generation
-from raydeploy.cluster.messages import Abort, EngineStatus, Heartbeat, Loss, Queued, Round, Submit, ToCaller
+from raydeploy.api.traffic import Traffic
+from raydeploy.cluster.messages import (
+    Abort,
+    Destination,
+    EngineFigures,
+    EngineStatus,
+    Heartbeat,
+    Loss,
+    Queued,
+    Round,
+    Submit,
+    ToCaller,
+)
 from raydeploy.cluster.sockets import Address, Inbox, Node, Outboxes, encode
 from raydeploy.cluster.supervisor import EngineDownError
 
 logger = logging.getLogger("ray.serve")
 
-STATUS_WAIT_S = 5
 _FRESH_ROUND_S = 0.5
+_FRESH_REPORT_S = 10
 _TICK_S = 0.5
 _LAST_TOKENS_TICKS = 10
 """The last tokens take another path than the call's return, and should be just behind it."""
@@ -42,14 +55,17 @@ class _Open:
 class EngineClient:
     """Keeps each request going through the loss of its engine. Open requests are held under their attempts' ids."""
 
-    def __init__(self, engines: DeploymentHandle, node: Node, capacity: int, patience: float) -> None:
+    def __init__(
+        self, engines: DeploymentHandle, node: Node, model: str, traffic: Traffic, capacity: int, patience: float
+    ) -> None:
         """`capacity` is what all engines hold together, and `patience` is how long a request may wait for one."""
         self._engines, self._capacity, self._patience = engines, capacity, patience
+        self._model, self.traffic = model, traffic
         self._generate = engines.options(method_name="generate")
         self._open: dict[str, _Open] = {}
         self._watchers: set[asyncio.Task[None]] = set()
         self._orchestrators = Outboxes(node)
-        self._last_round = -math.inf
+        self._last_round = self._report_asked = -math.inf
         self._report: ShardReport | None = None
         self._inbox: Inbox[ToCaller] = Inbox(node, ToCaller)
         self._inbox.listen(self._handle)
@@ -81,8 +97,9 @@ class EngineClient:
         return len(chosen)
 
     async def report(self) -> ShardReport | None:
-        """Of the engine with the longest context, as first seen. `None` if no engine has answered yet."""
-        if self._report is None:
+        """Of the engine with the longest context, lately. `None` if none has answered."""
+        if self._report is None or time.monotonic() - self._report_asked > _FRESH_REPORT_S:
+            self._report_asked = time.monotonic()
             reports = [status.report for status in await self.statuses()]
             self._report = max(reports, key=lambda report: report.context_length, default=None)
         return self._report
@@ -92,14 +109,12 @@ class EngineClient:
         return self._tokens_flow() or bool(await self.statuses()) or self._tokens_flow()
 
     async def statuses(self) -> list[EngineStatus]:
-        """Of the engines that work."""
-        try:
-            async with asyncio.timeout(STATUS_WAIT_S):
-                answers = await self._engines.broadcast("status").results_async(return_exceptions=True)
-        except Exception as error:  # Serve has several ways to say that a deployment has no replica
-            logger.warning("no engine gave its status: %r", error)
-            return []
-        return sorted((each for each in answers if isinstance(each, EngineStatus)), key=lambda each: each.replica)
+        """Of the engines that work, and have this model."""
+        statuses = await gather(self._engines, "status", EngineStatus)
+        return sorted((each for each in statuses if each.model == self._model), key=lambda each: each.replica)
+
+    async def figures(self) -> list[EngineFigures]:
+        return await gather(self._engines, "figures", EngineFigures)
 
     def close(self) -> None:
         self._ticker.cancel()
@@ -110,7 +125,10 @@ class EngineClient:
 
     def _send(self, entry: _Open) -> None:
         request = entry.generation.request
-        entry.call = self._generate.remote(request.id, encode(Submit(request, self._inbox.address)))
+        submit = encode(Submit(request, self._inbox.address))
+        entry.call = self._generate.remote(
+            request.id, submit, to=Destination(self._model, entry.generation.conversation)
+        )
         self._watchers.add(watcher := asyncio.create_task(self._watch(request.id, entry.call)))
         watcher.add_done_callback(self._watchers.discard)
 
@@ -129,14 +147,16 @@ class EngineClient:
             self._retry(entry, loss)
 
     def _retry(self, entry: _Open, loss: Loss) -> None:
-        generation, lost = entry.generation, entry.generation.request.id
+        generation = entry.generation
         self.release(generation)
         if (error := entry.attempts.record(loss, len(generation.received))) is not None:
             generation.fail(error)
             return
         ticks = 0 if generation.queued else entry.ticks
         if generation.queued:
-            logger.warning("request %s goes on after %d tokens, as %s", lost, len(generation.received), loss.reason)
+            self.traffic.failovers += 1
+            name, tokens = generation.name, len(generation.received)
+            logger.warning("request %r goes on after %d tokens, as %s", name, tokens, loss.reason)
         generation.renew(entry.attempts.on_trial)
         self._open[generation.request.id] = _Open(generation, entry.attempts, ticks=ticks)
 
@@ -168,6 +188,7 @@ class EngineClient:
                     self._retry(entry, Loss("some of its tokens did not arrive", suspect=True))
                     continue
                 self._last_round = now
+                self.traffic.add_round(entry.generation, output, now)
                 entry.generation.receive(output)
                 if output.finish_reason is not None:
                     del self._open[output.id]

@@ -27,6 +27,10 @@ class Generation:
         """Its place among the reply's choices."""
         self.name = ""
         """The reply's id, by which a client may abort it."""
+        self.conversation: bytes | None = None
+        """The same for requests that are likely to share a prefix, which makes them go to the same engine."""
+        self.heard = time.monotonic()
+        """When its last tokens came; or, before any have, when its request did."""
         self.changed = asyncio.Event()
         """Set when there is something to read. The choices of a reply share one."""
         self.queued = self.aborted = self.finished = False

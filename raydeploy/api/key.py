@@ -6,6 +6,7 @@ import hmac
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from raydeploy.api.errors import WrongKeyError, error_response
+from raydeploy.api.traffic import path_in_app
 
 OPEN_ROUTES = ("/health", "/metrics")
 
@@ -28,7 +29,7 @@ class RequireKey:
             await error_response(error)(scope, receive, send)
 
     def _admits(self, scope: Scope) -> bool:
-        if scope["path"].removeprefix(scope.get("root_path", "").rstrip("/")) in OPEN_ROUTES:
+        if path_in_app(scope) in OPEN_ROUTES:
             return True
         scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
         return hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest) and scheme.lower() == b"bearer"

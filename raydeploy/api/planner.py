@@ -1,6 +1,7 @@
 """From a request's body to what the engines are asked and how the reply is written. Any of it may run in a thread."""
 
 import contextlib
+from hashlib import blake2b
 
 import msgspec
 
@@ -29,6 +30,9 @@ from raydeploy.api.formats import ChatFormat, CompletionFormat, Format, Generate
 from raydeploy.api.generation import Generation
 from raydeploy.api.shapes import Detokenized, Tokenized
 from raydeploy.settings import ServeConfig
+
+_OPENING_TOKENS = 64
+"""Of a prompt that is no chat. A shorter one has no prefix worth going back for."""
 
 
 class Planner:
@@ -59,6 +63,10 @@ class Planner:
         messages = messages_for_template(body.messages)
         prompt, thinking = self._template.encode(messages, tools if use else (), body.chat_template_kwargs)
         choices = self._choices([prompt], body.n, params, self._grammars.build(constraint, use, thinking))
+        asked = next((index for index, each in enumerate(messages) if each["role"] == "user"), 0)
+        conversation = _digest(messages[: asked + 1])
+        for choice in choices:
+            choice.conversation = conversation
         return ChatFormat(body, choices, self._tokenizer, self.model, thinking, use)
 
     def complete(self, body: CompletionBody) -> Format:
@@ -98,4 +106,12 @@ class Planner:
             params = msgspec.structs.replace(params, grammar=grammar)
         encoded = [self._tokenizer.encode(each) if isinstance(each, str) else each for each in prompts]
         # The noise follows the choice within its prompt, so a prompt gives the same in a batch as alone.
-        return [Generation(self._tokenizer, encoded[index // n], params, index, index % n) for index in range(count)]
+        choices = [Generation(self._tokenizer, encoded[index // n], params, index, index % n) for index in range(count)]
+        for choice in choices:
+            if len(prompt := choice.request.prompt) >= _OPENING_TOKENS:
+                choice.conversation = _digest(prompt[:_OPENING_TOKENS])
+        return choices
+
+
+def _digest(opening: object) -> bytes:
+    return blake2b(ascii(opening).encode(), digest_size=16).digest()

@@ -1,24 +1,22 @@
 """The `api` deployment."""
 
 import asyncio
-import logging
 
 from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from engine.config import EngineConfig
-from raydeploy.api.client import STATUS_WAIT_S, EngineClient
+from raydeploy.api.client import EngineClient
 from raydeploy.api.key import digest_of
 from raydeploy.api.listener import Listener, open_port
+from raydeploy.api.peers import Peers
 from raydeploy.api.planner import Planner
 from raydeploy.api.routes import Routes
+from raydeploy.api.traffic import Traffic
 from raydeploy.cluster.messages import EngineStatus
 from raydeploy.cluster.placement import this_node
-from raydeploy.cluster.supervisor import EngineDownError
 from raydeploy.settings import ListenConfig, ServeConfig, find_api_key
-
-logger = logging.getLogger("ray.serve")
 
 
 class _Api:
@@ -31,14 +29,12 @@ class _Api:
         engines: DeploymentHandle,
     ) -> None:
         planner = await asyncio.to_thread(Planner, config, deployment)
-        context = serve.get_replica_context()
-        self._name = context.deployment, context.app_name
-        self._peers: DeploymentHandle | None = None
+        traffic = Traffic(serve.get_replica_context().replica_id.unique_id)
         capacity = (deployment.max_engines or deployment.min_engines) * config.capacity
-        self._client = EngineClient(engines, this_node(), capacity, deployment.engine_timeout)
+        self._client = EngineClient(engines, this_node(), config.model, traffic, capacity, deployment.engine_timeout)
         # The key may be set on this node and not on the one that built the application.
         key_digest = key_digest or digest_of(find_api_key())
-        self._app = Routes(config, deployment, planner, self._client, self._abort_everywhere).app(key_digest)
+        self._app = Routes(config, deployment, planner, self._client, Peers(self._client)).app(key_digest)
         if listen is not None:
             self._listener = Listener(self._app, open_port(listen, shared=deployment.min_api_replicas > 1))
 
@@ -52,18 +48,8 @@ class _Api:
     async def abort(self, name: str | None) -> int:
         return self._client.abort(name)
 
-    async def _abort_everywhere(self, name: str | None) -> int:
-        """Only the replica that sends a reply knows it by name, and any replica may be asked to end it."""
-        count = self._client.abort(name)
-        try:
-            async with asyncio.timeout(STATUS_WAIT_S):
-                self._peers = self._peers or serve.get_deployment_handle(*self._name)
-                return count + sum(await self._peers.broadcast("abort", name).results_async())
-        except Exception as error:  # Serve has several ways to say that a replica is gone
-            logger.warning("an abort did not reach every API replica: %r", error)
-            if not count or name is None:
-                raise EngineDownError("the abort did not reach every API replica; send it again") from None
-            return count
+    async def traffic(self) -> Traffic:
+        return self._client.traffic
 
     async def __del__(self) -> None:
         if hasattr(self, "_listener"):

@@ -10,6 +10,7 @@ from raydeploy.api.client import EngineClient
 from raydeploy.api.errors import describe, error_response, json_response
 from raydeploy.api.formats import DONE, Format, event
 from raydeploy.api.generation import Generation
+from raydeploy.api.traffic import ARRIVED
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -28,7 +29,10 @@ class Reply(Response):
         self._live = list(form.choices)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch_client(receive))
+        watcher, traffic = asyncio.create_task(self._watch_client(receive)), self._client.traffic
+        for choice in self._live:
+            choice.heard = scope[ARRIVED]
+        traffic.open += 1
         try:
             await self._submit()
             # The status line waits for the first round, so that a refusal has its own status code even in a stream.
@@ -42,6 +46,8 @@ class Reply(Response):
             watcher.cancel()
             for choice in self._live:
                 self._client.release(choice)
+            traffic.open -= 1
+            traffic.add_reply(self._form.choices, scope[ARRIVED])
 
     async def _watch_client(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import TypeVar
@@ -23,9 +23,11 @@ from raydeploy.api.formats import Format
 from raydeploy.api.key import RequireKey
 from raydeploy.api.metrics import metrics_response
 from raydeploy.api.openapi import Operation, describe_api
+from raydeploy.api.peers import Peers
 from raydeploy.api.planner import Planner
 from raydeploy.api.reply import Reply
 from raydeploy.api.shapes import Completion
+from raydeploy.api.traffic import CountResponses
 from raydeploy.cluster.supervisor import EngineDownError
 from raydeploy.settings import ServeConfig
 
@@ -46,10 +48,10 @@ class Routes:
         deployment: ServeConfig,
         planner: Planner,
         client: EngineClient,
-        abort: Callable[[str | None], Awaitable[int]],
+        peers: Peers,
     ) -> None:
         self._settings = asdict(config) | asdict(deployment) | {"served_model_name": planner.model}
-        self._planner, self._client, self._abort = planner, client, abort
+        self._planner, self._client, self._peers = planner, client, peers
         self._card = shapes.ModelCard(planner.model, "model", int(time.time()), "outrider")
         self._huge_bodies = ThreadPoolExecutor(1)
 
@@ -79,6 +81,7 @@ class Routes:
             app.add_exception_handler(kind, _on_error)
         if key_digest is not None:
             app.add_middleware(RequireKey, digest=key_digest)
+        app.add_middleware(CountResponses, traffic=self._client.traffic, routes=[each.path for each in operations])
         return app
 
     async def chat(self, request: Request) -> Response:
@@ -100,7 +103,7 @@ class Routes:
         body = await self._plan(request, AbortBody, lambda body: body)
         if not body.rid and not body.abort_all:
             raise RequestError("give the rid of a request, or set abort_all", "rid")
-        return json_response(shapes.Aborted(await self._abort(None if body.abort_all else body.rid)))
+        return json_response(shapes.Aborted(await self._peers.abort(None if body.abort_all else body.rid)))
 
     async def models(self, request: Request) -> Response:
         return json_response(shapes.ModelList("list", [self._card]))
@@ -118,7 +121,7 @@ class Routes:
         return json_response(shapes.ServerInfo(self._settings, self._planner.defaults, await self._client.statuses()))
 
     async def metrics(self, request: Request) -> Response:
-        return metrics_response(await self._client.statuses())
+        return metrics_response(*await asyncio.gather(self._peers.traffic(), self._client.figures()))
 
     async def openapi(self, request: Request) -> Response:
         return json_response(self._description)

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import threading
+import time
 import traceback
 from collections import deque
 from collections.abc import Sequence
@@ -93,12 +94,16 @@ class ShardActor(_Actor):
         in_flight: deque = deque()
         settle_heap()
         while True:
-            if in_flight and in_flight[0].ready():
-                pending = in_flight.popleft()
+            if in_flight and in_flight[0][0].ready():
+                pending, idle_seconds = in_flight.popleft()
                 if not shard.ranks.group.index:  # the first rank answers for its group
-                    results.send(Stepped(shard.ranks.peers.index, pending.result()))
+                    result = pending.result()
+                    result.idle_seconds = idle_seconds
+                    results.send(Stepped(shard.ranks.peers.index, result))
             elif not in_flight or inbox.ready():
-                in_flight.append(shard.launch(inbox.receive()))
+                since, plan = time.perf_counter(), inbox.receive()
+                idle_seconds = 0.0 if in_flight else time.perf_counter() - since
+                in_flight.append((shard.launch(plan), idle_seconds))
 
 
 class OrchestratorActor(_Actor):

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from engine.protocol import Output, Request, SchedulerStats, ShardReport, StepResult
+from engine.scheduler.meter import Meter
 from raydeploy.cluster.sockets import Address
 
 
@@ -70,6 +71,7 @@ class Ended(Message):
 
 class Stats(Message):
     stats: SchedulerStats
+    meter: Meter
 
 
 class Trial(Message):
@@ -79,6 +81,14 @@ class Trial(Message):
 
 
 ToSupervisor = Ended | Stats | Trial
+
+
+class Destination(Struct, frozen=True):
+    """What an engine is chosen by."""
+
+    model: str
+    """While `args` change, a request's token ids may be those of another model than an engine's."""
+    conversation: bytes | None
 
 
 class Loss(Struct, frozen=True):
@@ -101,9 +111,18 @@ class EngineStatus(Struct, frozen=True, kw_only=True):
     """One entry of `engines` in /server_info."""
 
     replica: str
+    model: str
     restarts: int
     pid: int
     orchestrator_pid: int
     shards: list[ShardInfo]
     report: ShardReport
     scheduler: SchedulerStats
+
+
+class EngineFigures(Struct, frozen=True):
+    """One engine replica's part of /metrics."""
+
+    replica: str
+    restarts: int
+    working: Stats | None

@@ -71,7 +71,7 @@ class Orchestrator:
             case Heartbeat():
                 self._silent_ticks[message.caller] = 0
             case Probe():
-                self._supervisor.send(Stats(self._scheduler.stats()))
+                self._supervisor.send(Stats(self._scheduler.stats(), self._scheduler.meter))
                 if message.tick:
                     self._drop_silent_callers()
 

@@ -7,7 +7,7 @@ import logging
 from ray import serve
 
 from engine.config import EngineConfig
-from raydeploy.cluster.messages import EngineStatus, Loss
+from raydeploy.cluster.messages import Destination, EngineFigures, EngineStatus, Loss
 from raydeploy.cluster.supervisor import EngineDownError, Supervisor
 from raydeploy.settings import ServeConfig
 
@@ -30,8 +30,10 @@ class EngineReplica:
         self._supervisor = await self._start()
         self._keeper = asyncio.create_task(self._keep_running())
 
-    async def generate(self, request_id: str, submit: bytes) -> Loss | None:
+    async def generate(self, request_id: str, submit: bytes, to: Destination) -> Loss | None:
         """Return when the request ends, with `None`, or is lost. Raising would log a traceback for each."""
+        if to.model != self._config.model:
+            return Loss("the engine has another model")
         if self._supervisor.failure is not None:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._restarted.wait(), _HOLD_S)
@@ -51,8 +53,19 @@ class EngineReplica:
         except (EngineDownError, TimeoutError):
             return None
 
-    async def record_routing_stats(self) -> dict[str, bool]:
-        return {"restarting": self._supervisor.failure is not None}
+    async def figures(self) -> EngineFigures:
+        working = None
+        with contextlib.suppress(EngineDownError, TimeoutError):
+            working = await asyncio.wait_for(self._supervisor.probe(), _PROBE_WAIT_S)
+        return EngineFigures(self._name, self._restarts, working)
+
+    async def record_routing_stats(self) -> dict[str, object]:
+        return {
+            "model": self._config.model,
+            "restarting": self._supervisor.failure is not None,
+            "requests": self._supervisor.requests,
+            "slots": self._config.max_running_requests,
+        }
 
     async def check_health(self) -> None:
         if self._keeper.done():

@@ -1,16 +1,82 @@
 """Which engine a request goes to."""
 
 import random
+from collections import OrderedDict
+from collections.abc import Mapping
+from hashlib import blake2b
+from typing import Any, NamedTuple
 
-from ray.serve.request_router import FIFOMixin, PendingRequest, RequestRouter, RunningReplica
+from ray.serve.request_router import FIFOMixin, PendingRequest, ReplicaID, RequestRouter, RunningReplica
+
+from raydeploy.cluster.messages import Destination
+
+_REMEMBERED = 1 << 16
+_SLACK = 8
+"""A cached prefix is worth joining so many more requests than the emptiest engine has, or half as many again."""
+
+
+class Load(NamedTuple):
+    requests: int
+    slots: int
+
+
+class Homes:
+    """The engine that holds each conversation's prefix.
+
+    One that this API replica has not seen is placed by a hash, on which all API replicas agree.
+    """
+
+    def __init__(self) -> None:
+        self._last: OrderedDict[bytes, str] = OrderedDict()
+
+    def choose(self, conversation: bytes, loads: Mapping[str, Load]) -> str:
+        if (home := self._last.get(conversation)) is None or home not in loads:
+            home = max(loads, key=lambda engine: blake2b(conversation + engine.encode(), digest_size=8).digest())
+        emptiest = min(loads, key=lambda engine: loads[engine].requests)
+        (requests, slots), least = loads[home], loads[emptiest].requests
+        overloaded = requests >= slots > least or requests > least + max(_SLACK, least / 2)
+        return emptiest if overloaded else home
+
+    def remember(self, conversation: bytes, engine: str) -> None:
+        self._last[conversation] = engine
+        self._last.move_to_end(conversation)
+        if len(self._last) > _REMEMBERED:
+            self._last.popitem(last=False)
 
 
 class EngineRouter(FIFOMixin, RequestRouter):
-    """The less loaded of two engines, as with Serve's own router. That one would favour an engine for being down."""
+    """A conversation's home, or else the less loaded of two. Serve's own router favours an engine for being down."""
+
+    def initialize_state(self, **kwargs: Any) -> None:
+        self._homes = Homes()
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
-        working = [each for each in candidate_replicas if not each.routing_stats.get("restarting")]
-        choices = working or candidate_replicas
-        return [random.sample(choices, min(2, len(choices)))]
+        to = _destination(pending_request)
+        choices = [each for each in candidate_replicas if _can_serve(each, to)] or candidate_replicas
+        ranks = [random.sample(choices, min(2, len(choices)))]
+        if len(choices) > 1 and to and to.conversation:
+            loads = {each.replica_id.unique_id: self._load(each) for each in choices}
+            home = self._homes.choose(to.conversation, loads)
+            ranks.insert(0, [each for each in choices if each.replica_id.unique_id == home])
+        return ranks
+
+    def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
+        if (to := _destination(pending_request)) and to.conversation:
+            self._homes.remember(to.conversation, replica_id.unique_id)
+
+    def _load(self, engine: RunningReplica) -> Load:
+        """Serve's count is fresher than the engine's report, but lapses when no request has gone there for a while."""
+        stats, counted = engine.routing_stats, self.replica_queue_len_cache.get(engine.replica_id)
+        requests = stats.get("requests", 0) if counted is None else counted
+        return Load(requests, stats.get("slots", engine.max_ongoing_requests))
+
+
+def _destination(request: PendingRequest | None) -> Destination | None:
+    return None if request is None else request.kwargs.get("to")
+
+
+def _can_serve(engine: RunningReplica, to: Destination | None) -> bool:
+    stats = engine.routing_stats
+    return not stats.get("restarting") and (to is None or stats.get("model", to.model) == to.model)

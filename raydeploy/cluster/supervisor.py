@@ -16,7 +16,7 @@ from engine.config import EngineConfig
 from engine.errors import ConfigError, OutriderError
 from engine.protocol import SchedulerStats
 from raydeploy.cluster.actors import OrchestratorActor, ShardActor
-from raydeploy.cluster.messages import Abort, Ended, EngineStatus, Probe, ShardInfo, ToSupervisor, Trial
+from raydeploy.cluster.messages import Abort, Ended, EngineStatus, Probe, ShardInfo, Stats, ToSupervisor, Trial
 from raydeploy.cluster.placement import ORCHESTRATOR_CPUS, SHARD_CPUS, assign_seats, this_node
 from raydeploy.cluster.sockets import Address, Inbox, Outbox
 from raydeploy.cluster.watchdog import until_stalled
@@ -49,7 +49,7 @@ class Supervisor:
         self._addresses: list[Address] = []
         self._watchers: list[asyncio.Task[None]] = []
         self._calls: dict[str, asyncio.Future[None]] = {}
-        self._probes: deque[asyncio.Future[SchedulerStats | None]] = deque()
+        self._probes: deque[asyncio.Future[Stats | None]] = deque()
 
     async def start(self, watchdog_timeout: float | None = None) -> None:
         """Return once the engine can serve. Raises `ConfigError` with the reason if it cannot."""
@@ -84,10 +84,10 @@ class Supervisor:
         self.check()
 
     async def status(self, replica: str, restarts: int = 0) -> EngineStatus:
-        """Passes through the scheduling loop, so an answer shows that the loop is turning."""
-        stats = await self._probe()
+        stats = (await self.probe()).stats
         return EngineStatus(
             replica=replica,
+            model=self._config.model,
             restarts=restarts,
             pid=os.getpid(),
             orchestrator_pid=self._orchestrator_pid,
@@ -95,6 +95,19 @@ class Supervisor:
             report=self.report,
             scheduler=stats,
         )
+
+    async def probe(self, tick: bool = False) -> Stats:
+        """Passes through the scheduling loop, so an answer shows that the loop is turning."""
+        self.check()
+        self._probes.append(answer := asyncio.get_running_loop().create_future())
+        self._orchestrator.send(Probe(tick))
+        if (stats := await answer) is None:
+            raise EngineDownError(self.failure)
+        return stats
+
+    @property
+    def requests(self) -> int:
+        return len(self._calls)
 
     def check(self) -> None:
         if self.failure is not None:
@@ -158,17 +171,9 @@ class Supervisor:
                 logger.error("%s stopped: %s", name, error)
                 self.close(f"{name} failed: {_summary(error)}" if isinstance(error, RayTaskError) else f"{name} died")
 
-    async def _probe(self, tick: bool = False) -> SchedulerStats:
-        self.check()
-        self._probes.append(answer := asyncio.get_running_loop().create_future())
-        self._orchestrator.send(Probe(tick))
-        if (stats := await answer) is None:
-            raise EngineDownError(self.failure)
-        return stats
-
     async def _pulse(self) -> SchedulerStats:
         """With no steps to show that the shards live, they are asked. Their deaths are `_watch`'s to report."""
-        if (stats := await self._probe(tick=True)).idle:
+        if (stats := (await self.probe(tick=True)).stats).idle:
             pings = (shard.locate.options(concurrency_group=_BESIDE).remote() for shard in self._shard_actors)
             await asyncio.gather(*pings, return_exceptions=True)
         return stats
@@ -193,7 +198,7 @@ class Supervisor:
         elif isinstance(message, Trial):
             self.on_trial = message.request_id
         elif not (probe := self._probes.popleft()).done():
-            probe.set_result(message.stats)
+            probe.set_result(message)
 
 
 async def _stacks_of(actor: Any) -> str:

@@ -1,6 +1,9 @@
 """Requests that several test modules make."""
 
 import json
+from collections import defaultdict
+
+from prometheus_client.parser import text_string_to_metric_families
 
 PROMPT = "Once upon a time"
 MESSAGES = [{"role": "user", "content": "Hello there"}]
@@ -37,3 +40,14 @@ def said(message):
     """A message of the official client, without the ids of its calls, which are random."""
     calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
     return getattr(message, "reasoning_content", ""), message.content or "", calls
+
+
+def scrape(http):
+    """Each metric's values, by the values of their labels in the order of the labels' names."""
+    metrics = defaultdict(dict)
+    for family in text_string_to_metric_families(http.get("/metrics").raise_for_status().text):
+        for sample in family.samples:
+            assert "replica" in sample.labels
+            labels = tuple(value for _, value in sorted(sample.labels.items()))
+            metrics[sample.name.removeprefix("outrider_")][labels] = sample.value
+    return metrics

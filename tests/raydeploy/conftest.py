@@ -1,11 +1,14 @@
 import json
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from engine import LLM, SamplingParams
 from engine.text import Tokenizer
+from raydeploy.embedded import private_environment
 from tests.engine.text.samples import save_thinker
-from tests.raydeploy.processes import Server
+from tests.raydeploy.processes import Command, Server, free_port
 
 
 @pytest.fixture(scope="session")
@@ -48,3 +51,20 @@ def plain(served_model):
     """The same model in this process, without a draft."""
     llm = LLM(model=str(served_model), device="cpu", max_total_tokens=8192)
     return lambda prompt, **params: llm.generate([prompt], SamplingParams(**{"ignore_eos": True} | params))[0]
+
+
+@pytest.fixture
+def environment():
+    with tempfile.TemporaryDirectory(prefix="t") as folder:
+        yield private_environment(Path(folder)) | {"RAY_TMPDIR": folder}
+
+
+@pytest.fixture
+def cluster(environment, request):
+    """The addresses of the cluster and of its dashboard. The parameter is the second node's CPUs."""
+    port, dashboard = free_port(), free_port()
+    with Command(
+        port, dashboard, getattr(request, "param", 0), module="tests.raydeploy.two_nodes", env=environment
+    ) as nodes:
+        nodes.wait_for_line("Both nodes are up")
+        yield f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard}"

@@ -11,6 +11,7 @@ from raydeploy.api import client as client_module
 from raydeploy.api.attempts import Attempts, HarmfulRequestError
 from raydeploy.api.client import EngineClient
 from raydeploy.api.generation import Generation
+from raydeploy.api.traffic import Traffic
 from raydeploy.cluster.messages import Loss, Queued, Refused, Round, Submit
 from raydeploy.cluster.sockets import Node
 from raydeploy.cluster.supervisor import EngineDownError
@@ -23,7 +24,7 @@ class Engines:
     def options(self, method_name):
         return self
 
-    def remote(self, request_id, submit):
+    def remote(self, request_id, submit, to):
         call = asyncio.get_running_loop().create_future()
         self.calls.put_nowait((msgspec.msgpack.decode(submit, type=Submit).request, call))
         return call
@@ -36,7 +37,9 @@ def play(tokenizer, monkeypatch):
     def run(scenario, patience=60):
         async def main():
             engines, generation = Engines(), Generation(tokenizer, [5], SamplingParams())
-            client = EngineClient(engines, Node("here", "127.0.0.1"), capacity=1, patience=patience)
+            client = EngineClient(
+                engines, Node("here", "127.0.0.1"), "m", Traffic("api"), capacity=1, patience=patience
+            )
             client._orchestrators.send = lambda address, message: None
             client.submit(generation)
 

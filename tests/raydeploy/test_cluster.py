@@ -1,62 +1,19 @@
 """Ray's own tools, and `--address`, on a real cluster of two nodes on this machine."""
 
-import contextlib
 import json
 import os
 import signal
-import tempfile
-from pathlib import Path
 
-import httpx
 import psutil
 import pytest
 import yaml
 
-from raydeploy.embedded import private_environment
 from raydeploy.settings import API_KEY_VARIABLE
 from tests.engine.support import greedy, make_llm
-from tests.raydeploy.processes import ROOT, START_S, Command, Server, free_port, send_without_reading, wait_for
+from tests.raydeploy.clusters import SHORT, deploy, healthy, serve_tool, status, tiny_config
+from tests.raydeploy.processes import START_S, Command, Server, free_port, send_without_reading, wait_for
 
 pytestmark = pytest.mark.slow
-
-SHORT = {"prompt": "Once", "temperature": 0, "ignore_eos": True}
-
-
-def serve_tool(*arguments, env):
-    return Command(*arguments, module="tests.raydeploy.serve_tool", env=env)
-
-
-@pytest.fixture
-def environment():
-    with tempfile.TemporaryDirectory(prefix="t") as folder:
-        yield private_environment(Path(folder)) | {"RAY_TMPDIR": folder}
-
-
-@pytest.fixture
-def cluster(environment, request):
-    """The addresses of the cluster and of its dashboard. The parameter is the second node's CPUs."""
-    port, dashboard = free_port(), free_port()
-    with Command(
-        port, dashboard, getattr(request, "param", 0), module="tests.raydeploy.two_nodes", env=environment
-    ) as nodes:
-        nodes.wait_for_line("Both nodes are up")
-        yield f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard}"
-
-
-def tiny_config(folder, model, args=None, port=None, **application):
-    """configs/cpu.yaml with another model and port."""
-    config = yaml.safe_load((ROOT / "configs" / "cpu.yaml").read_text())
-    config["http_options"]["port"] = port = port or free_port()
-    config["proxy_location"] = "HeadOnly"  # both nodes are this machine, which has the port once
-    config["applications"][0]["args"] |= {"model": str(model), "max_total_tokens": 8192} | (args or {})
-    config["applications"][0] |= application
-    (folder / "serve.yaml").write_text(yaml.safe_dump(config))
-    return folder / "serve.yaml", httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False)
-
-
-def healthy(http):
-    with contextlib.suppress(httpx.TransportError):
-        return http.get("/health").status_code == 200
 
 
 def test_serve_run_accepts_the_config_and_the_environments_key(environment, tiny_model, tmp_path):
@@ -96,11 +53,6 @@ def test_address_deploys_on_a_cluster_and_takes_only_its_own_away(cluster, envir
             wait_for(lambda: not healthy(run.http))
 
 
-def deploy(cluster, path, environment):
-    with serve_tool("deploy", "--address", cluster[1], path, env=environment) as command:
-        assert command.wait() == 0
-
-
 def shards_of(http):
     return [shard for engine in http.get("/server_info").json()["engines"] for shard in engine["shards"]]
 
@@ -128,17 +80,12 @@ def test_no_deployment_leaves_a_reservation_behind(cluster, environment, tiny_mo
             assert command.wait() == 0
             return json.loads(next(line for line in command.output.splitlines() if line.startswith("{")))
 
-    def status():
-        with serve_tool("status", "--address", cluster[1], env=environment) as command:
-            command.wait()
-            return command.output
-
     port, pids = free_port(), []
     for case in ("plain", "bad model", "plain", "dead shard", "plain"):
         path, http = tiny_config(tmp_path, tmp_path / "absent" if case == "bad model" else tiny_model, {"tp": 2}, port)
         deploy(cluster, path, environment)
         if case == "bad model":
-            wait_for(lambda: "DEPLOY_FAILED" in status(), START_S)
+            wait_for(lambda: status(cluster, environment)["outrider"]["status"] == "DEPLOY_FAILED", START_S)
         else:
             wait_for(lambda http=http: healthy(http), START_S)
             assert reserved() == {"groups": 1, "cpus": 0.8, "shards": 2}

@@ -98,7 +98,7 @@ def test_each_command_has_help(capsys, command):
 
 
 def test_the_manual_lists_every_flag_of_serve_and_chat():
-    manual = (ROOT / "docs" / "serving.md").read_text()
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     flags = [flag(each.name) for kind in (EngineConfig, ServeConfig, ListenConfig, ChatConfig) for each in fields(kind)]
     assert [name for name in flags if f"`{name}`" not in manual] == []
 

@@ -1,0 +1,22 @@
+# Qwen3-8B with an EAGLE-3 draft, on one GPU an engine. A second engine starts under load, if a GPU is free.
+#   serve run configs/qwen3-8b-eagle3.yaml      or, on a running cluster,      serve deploy configs/qwen3-8b-eagle3.yaml
+http_options:
+  host: 127.0.0.1  # Serve's own default is every interface
+  port: 8000
+
+logging_config:
+  enable_access_log: false
+
+applications:
+  - name: outrider
+    route_prefix: /
+    import_path: raydeploy.app:build
+    args:  # the flags of `outrider serve`
+      model: Qwen/Qwen3-8B
+      speculative_draft_model_path: RedHatAI/Qwen3-8B-speculator.eagle3
+      device: cuda
+      max_engines: 2
+      max_api_replicas: 4
+    deployments:
+      - name: engine
+        max_surge_percent: 100  # a change starts new engines first; make it 0 if no GPU is spare

@@ -1,0 +1,42 @@
+"""What takes all API replicas, whichever of them was asked."""
+
+import asyncio
+import logging
+from functools import cached_property
+
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from raydeploy.api.client import EngineClient
+from raydeploy.api.gather import ANSWER_WAIT_S, gather
+from raydeploy.api.traffic import Traffic
+from raydeploy.cluster.supervisor import EngineDownError
+
+logger = logging.getLogger("ray.serve")
+
+
+class Peers:
+    def __init__(self, client: EngineClient) -> None:
+        context = serve.get_replica_context()
+        self._client, self._name = client, (context.deployment, context.app_name)
+
+    async def traffic(self) -> list[Traffic]:
+        own = self._client.traffic
+        return [own, *(each for each in await gather(self._handle, "traffic", Traffic) if each.replica != own.replica)]
+
+    async def abort(self, name: str | None) -> int:
+        """Only the replica that sends a reply knows it by name."""
+        count = self._client.abort(name)
+        try:
+            async with asyncio.timeout(ANSWER_WAIT_S):
+                return count + sum(await self._handle.broadcast("abort", name).results_async())
+        except Exception as error:  # Serve has several ways to say that a replica is gone
+            logger.warning("an abort did not reach every API replica: %r", error)
+            if not count or name is None:
+                raise EngineDownError("the abort did not reach every API replica; send it again") from None
+            return count
+
+    @cached_property
+    def _handle(self) -> DeploymentHandle:
+        """Made late: it takes Serve a while to know a deployment that is starting."""
+        return serve.get_deployment_handle(*self._name)
