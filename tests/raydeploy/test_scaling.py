@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 import yaml
-from tests.raydeploy.clusters import SHORT, deploy, healthy, status, tiny_config
 
 from tests.engine.support import greedy, make_llm
 from tests.raydeploy.asking import read_events, scrape
+from tests.raydeploy.clusters import SHORT, deploy, healthy, status, tiny_config
 from tests.raydeploy.processes import START_S, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500), pytest.mark.parametrize("cluster", [2], indirect=True)]
