@@ -7,7 +7,6 @@ import os
 import secrets
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 import yaml
@@ -73,9 +72,9 @@ def kubectl(tmp_path_factory):
 
     with running("etcd", folder, etcd), running("kube-apiserver", folder, apiserver):
         wait_for(lambda: kubectl("get", "--raw=/readyz").returncode == 0, 120)
-        with (gzip.open if CRD.endswith(".gz") else open)(Path(CRD), "rb") as file:
+        with (gzip.open if CRD.endswith(".gz") else open)(CRD, "rb") as file:
             assert_accepts(kubectl("apply", "--server-side", "-f", "-", objects=[yaml.safe_load(file)]))
-        assert_accepts(kubectl("wait", "--for=condition=Established", "crd/rayservices.ray.io"))
+        wait_for(lambda: kubectl("get", "rayservices").returncode == 0)
         namespace = [each for each in build_overlay(OVERLAYS[0]) if each["kind"] == "Namespace"]
         assert_accepts(kubectl("apply", *STRICTLY, objects=namespace))
         # No controller runs here to make it.

@@ -57,7 +57,7 @@ def test_moving_the_api_replicas_keeps_their_environment(overlay):
 def test_each_replica_fills_one_pod_of_its_own_group_and_the_groups_can_double(overlay):
     service, (built, overrides) = service_of(build_overlay(overlay)), deployments_of(overlay)
     assert yaml.safe_load(service["spec"]["serveConfigV2"]) == serve_config(overlay)
-    bundles = overrides.get("engine", {}).get("placement_group_bundles")
+    bundles = overrides["engine"].get("placement_group_bundles")
     bundles = bundles or built["engine"]._replica_config.placement_group_bundles
     api = overrides["api"]["ray_actor_options"]
     needs = {

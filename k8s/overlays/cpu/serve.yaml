@@ -28,3 +28,4 @@ spec:
                   RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
           - name: engine
             placement_group_bundles: [{CPU: 4}]  # a whole pod, or a second engine would share the cores of the first
+            max_surge_percent: 100  # a change starts new engines before it stops the old ones

@@ -28,3 +28,5 @@ spec:
                 env_vars:
                   RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
                   RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+          - name: engine
+            max_surge_percent: 100  # a change starts new engines first; make it 0 if no GPU is spare

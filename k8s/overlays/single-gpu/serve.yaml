@@ -13,7 +13,7 @@ spec:
         args:  # the flags of `outrider serve`
           model: Qwen/Qwen3-8B
           device: cuda
-          speculative_algorithm: ngram  # or name a draft in speculative_draft_model_path
+          speculative_draft_model_path: RedHatAI/Qwen3-8B-speculator.eagle3
           max_engines: 2
           min_api_replicas: 2
           max_api_replicas: 4
@@ -26,3 +26,5 @@ spec:
                 env_vars:
                   RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
                   RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+          - name: engine
+            max_surge_percent: 100  # a change starts new engines first; make it 0 if no GPU is spare
