@@ -32,7 +32,8 @@ def speculation() -> Dashboard:
             "Rounds with no drafts",
             "The engine stops drafting when that is faster, as it often is in large batches.",
             "percentunit",
-            ratio(rate("rounds_total", where='depth="0"'), rate("rounds_total")),
+            # A pinned depth has no series for depth 0.
+            "1 - " + ratio(rate("rounds_total", where='depth!="0"'), rate("rounds_total")),
         ),
     ]
     drafts: list[Panel] = [

@@ -80,6 +80,7 @@ def prometheus(tiny_model, tiny_draft, tmp_path_factory):
     """It answers for a moment at which three scrapes had seen the load. It has no API key, and the server needs one."""
     flags = ("--model", tiny_model, "--speculative-draft-model-path", tiny_draft, "--max-total-tokens", 8192)
     parallel = ("--tp", 2, "--dp", 2, "--enable-dp-attention", "--min-api-replicas", 2)
+    flags += ("--no-speculative-adaptive",)  # the tuner might verify no draft between two scrapes
     with contextlib.ExitStack() as stack:
         with Server(*flags, *parallel, "--api-key", "sesame", env={"OMP_NUM_THREADS": "1,1"}) as server:
             prometheus = stack.enter_context(scraping(server.ready(), tmp_path_factory.mktemp("prometheus")))
@@ -116,6 +117,7 @@ def test_the_figures_are_those_of_the_load(prometheus):
     assert (shown("cluster: Working engines"), shown("cluster: API replicas"), shown("cluster: Restarts")) == (1, 2, 0)
     assert shown("serving: Output tokens a second") / shown("serving: Requests") == pytest.approx(40, rel=0.2)
     assert 0.5 < shown("serving: Prefix cache hits") < 1
+    assert shown("speculation: Rounds with no drafts") == 0
     assert 0 < shown("speculation: First draft accepted") < 1
     assert shown("speculation: Tokens a round") == pytest.approx(
         1 / (1 - shown("speculation: Output from drafts")), rel=0.1
