@@ -139,8 +139,7 @@ class Server(Command):
         return self.engine()["scheduler"]
 
     def wait_until_idle(self):
-        wait_for(lambda: (stats := self.stats())["running"] + stats["waiting"] == 0)
-        return self.stats()
+        return wait_for(lambda: (stats := self.stats())["running"] + stats["waiting"] == 0 and stats)
 
 
 def send_without_reading(port, body):

@@ -125,7 +125,10 @@ def test_too_small_a_budget_still_gives_a_draft(train, tiny_model, out, clock):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_run_that_is_stopped_in_each_phase_loses_nothing(train, out, clock, capsys, number):
+def test_a_run_that_is_stopped_in_each_phase_loses_nothing(train, out, clock, capsys, number, request):
+    # A shell starts background jobs with SIGINT ignored, which the trainer would respect.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     handler = signal.getsignal(signal.SIGTERM)
     clock.at(2, send(number))
     with pytest.raises(KeyboardInterrupt):
