@@ -5,13 +5,21 @@ import logging
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from importlib import metadata
 from typing import Any, NoReturn
 
 from engine.config import EngineConfig, Settings
 from engine.errors import OutriderError
 from raydeploy.bench.settings import LoadConfig, RoundsConfig
-from raydeploy.settings import API_KEY_VARIABLE, ChatConfig, ListenConfig, ServeConfig, add_flags, pick, suggest
+from raydeploy.settings import (
+    API_KEY_VARIABLE,
+    ChatConfig,
+    ListenConfig,
+    ServeConfig,
+    add_flags,
+    pick,
+    suggest,
+    version,
+)
 
 _DESCRIPTION = """\
 An OpenAI-compatible LLM server on Ray, built around speculative decoding.
@@ -72,7 +80,7 @@ def _parser(argv: Sequence[str]) -> _Parser:
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=f"outrider {_version()}")
+    parser.add_argument("--version", action="version", version=f"outrider {version()}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     _add_command(
         commands,
@@ -101,13 +109,6 @@ def _parser(argv: Sequence[str]) -> _Parser:
         benches, "serve", "Put a streaming load on any OpenAI endpoint.", _bench_serve, {"benchmark": LoadConfig}
     )
     return parser
-
-
-def _version() -> str:
-    try:
-        return metadata.version("outrider")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 def _add_command(

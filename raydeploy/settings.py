@@ -8,6 +8,7 @@ import re
 import typing
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
+from importlib import metadata
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -95,6 +96,13 @@ class ChatConfig(Settings):
         super().__post_init__()
         SamplingParams(temperature=self.temperature or 0.0)
         check_url(self.url)
+
+
+def version() -> str:
+    try:
+        return metadata.version("outrider")
+    except metadata.PackageNotFoundError:  # run from a checkout on the PYTHONPATH
+        return "(not installed)"
 
 
 def check_url(url: str) -> None:

@@ -65,15 +65,15 @@ class Group:
 
     def end(self, state: RequestState, reason: FinishReason, error: str | None) -> None:
         """Does nothing unless the request is this group's, and still open."""
-        if self.requests.get(state.request.id) is state:
-            self.outputs.append(state.output([], reason, error))
+        if self.requests.get(state.id) is state:
+            self.outputs.append(state.ending(reason, error))
             self._retire(state)
 
     def clear_for(self, suspect: RequestState) -> None:
         """Preempt every request, and put the suspect first if it is this group's."""
         while self.running:
             self._retire(next(reversed(self.running)), requeue=True)
-        if self.suspects.pop(suspect.request.id, None):
+        if self.suspects.pop(suspect.id, None):
             self._waiting.appendleft(suspect)
 
     def cached_pages(self, state: RequestState) -> list[int]:
@@ -101,7 +101,7 @@ class Group:
         segments += self._plan_chunks(plan, self.preemptions == preemptions, only)
         unfinished = self._prefilling() if len(segments) < len(plan.slots) + len(plan.chunks) else None
         self._plan_options(plan, [*segments, unfinished] if unfinished else segments)
-        speculating = 0 if plan.chunks else sum([state.request.params.speculate for state, _ in segments])
+        speculating = 0 if plan.chunks else sum([state.speculates for state, _ in segments])
         return Turn(plan, segments, unfinished, speculating)
 
     def launch(self, turn: Turn, trial: bool) -> None:
@@ -125,7 +125,7 @@ class Group:
             if state.residence is not residence:
                 continue
             if segment in errors:
-                output = state.output([], "error", errors[segment])
+                output = state.ending("error", errors[segment])
             else:
                 output = state.extend(tokens, depth)
                 if len(state.tokens) > (residence.shared + 1) * page_size:
@@ -165,7 +165,7 @@ class Group:
             start = residence.planned
             end = residence.planned = min(start + budget, residence.prefill_end)
             following = state.tokens[end] if residence.prefilling else -1
-            plan.chunks.append(Chunk(residence.slot, state.tokens[start:end], following))
+            plan.chunks.append(Chunk(residence.slot, state.tokens[start:end].tolist(), following))
             # Whoever finds these pages runs in this step or a later one, and so after they are written.
             self._share(state, residence, end + residence.prefilling)
             if not residence.prefilling:
@@ -236,7 +236,7 @@ class Group:
         A step in flight may still write them, but their next owner's steps come after it on the same stream.
         """
         if state.residence is None:
-            if not (self._compiling.pop(state.request.id, None) or self.suspects.pop(state.request.id, None)):
+            if not (self._compiling.pop(state.id, None) or self.suspects.pop(state.id, None)):
                 self._waiting.remove(state)
         else:
             self.pool.release(state.residence.pages)
@@ -247,5 +247,5 @@ class Group:
             self._waiting.appendleft(state)
             self.preemptions += 1
         else:
-            del self.requests[state.request.id]
+            del self.requests[state.id]
             self._deadlines.leave(state)

@@ -7,9 +7,9 @@ from hashlib import blake2b
 from engine.protocol import SCRATCH_PAGE
 
 
-def page_key(previous: bytes, tokens: list[int]) -> bytes:
+def page_key(previous: bytes, tokens: "array[int]") -> bytes:
     """Names a page by everything that its KV depends on: the page before it, and these tokens."""
-    return blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()
+    return blake2b(previous + tokens.tobytes(), digest_size=16).digest()
 
 
 class PagePool:

@@ -62,7 +62,7 @@ class Scheduler:
     @property
     def on_trial(self) -> str | None:
         """The request that has the engine to itself, if one does."""
-        return None if self._trial is None else self._trial.request.id
+        return None if self._trial is None else self._trial.id
 
     def add(self, request: Request) -> None:
         self.report.check(request)

@@ -1,7 +1,11 @@
 """What the host knows of one request."""
 
 import secrets
+from array import array
 from dataclasses import dataclass, field
+from functools import lru_cache
+
+from msgspec.structs import replace
 
 from engine.protocol import Admission, Edits, FinishReason, Logprobs, Output, Request, ShardReport
 from engine.scheduler.pages import page_key
@@ -29,7 +33,11 @@ class Residence:
 @dataclass(slots=True, eq=False)
 class RequestState:
     request: Request
-    tokens: list[int]  # the prompt, then the output
+    # The next three are copies: with thousands of requests, each object that a round touches is a cache miss.
+    id: str
+    prompt_length: int
+    speculates: bool
+    tokens: "array[int]"  # the prompt, then the output
     limit: int  # the most that `tokens` may hold
     stop_tokens: frozenset[int]
     seed: int
@@ -52,16 +60,19 @@ class RequestState:
         changes = params.frequency_penalty, params.presence_penalty, params.repetition_penalty != 1, params.logit_bias
         state = cls(
             request=request,
-            tokens=list(request.prompt),
+            id=request.id,
+            prompt_length=len(request.prompt),
+            speculates=params.speculate,
+            tokens=array("i", request.prompt),
             limit=min(len(request.prompt) + most, report.context_length),
-            stop_tokens=frozenset(params.stop_token_ids + (() if params.ignore_eos else report.eos_token_ids)),
+            stop_tokens=_shared_set(params.stop_token_ids + (() if params.ignore_eos else report.eos_token_ids)),
             seed=(seed + request.choice * _CHOICE_STRIDE + 2**63) % 2**64 - 2**63,
             edited=any((*changes, params.min_tokens, params.grammar is not None)),
             scored=params.logprobs is not None or params.prompt_logprobs is not None,
             prompt_logprobs=None if params.prompt_logprobs is None else [],
         )
         if (earlier := request.earlier) is not None:
-            state.tokens += earlier.tokens
+            state.tokens.fromlist(earlier.tokens)
             state.prompt_logprobs, state.cached_tokens = None, earlier.cached_tokens
             state.rounds, state.drafted, state.accepted = earlier.rounds, earlier.drafted, earlier.accepted
         return state
@@ -88,7 +99,7 @@ class RequestState:
             stop_tokens=list(self.stop_tokens),
             grammar=params.grammar,
             in_prompt=list(set(prompt)) if params.repetition_penalty != 1 else [],
-            output=self.tokens[len(prompt) :],
+            output=self.tokens[len(prompt) :].tolist(),
         )
 
     def take_scores(self, scores: list[Logprobs], output: Output | None) -> None:
@@ -106,26 +117,27 @@ class RequestState:
     def extend(self, tokens: list[int], depth: int) -> Output:
         """Take a step's tokens as if they came one at a time (I7)."""
         reason: FinishReason | None = None
-        room = self.limit - len(self.tokens)
-        if len(tokens) >= room:
-            tokens, reason = tokens[:room], "length"
+        length = len(self.tokens)
+        if length + len(tokens) >= self.limit:
+            tokens, reason = tokens[: self.limit - length], "length"
         if not self.stop_tokens.isdisjoint(tokens):
             first = next(index for index, token in enumerate(tokens) if token in self.stop_tokens)
             tokens, reason = tokens[: first + 1], "stop"
-        if depth and self.request.params.speculate:
+        if depth and self.speculates:
             self.rounds += 1
             self.drafted += depth
             self.accepted += len(tokens) - 1
-        output = self.output(tokens, reason)
-        self.tokens += tokens
-        return output
+        self.tokens.fromlist(tokens)
+        offset, cached = length - self.prompt_length, self.cached_tokens or 0
+        return Output(self.id, offset, tokens, reason, cached, self.rounds, self.drafted, self.accepted)
 
-    def output(self, tokens: list[int], reason: FinishReason | None, error: str | None = None) -> Output:
-        offset = len(self.tokens) - len(self.request.prompt)
-        cached = self.cached_tokens or 0
-        output = Output(self.request.id, offset, tokens, reason, cached, self.rounds, self.drafted, self.accepted)
-        output.error = error
-        return output
+    def ending(self, reason: FinishReason, error: str | None) -> Output:
+        return replace(self.extend([], 0), finish_reason=reason, error=error)
+
+
+@lru_cache(maxsize=64)
+def _shared_set(tokens: tuple[int, ...]) -> frozenset[int]:
+    return frozenset(tokens)
 
 
 def _trim(scores: list[Logprobs], top: int | None) -> list[Logprobs]:

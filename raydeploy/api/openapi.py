@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from typing import Any
 
 import msgspec
@@ -13,6 +12,7 @@ from raydeploy.api import bodies
 from raydeploy.api.fields import Body
 from raydeploy.api.key import OPEN_ROUTES
 from raydeploy.api.shapes import Failure
+from raydeploy.settings import version
 
 _REFERENCE = "#/components/schemas/{name}"
 _EXAMPLES: dict[type[Body], dict[str, Any]] = {
@@ -53,7 +53,7 @@ def describe_api(operations: Sequence[Operation], model: str, keyed: bool) -> di
     paths = {each.path.replace(":path", ""): {each.method.lower(): _entry(each, schemas, keyed)} for each in operations}
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Outrider", "version": version("outrider")},
+        "info": {"title": "Outrider", "version": version()},
         "paths": paths,
         "components": {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
     }

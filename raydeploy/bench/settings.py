@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from engine.config import Settings, flag, setting
 from engine.errors import ConfigError
 from engine.protocol import SamplingParams
+from raydeploy.settings import check_url
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,10 +57,4 @@ class LoadConfig(BenchConfig):
         self._check_counts("concurrency")
         if self.requests is not None and self.requests < max(self.concurrency):
             raise ConfigError(f"--requests {self.requests} cannot keep {max(self.concurrency)} streams open")
-        try:
-            parts = urlsplit(self.url)
-            valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-        except ValueError:
-            valid = False
-        if not valid:
-            raise ConfigError(f"--url must look like http://127.0.0.1:8000, not {self.url!r}")
+        check_url(self.url)

@@ -39,7 +39,9 @@ def test_load_says_why_an_endpoint_is_of_no_use(server, capsys):
         assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("where", [(), ("--in-process",)], ids=["actors", "in process"])
+@pytest.mark.parametrize(
+    "where", [pytest.param((), marks=pytest.mark.slow), ("--in-process",)], ids=["actors", "in process"]
+)
 def test_rounds_need_no_tokenizer_and_count_accepted_drafts(tiny_model, tiny_draft, tmp_path, where):
     for name in ("config.json", "model.safetensors"):
         (tmp_path / name).symlink_to(tiny_model / name)

@@ -72,6 +72,7 @@ def test_a_draft_that_does_not_fit_is_refused(tiny_model, tiny_draft, tmp_path):
         server.assert_fails_cleanly("1000")
 
 
+@pytest.mark.slow
 def test_too_little_memory_is_one_message_from_the_shard(tiny_model, tmp_path):
     huge = edit_checkpoint(shutil.copytree(tiny_model, tmp_path / "model"), {"intermediate_size": 2**34})
     with Server("--model", huge, "--load-format", "dummy") as server:

@@ -55,7 +55,9 @@ def assert_same_as_one_rank(split, single):
     return accepted(actual)
 
 
-@pytest.mark.parametrize("layout", ["tp 2", "dp 2", pytest.param("tp 4, dp 2, ep 2", marks=on_a_cpu)])
+@pytest.mark.parametrize(
+    "layout", ["tp 2", "dp 2", pytest.param("tp 4, dp 2, ep 2", marks=[on_a_cpu, pytest.mark.slow])]
+)
 @pytest.mark.parametrize("method", METHODS)
 def test_each_draft_method_under_each_layout(moe, tmp_path, method, layout):
     """On a GPU the rounds are graphs, with NCCL inside them, and no step may wait for the device."""
@@ -81,6 +83,7 @@ def test_each_draft_method_under_each_layout(moe, tmp_path, method, layout):
     ],
     ids=["biases, more ranks than KV heads", "3 groups", "an expert a rank", "stacked", "stacked fp8", "fp8"],
 )
+@pytest.mark.slow
 def test_each_kind_of_checkpoint_is_split_rightly(tmp_path, model, layout):
     folder = save_tiny_model(tmp_path / "model", **{key: value for key, value in model.items() if key != "fp8"})
     draft = save_tiny_draft(tmp_path / "draft", folder)

@@ -83,6 +83,7 @@ def test_a_trained_draft_loads_and_is_accepted(train, out, tiny_model, plain, ca
     assert "Training: 100%" in printed.err
 
 
+@pytest.mark.slow
 def test_the_command_on_the_card_makes_the_same_draft_again(train, out, capsys):
     train(seed=3, **DFLASH)
     assert "too weak to save time" in capsys.readouterr().out
@@ -94,6 +95,7 @@ def test_the_command_on_the_card_makes_the_same_draft_again(train, out, capsys):
         assert (out / name).read_bytes() == first[out / name]
 
 
+@pytest.mark.slow
 def test_the_budget_holds_over_all_runs(train, out, clock):
     train(16)
     assert saved(out, "conversations")["seconds"] == pytest.approx(4, abs=0.1)
@@ -153,6 +155,7 @@ def test_a_run_that_is_stopped_in_each_phase_loses_nothing(train, out, clock, ca
     assert signal.getsignal(signal.SIGTERM) == handler
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_outright_resumes_from_its_last_save(train, out, clock, monkeypatch):
     monkeypatch.setattr(fit, "SAVE_EVERY", 2.5)
     killed = out.with_name("killed")
@@ -165,6 +168,7 @@ def test_a_run_that_is_killed_outright_resumes_from_its_last_save(train, out, cl
     assert {path.name for path in files_in(killed)} == {path.name for path in files_in(out)}
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_leaves_the_last_save(train, out):
     train(8)
     before, limits = files_in(out), resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -177,6 +181,7 @@ def test_a_full_disk_is_named_and_leaves_the_last_save(train, out):
     assert files_in(out) == before
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_does_not_save_over_its_last_good_state(train, out, monkeypatch):
     train(8)
     before, teach = files_in(out), Teacher.teach
@@ -198,6 +203,7 @@ def test_running_out_of_memory_says_what_to_lower(train, out, clock):
     assert saved(out, "state")["steps"] == 2
 
 
+@pytest.mark.slow
 def test_a_second_run_in_the_same_folder_is_refused(train, clock):
     refused = []
 
@@ -211,6 +217,7 @@ def test_a_second_run_in_the_same_folder_is_refused(train, clock):
     assert refused
 
 
+@pytest.mark.slow
 def test_own_prompts_are_answered_and_may_be_saved_another_way_before_resuming(train, out, tiny_model, tmp_path):
     own, windows, jsonl = ["Où est la gare ?", "Sum 2 and 3."], tmp_path / "mine.txt", tmp_path / "mine.jsonl"
     windows.write_text(f"\n{own[0]}\n\n \t\n{own[1]}", encoding="utf-8-sig", newline="\r\n")
@@ -290,6 +297,7 @@ def test_a_run_is_not_resumed_with_other_settings_or_another_model(train, out, t
     assert files_in(out) == before
 
 
+@pytest.mark.slow
 def test_a_damaged_file_of_the_run_is_named_and_deleting_it_redoes_that_part(train, out, clock):
     train(1)
     for name in ("conversations.pt", "state.pt"):
