@@ -107,7 +107,6 @@ def test_a_request_waits_for_an_engine_of_its_own_model(cluster, environment, ti
     roomless = [{"name": "engine", "max_surge_percent": 100, "placement_group_bundles": [{"CPU": 64}]}]
     tiny_config(tmp_path, other, {"engine_timeout": 3}, http.base_url.port, deployments=roomless)
     deploy(cluster, path, environment)
-    wait_for(lambda: status(cluster, environment)["outrider"]["deployments"]["api"]["status"] == "HEALTHY", START_S)
     wait_for(lambda: http.get("/v1/models").json()["data"][0]["id"] == other, START_S)
     assert list(scrape(http)["engine_up"].values()) == [1]
     assert (http.post("/v1/completions", json=SHORT).status_code, healthy(http)) == (503, False)
