@@ -77,15 +77,15 @@ class EngineConfig(Settings):
 
     speculative_algorithm: str | None = setting(
         None,
-        "Draft method. Default: that of the draft given, eagle3 for the default model, else none.",
-        choices=("none", "eagle", "eagle3", "dflash", "ngram"),
+        "Draft method. Default: that of the draft given, mtp if the model has that head, eagle3 for the default model.",
+        choices=("none", "eagle", "eagle3", "dflash", "mtp", "nextn", "ngram"),
     )
     speculative_draft_model_path: str | None = setting(
         None, "Hugging Face name or folder of the draft.", aliases=("speculative_draft_model",)
     )
     speculative_num_steps: int | None = setting(
         None,
-        f"Most tokens drafted in a row. Default: {DEFAULT_DEPTH} for EAGLE, 7 for ngram, a block for DFlash.",
+        f"Most tokens drafted in a row. Default: {DEFAULT_DEPTH} for EAGLE and MTP, 7 for ngram, a block for DFlash.",
         minimum=1,
     )
     speculative_eagle_topk: int = setting(
@@ -134,6 +134,8 @@ class EngineConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.speculative_algorithm == "nextn":  # SGLang's name for it
+            object.__setattr__(self, "speculative_algorithm", "mtp")
         if not self.model.strip():
             raise ConfigError("--model is empty; give a Hugging Face name or a folder")
         if not 0 < self.mem_fraction_static <= 1:
@@ -152,7 +154,7 @@ class EngineConfig(Settings):
                 f"a chain of --speculative-num-steps {steps} verifies {steps + 1} rows, "
                 f"not --speculative-num-draft-tokens {rows}; give just one of the two"
             )
-        if self.speculative_algorithm in ("none", "ngram") and self.speculative_draft_model_path is not None:
+        if self.speculative_algorithm in ("none", "mtp", "ngram") and self.speculative_draft_model_path is not None:
             raise ConfigError(
                 f"--speculative-algorithm {self.speculative_algorithm} takes no --speculative-draft-model-path; "
                 "drop one of them"

@@ -29,6 +29,8 @@ def _misfit(spec: DecoderSpec, size: int, groups: int, expert_shares: int) -> st
     for applies, count, what, ranks in (
         (True, spec.heads, "attention heads", attention),
         (attention % spec.kv_heads, spec.kv_heads, "KV heads", attention),
+        (spec.delta.layers, spec.delta.key_heads, "linear-attention key heads", attention),
+        (sparse, spec.shared_width, "columns of the shared expert", size),
         (len(spec.expert_layers) < spec.layers, spec.mlp_width, "columns of an MLP", size),
         (sparse, spec.experts, "experts", expert_shares),
         (sparse, spec.expert_width, "columns of an expert", size // expert_shares),
@@ -41,6 +43,9 @@ def _misfit(spec: DecoderSpec, size: int, groups: int, expert_shares: int) -> st
 def parameters_a_rank(config: EngineConfig, spec: DecoderSpec) -> int:
     """Without norms, biases and routers."""
     ranks, sparse = config.group_size, len(spec.expert_layers)
-    attention = 2 * (spec.heads // ranks + max(spec.kv_heads // ranks, 1)) * spec.head_dim
-    mlps = 3 * (sparse * spec.experts * spec.expert_width + (spec.layers - sparse) * spec.mlp_width) // config.tp_size
-    return spec.width * (spec.layers * attention + mlps + (1 if spec.tied else 2) * spec.vocab_size // ranks)
+    attention = ((2 + spec.hybrid) * spec.heads // ranks + 2 * max(spec.kv_heads // ranks, 1)) * spec.head_dim
+    linear, delta = len(spec.delta.layers), (spec.delta.channels + 2 * spec.delta.values) // ranks
+    experts = spec.experts * spec.expert_width + spec.shared_width
+    mlps = 3 * (sparse * experts + (spec.layers - sparse) * spec.mlp_width) // config.tp_size
+    mixers = (spec.layers - linear) * attention + linear * delta
+    return spec.width * (mixers + mlps + (1 if spec.tied else 2) * spec.vocab_size // ranks)

@@ -25,6 +25,11 @@ def preflight(config: EngineConfig) -> Sources:
             f"that {config.model} supports"
         )
     check_layout(config, target.spec)
+    if config.speculative_eagle_topk > 1 and target.spec.delta.layers:
+        raise ConfigError(
+            f"draft trees do not work with the Gated DeltaNet layers of {config.model}, whose state follows one line "
+            "of tokens; drop --speculative-eagle-topk"
+        )
     draft, steps = find_draft(config, target), config.speculative_num_steps or DEFAULT_DEPTH
     # A tree's mask takes the place of the window among its own rows, so every node must have the root in view.
     if config.speculative_eagle_topk > 1 and (narrow := [each for each in target.spec.windows if 0 < each <= steps]):

@@ -18,6 +18,8 @@ STEPS_IN_FLIGHT = 2
 TRIAL_TOKENS = 16
 MOST_LOGPROBS = 20
 MOST_BIASES = 4096
+MOST_MARKS = 2
+"""A prefill saves a recurrent state where it leaves the cached pages, and near its end."""
 
 FinishReason = Literal["stop", "length", "abort", "error", "timeout"]
 PaddingMode = Literal["max_len", "sum_len"]
@@ -161,6 +163,8 @@ class ShardReport(Struct, frozen=True, kw_only=True):
     """Segment counts with a captured decode round, ascending."""
     prefill_buckets: tuple[int, ...]
     """Row counts with a captured prefill step, ascending."""
+    saved_states: int = 0
+    """How many recurrent states the prefix cache holds. 0 for a model that has none."""
 
     costed_sizes: tuple[int, ...] = ()
     costs: tuple[tuple[float, ...], ...] = ()
@@ -222,6 +226,10 @@ class Admission(Struct, array_like=True):
     min_p: float
     speculate: bool
     edits: Edits | None = None
+    saved_state: int = 0
+    """The entry with the recurrent state at `length`."""
+    marks: list[tuple[int, int]] = []
+    """Lengths, ascending, at which the prefill saves that state, each with its entry."""
 
 
 class Chunk(Struct, array_like=True):

@@ -12,13 +12,22 @@ EOS = 2
 WIDTH = 64
 QWEN3_MOE = {"family": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 MIXTRAL = {"family": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+_DELTA = {f"linear_{key}": size for key, size in {"num_key_heads": 2, "num_value_heads": 4, "key_head_dim": 8}.items()}
+_DELTA |= {"linear_value_head_dim": 12, "layer_types": ["linear_attention", "full_attention"] * 2}
+_SHARED = QWEN3_MOE | {"shared_expert_intermediate_size": 48}
+QWEN3_NEXT = _DELTA | _SHARED | {"family": "qwen3_next"}
+QWEN3_5 = _DELTA | {"family": "qwen3_5_text"}
+QWEN3_5_MOE = _DELTA | _SHARED | {"family": "qwen3_5_moe_text"}
+_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": WIDTH}
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
 
-def save_tiny_model(folder, family="llama", shard_size="1GB", stored_as=torch.float32, stacked=False, **overrides):
+def save_tiny_model(
+    folder, family="llama", shard_size="1GB", stored_as=torch.float32, stacked=False, vision=False, **overrides
+):
     """Its next token depends most on the last one, so a simple draft is right some of the time."""
     settings = {
         "vocab_size": VOCAB,
@@ -33,11 +42,16 @@ def save_tiny_model(folder, family="llama", shard_size="1GB", stored_as=torch.fl
         "eos_token_id": EOS,
     }
     config = transformers.AutoConfig.for_model(family, **settings | overrides)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    kind, hybrid = transformers.AutoModelForCausalLM, "linear_key_head_dim" in overrides
+    if vision:
+        kind, family = transformers.AutoModelForImageTextToText, family.removesuffix("_text")
+        nested = {"text_config": config.to_dict(), "vision_config": _VISION}
+        config = transformers.AutoConfig.for_model(family, **nested, tie_word_embeddings=config.tie_word_embeddings)
+    model = kind.from_config(config)
     generator = torch.Generator().manual_seed(0)
     for name, tensor in sorted(model.named_parameters()):
         mean, spread = 0, tensor.shape[-1] ** -0.5
-        if name == "model.norm.weight":
+        if name.replace("language_model.", "") == "model.norm.weight":
             spread = 0.3  # of either sign, or a tied model would repeat one token for ever
         elif "norm" in name:
             mean, spread = 1, 0.2
@@ -47,6 +61,11 @@ def save_tiny_model(folder, family="llama", shard_size="1GB", stored_as=torch.fl
             spread *= 0.2
         elif "q_proj" in name:
             spread *= 3
+        elif "A_log" in name:
+            mean, spread = -2.5, 1.5  # from heads that forget at once to those that keep a hundred tokens
+        elif "out_proj" in name:
+            spread *= 0.4
+        mean -= hybrid and "norm" in name and "linear_attn" not in name
         tensor.data.normal_(mean, spread, generator=generator)
     model.to(stored_as).save_pretrained(folder, max_shard_size=shard_size, save_original_format=not stacked)
 
@@ -68,6 +87,8 @@ def save_tiny_draft(folder, target_folder, algorithm="eagle3", **overrides):
     """
     target = transformers.AutoModelForCausalLM.from_pretrained(target_folder, dtype=torch.float32)
     generator, eye, norm = torch.Generator().manual_seed(1), torch.eye(WIDTH), target.model.norm.weight.data
+
+    norm = norm + hasattr(target.config, "linear_key_head_dim")
 
     def noise(*shape, size):
         return torch.randn(shape, generator=generator) * size * shape[-1] ** -0.5

@@ -81,3 +81,10 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ConfigError(f"{path} must hold a JSON object")
     return content
+
+
+def read_text_config(path: Path) -> dict[str, Any]:
+    """A config's settings, over those of its `text_config` if it has one."""
+    settings = read_json(path)
+    nested = settings.get("text_config")
+    return (nested if isinstance(nested, dict) else {}) | {k: v for k, v in settings.items() if v is not None}

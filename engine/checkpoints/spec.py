@@ -7,11 +7,11 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from engine.checkpoints.hub import read_json
+from engine.checkpoints.hub import read_json, read_text_config
 from engine.errors import ConfigError
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-_LAYER_TYPES = ("full_attention", "sliding_attention")
+_HYBRIDS = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 _SIZES = (
     "vocab_size",
     "hidden_size",
@@ -24,6 +24,31 @@ _SIZES = (
     "rms_norm_eps",
 )
 _ROPE_NUMBERS = ("rope_theta", "factor", "original_max_position_embeddings")
+
+
+@dataclass(frozen=True)
+class DeltaSpec:
+    """The Gated DeltaNet layers of a hybrid model."""
+
+    layers: tuple[int, ...] = ()
+    key_heads: int = 0
+    value_heads: int = 0
+    key_dim: int = 0
+    value_dim: int = 0
+    taps: int = 0  # of the convolution
+
+    @property
+    def keys(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        """Queries, keys and values."""
+        return 2 * self.keys + self.values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +75,17 @@ class DecoderSpec:
     active_experts: int = 0  # for each row
     expert_width: int = 0
     renormalised: bool = True  # whether the active experts' gains sum to 1
+    shared_width: int = 0  # of the expert that every row goes through
+    hybrid: bool = False  # attention is gated, and norms scale by 1 + their weight
+    delta: DeltaSpec = DeltaSpec()
+
+    @property
+    def norm_offset(self) -> float:
+        return float(self.hybrid)
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * self.rope.get("partial_rotary_factor", 1))
 
     @property
     def layers(self) -> int:
@@ -58,15 +94,16 @@ class DecoderSpec:
     @classmethod
     def parse(cls, raw: dict[str, Any], source: str) -> "DecoderSpec":
         """transformers fills in each family's defaults and brings old spellings up to date."""
-        family = raw.get("model_type")
         fp8 = fp8_block(raw, source) is not None
         try:
-            config = AutoConfig.for_model(**raw)
+            whole = AutoConfig.for_model(**raw)
         except Exception as error:  # transformers validates with several libraries, each with its own errors.
             raise ConfigError(f"the config.json of {source} is not valid: {' '.join(str(error).split())}") from None
 
-        rope = dict(config.rope_parameters)
-        if rope["rope_type"] not in ROPE_TYPES or rope.get("partial_rotary_factor", 1) != 1:
+        config = whole.get_text_config()
+        family, rope = config.model_type, dict(config.rope_parameters)
+        hybrid = family in _HYBRIDS
+        if rope["rope_type"] not in ROPE_TYPES or not (hybrid or rope.get("partial_rotary_factor", 1) == 1):
             raise ConfigError(f"{source} uses RoPE settings {rope}; supported: whole-head {', '.join(ROPE_TYPES)}")
         if config.hidden_act != "silu":
             raise ConfigError(f"{source} uses the activation {config.hidden_act}; only silu is supported")
@@ -86,17 +123,18 @@ class DecoderSpec:
             rope["factor"] = rope.get("factor") or max_positions / trained
             max_positions = max(max_positions, int(trained * rope["factor"]))
 
-        window = 0 if family == "llama" else config.sliding_window or 0
+        window = 0 if family == "llama" or hybrid else config.sliding_window or 0
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
         if window:
             check_positive(window, "sliding_window", source)
-        if others := sorted(set(kinds) - set(_LAYER_TYPES)):
-            raise ConfigError(f"{source} has {others[0]} layers; only {' and '.join(_LAYER_TYPES)} are supported")
-        bias = family in ("llama", "qwen3", "qwen3_moe") and config.attention_bias
+        known = "full_attention", "linear_attention" if hybrid else "sliding_attention"
+        if others := sorted(set(kinds) - set(known)):
+            raise ConfigError(f"{source} has {others[0]} layers; only {' and '.join(known)} are supported")
+        bias = family in ("llama", "qwen3", "qwen3_moe", *_HYBRIDS) and config.attention_bias
         return cls(
             vocab_size=config.vocab_size,
             width=config.hidden_size,
-            mlp_width=config.intermediate_size,
+            mlp_width=getattr(config, "intermediate_size", 0),
             heads=config.num_attention_heads,
             kv_heads=config.num_key_value_heads,
             head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
@@ -107,31 +145,53 @@ class DecoderSpec:
             qkv_bias=bias or family == "qwen2",
             output_bias=bias,
             mlp_bias=family == "llama" and config.mlp_bias,
-            qk_norm=family in ("qwen3", "qwen3_moe"),
-            tied=config.tie_word_embeddings,
-            dtype=str(config.dtype).removeprefix("torch."),
+            qk_norm=family in ("qwen3", "qwen3_moe", *_HYBRIDS),
+            tied=whole.tie_word_embeddings or config.tie_word_embeddings,
+            dtype=str(config.dtype or whole.dtype).removeprefix("torch."),
             fp8=fp8,
+            hybrid=hybrid,
+            delta=_delta(config, source) if hybrid else DeltaSpec(),
             **_experts(config, source),
         )
 
 
+def _delta(config: Any, source: str) -> DeltaSpec:
+    keys = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
+    sizes = [int(check_positive(getattr(config, f"linear_{key}"), f"linear_{key}", source)) for key in keys]
+    if sizes[1] % sizes[0]:
+        raise ConfigError(f"{source} has {sizes[1]} linear value heads, not a multiple of its {sizes[0]} key heads")
+    if "full_attention" not in config.layer_types:
+        raise ConfigError(f"{source} has no full_attention layer, and at least one is needed")
+    share = check_positive(config.rope_parameters.get("partial_rotary_factor", 1), "partial_rotary_factor", source)
+    if (turned := int(config.head_dim * share)) % 2 or not 0 < turned <= config.head_dim:
+        raise ConfigError(f"partial_rotary_factor of {source} turns {turned} of a head's {config.head_dim} numbers")
+    return DeltaSpec(tuple(n for n, kind in enumerate(config.layer_types) if kind == "linear_attention"), *sizes)
+
+
 def _experts(config: Any, source: str) -> dict[str, Any]:
-    if config.model_type not in ("mixtral", "qwen3_moe"):
+    family = config.model_type
+    if family not in ("mixtral", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text"):
         return {}
-    qwen, count, active = config.model_type == "qwen3_moe", config.num_local_experts, config.num_experts_per_tok
-    width, step = (config.moe_intermediate_size, config.decoder_sparse_step) if qwen else (config.intermediate_size, 1)
-    sizes = {"num_local_experts": count, "num_experts_per_tok": active, "moe_intermediate_size": width}
-    for key, value in (sizes | {"decoder_sparse_step": step}).items():
-        check_positive(value, key, source)
+    count_key = "num_experts" if family in _HYBRIDS else "num_local_experts"
+    if family == "qwen3_next" and not config.num_experts:
+        return {}
+    keys = [count_key, "num_experts_per_tok", "intermediate_size" if family == "mixtral" else "moe_intermediate_size"]
+    count, active, width = (check_positive(getattr(config, key), key, source) for key in keys)
     if active > count:
         raise ConfigError(f"{source} sends each token to {active} experts, but has only {count}")
-    dense = config.mlp_only_layers if qwen else ()
+    step, dense, renormalised, shared = 1.0, (), True, 0.0
+    if family in ("qwen3_moe", "qwen3_next"):
+        step = check_positive(config.decoder_sparse_step, "decoder_sparse_step", source)
+        dense, renormalised = config.mlp_only_layers, config.norm_topk_prob
+    if family in _HYBRIDS:
+        shared = check_positive(config.shared_expert_intermediate_size, "shared_expert_intermediate_size", source)
     return {
         "expert_layers": tuple(n for n in range(config.num_hidden_layers) if (n + 1) % step == 0 and n not in dense),
         "experts": count,
         "active_experts": active,
         "expert_width": width,
-        "renormalised": not qwen or config.norm_topk_prob,
+        "renormalised": renormalised,
+        "shared_width": int(shared),
     }
 
 
@@ -157,12 +217,22 @@ def check_positive(value: Any, key: str, source: str) -> float:
 
 
 def read_eos_tokens(folder: Path) -> tuple[int, ...]:
-    """Chat models often list their end-of-turn token in generation_config.json alone."""
+    """Chat models often list their end-of-turn token in generation_config.json alone, or in the tokenizer."""
     tokens: set[int] = set()
     for path in (folder / "config.json", folder / "generation_config.json"):
-        if path.is_file() and (listed := read_json(path).get("eos_token_id")) is not None:
+        if path.is_file() and (listed := read_text_config(path).get("eos_token_id")) is not None:
             ids = listed if isinstance(listed, list) else [listed]
             if any(type(each) is not int for each in ids):
                 raise ConfigError(f"eos_token_id in {path} must be a token id or a list of them, not {listed!r}")
             tokens.update(ids)
+    if not (folder / "generation_config.json").is_file() and (path := folder / "tokenizer_config.json").is_file():
+        tokens.update(_tokenizers_eos(read_json(path)))
     return tuple(sorted(tokens))
+
+
+def _tokenizers_eos(settings: dict[str, Any]) -> list[int]:
+    match settings:
+        case {"eos_token": str(text), "added_tokens_decoder": dict(added)}:
+            named = (key for key, each in added.items() if isinstance(each, dict) and each.get("content") == text)
+            return [int(key) for key in named if key.isdecimal()]
+    return []

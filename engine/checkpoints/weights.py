@@ -4,7 +4,7 @@ import pickle
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, repeat
 from pathlib import Path
 
@@ -27,13 +27,14 @@ class Weights:
 
     def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
         self.folder, self.dtype, self.device = folder, dtype, device
-        self._readers: dict[str, Callable[[str], Tensor]] = {}
-        for name, read in self._open():
+        self._readers: dict[str, Callable[[], Tensor]] = {}
+        for stored, read in self._open():
+            name = stored.replace("model.language_model.", "model.", 1)  # as a model with a vision tower has it
             if name in self._readers:
                 raise ConfigError(f"the tensor {name} is in two files of {folder}, so they are not one checkpoint")
             # Old checkpoints store RoPE's frequencies, which follow from the config.
             if not name.endswith("rotary_emb.inv_freq"):
-                self._readers[name] = read
+                self._readers[name] = partial(read, stored)
         self.names = frozenset(self._readers)
         self._unread = set(self.names)
 
@@ -57,7 +58,7 @@ class Weights:
     def stored(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         """The tensor on the device, in the file's own dtype. Files are mapped, so only `part` of it is read."""
         self.leave(name)
-        tensor = self._readers[name](name)
+        tensor = self._readers[name]()
         if tensor.shape != shape:
             raise ConfigError(
                 f"the tensor {name} in {self.folder} has shape {list(tensor.shape)}, but the config needs {list(shape)}"
@@ -81,13 +82,23 @@ class Weights:
             raise ConfigError(f"the tensor {name} in {self.folder} is too large for float16; use --dtype bfloat16")
         return tensor
 
+    def norm(self, name: str, size: int, offset: float = 0, folded: bool = False) -> Tensor:
+        """What an RMSNorm scales by. It is not rounded if it will be `folded` into a matrix, or has an `offset`."""
+        return self.stored(name, size).float() + offset if offset or folded else self.take(name, size)
+
+    def skip(self, prefix: str) -> int:
+        """Count the tensors under a prefix as read. Returns how many there are."""
+        names = {name for name in self.names if name.startswith(prefix)}
+        self._unread -= names
+        return len(names)
+
     def leave(self, *names: str) -> None:
         """Count tensors as read, as when another rank holds them."""
         for name in names:
             if name not in self.names:
                 raise ConfigError(f"the checkpoint in {self.folder} lacks the tensor {name}")
             self._unread.discard(name)
-            if name + _SCALES in self.names and self._readers[name](name).dtype == torch.float8_e4m3fn:
+            if name + _SCALES in self.names and self._readers[name]().dtype == torch.float8_e4m3fn:
                 self._unread.discard(name + _SCALES)
 
     @cached_property
@@ -111,11 +122,10 @@ class Weights:
         return tensor
 
     @contextmanager
-    def exactly(self) -> Iterator["Weights"]:
-        """Refuse the checkpoint if the block leaves a tensor unread."""
+    def exactly(self, prefix: str = "") -> Iterator["Weights"]:
+        """Refuse the checkpoint if the block leaves a tensor unread, of those under `prefix`."""
         yield self
-        if self._unread:
-            names = sorted(self._unread)
+        if names := sorted(name for name in self._unread if name.startswith(prefix)):
             more = f" and {len(names) - 4} more" if len(names) > 4 else ""
             raise ConfigError(
                 f"the checkpoint in {self.folder} holds tensors that its architecture does not use: "

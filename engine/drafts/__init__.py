@@ -15,6 +15,7 @@ from engine.drafts.checkpoint import DraftFiles
 from engine.drafts.dflash import DFlashSource
 from engine.drafts.eagle import EagleSource
 from engine.drafts.eagle3 import Eagle3Source
+from engine.drafts.mtp import MtpSource, has_mtp
 from engine.drafts.ngram import NgramSource
 from engine.errors import ConfigError
 from engine.models import TargetSource
@@ -31,12 +32,16 @@ _DEFAULT_MODEL_FINGERPRINT = "f31c210454bc31ec"
 
 
 def find_draft(config: EngineConfig, target: TargetSource) -> DraftSource | None:
-    """The draft that the settings ask for, or the bundled one if they leave it open and it suits the target."""
+    """The draft that the settings ask for, or if they leave it open, the target's own or the bundled one."""
     asked, dummy = config.speculative_algorithm, config.load_format == "dummy"
     if asked == "none":
         return None
     if asked == "ngram":
         return NgramSource(config)
+    if asked == "mtp" or (
+        asked is None and config.speculative_draft_model_path is None and not dummy and has_mtp(target)
+    ):
+        return MtpSource(target, config)
     if config.speculative_draft_model_path is not None:
         folder = resolve(config.speculative_draft_model_path, weights=not dummy)
     elif (bundled := BUNDLED / (asked or DEFAULT_METHOD)).is_dir() and _is_default_model(target, dummy):
@@ -55,7 +60,9 @@ def find_draft(config: EngineConfig, target: TargetSource) -> DraftSource | None
 
 
 def _is_default_model(target: TargetSource, dummy: bool) -> bool:
-    return target.name == DEFAULT_MODEL or (not dummy and _fingerprint(target) == _DEFAULT_MODEL_FINGERPRINT)
+    if target.name == DEFAULT_MODEL:
+        return True
+    return not dummy and not target.spec.hybrid and _fingerprint(target) == _DEFAULT_MODEL_FINGERPRINT
 
 
 def _fingerprint(target: TargetSource) -> str:

@@ -122,8 +122,7 @@ class DFlash:
         if self.embedding_scale != 1:
             hidden *= self.embedding_scale
         for attention, mlp, causal in zip(self.attentions, self.mlps, self.causal, strict=True):
-            rows = causal_rows if causal else open_rows
-            attention.add_to(hidden, attention.store(hidden, rows), rows)
+            attention.mix(hidden, causal_rows if causal else open_rows)
             mlp(hidden, residual=hidden)
 
         logits = self.head(hidden.view(*tokens.shape, -1)[:, 1 : 1 + depth].flatten(0, 1))

@@ -1,4 +1,4 @@
-"""Drafting a token at a time, as a chain or a tree: what EAGLE and EAGLE-3 share.
+"""Drafting a token at a time, as a chain or a tree: what EAGLE, EAGLE-3 and MTP share.
 
 Draft row t pairs the target's features at t with token t + 1, and predicts token t + 2. Catching up needs only each
 row's KV; the rest of the layer matters for the last row alone, so that row's residual and query are the state, and
@@ -18,6 +18,7 @@ from engine.kernels.accept import Accepted
 from engine.kernels.rows import Paging, Rows, locate
 from engine.kernels.tree import branch
 from engine.layers.attention import Attention
+from engine.layers.experts import Experts
 from engine.layers.pool import KVPool
 from engine.layers.projection import MLP
 from engine.sampling import Sampler
@@ -51,11 +52,11 @@ class TreeSize:
 
 class StepwiseDrafter(ABC):
     def __init__(
-        self, attention: Attention, mlp: MLP, vocabulary: Tensor | None, sampler: Sampler, size: TreeSize
+        self, attention: Attention, mlp: MLP | Experts, vocabulary: Tensor | None, sampler: Sampler, size: TreeSize
     ) -> None:
         self.attention, self.mlp, self.vocabulary, self.sampler, self.size = attention, mlp, vocabulary, sampler, size
         self.pool, spec = KVPool([attention]), attention.spec
-        self.state_width = spec.width + spec.heads * spec.head_dim
+        self.state_width = spec.width + attention.query_width
         if size.branching > (choices := spec.vocab_size if vocabulary is None else len(vocabulary)):
             raise ConfigError(f"--speculative-eagle-topk {size.branching} is more than the draft's {choices} tokens")
 
@@ -90,7 +91,7 @@ class StepwiseDrafter(ABC):
 
     def _finish(self, hidden: Tensor, queries: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
         self.attention.add_to(hidden, queries, rows)
-        self.mlp(hidden, residual=hidden)
+        self.mlp(hidden, hidden, rows.row_slots)
         return self.leave(hidden)
 
     def _grow_tree(self, logits: Tensor, features: Tensor, rows: Rows, depth: int) -> Proposal:

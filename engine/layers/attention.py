@@ -33,18 +33,35 @@ class Attention:
         window: int = 0,
         team: Team = ALONE,
     ) -> None:
-        name, dim, shares = f"{layer}.self_attn", spec.head_dim, (team.share(spec.heads), team.share(spec.kv_heads))
-        queries, keys = (slice(share.start * dim, share.stop * dim) for share in shares)
+        self.rope, self.window, self.team = rope, window, team
+        heads, kv_heads = (own.stop - own.start for own in (team.share(spec.heads), team.share(spec.kv_heads)))
+        self.spec, name = replace(spec, heads=heads, kv_heads=kv_heads), f"{layer}.self_attn"
+        self._load_inputs(weights, name, spec, norm)
+        output, own = {f"{name}.o_proj": spec.width}, self._rows(spec.heads, spec.head_dim)
+        self.output = Projection.load(weights, output, spec.heads * spec.head_dim, spec.output_bias, columns=own)
+
+    def _load_inputs(self, weights: Weights, name: str, spec: DecoderSpec, norm: Tensor) -> None:
+        dim = spec.head_dim
         parts = {f"{name}.q_proj": spec.heads * dim} | {f"{name}.{x}_proj": spec.kv_heads * dim for x in "kv"}
-        self.qkv = Projection.load(weights, parts, len(norm), spec.qkv_bias, norm, rows=(queries, keys, keys))
-        output = {f"{name}.o_proj": spec.width}
-        self.output = Projection.load(weights, output, spec.heads * dim, spec.output_bias, columns=queries)
+        own = self._rows(spec.heads, dim), *[self._rows(spec.kv_heads, dim)] * 2
+        self.qkv = Projection.load(weights, parts, len(norm), spec.qkv_bias, norm, rows=own)
         self.qk_norms = None
         if spec.qk_norm:
-            self.qk_norms = torch.stack([weights.take(f"{name}.{x}_norm.weight", spec.head_dim) for x in "qk"])
-        heads, kv_heads = (share.stop - share.start for share in shares)
-        self.spec = replace(spec, heads=heads, kv_heads=kv_heads)
-        self.rope, self.window, self.team = rope, window, team
+            self.qk_norms = torch.stack([weights.take(f"{name}.{x}_norm.weight", dim) for x in "qk"])
+
+    def _rows(self, heads: int, dim: int) -> slice:
+        """This rank's, of a projection to so many heads."""
+        own = self.team.share(heads)
+        return slice(own.start * dim, own.stop * dim)
+
+    @property
+    def query_width(self) -> int:
+        """Of what `store` returns."""
+        return self.spec.heads * self.spec.head_dim
+
+    def mix(self, hidden: Tensor, rows: Rows) -> None:
+        """Add the layer's output to `hidden`."""
+        self.add_to(hidden, self.store(hidden, rows), rows)
 
     def store(self, x: Tensor, rows: Rows, normed: bool = False) -> Tensor:
         """Write the rows' KV and return their queries."""
@@ -52,8 +69,4 @@ class Attention:
         return rope_store(qkv, rows, self.rope, self.kv, self.qk_norms, self.spec.eps)
 
     def add_to(self, hidden: Tensor, queries: Tensor, rows: Rows) -> None:
-        mixed = self.attend(queries, rows, self.kv, self.window)
-        if self.team.size == 1:
-            self.output(mixed, residual=hidden)
-        else:
-            hidden += self.team.sum(self.output(mixed))
+        self.output.add_to(hidden, self.attend(queries, rows, self.kv, self.window), self.team)

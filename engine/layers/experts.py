@@ -8,6 +8,7 @@ from engine.checkpoints.weights import ALL, Weights
 from engine.kernels.experts import mix_experts, route
 from engine.kernels.linear import linear
 from engine.kernels.norm import rms_norm
+from engine.layers.projection import load_swiglu
 from engine.parallel import Ranks
 
 
@@ -17,7 +18,7 @@ class Experts:
     def __init__(self, weights: Weights, layer: str, spec: DecoderSpec, ranks: Ranks) -> None:
         self.spec, (sharing, splitting) = spec, ranks.expert_teams()
         self.held, columns = sharing.share(spec.experts), splitting.share(spec.expert_width)
-        self.norm = weights.take(f"{layer}.post_attention_layernorm.weight", spec.width)
+        self.norm = weights.norm(f"{layer}.post_attention_layernorm.weight", spec.width, spec.norm_offset)
         mixtral = f"{layer}.block_sparse_moe.gate.weight" in weights
         block = f"{layer}.block_sparse_moe" if mixtral else f"{layer}.mlp"
         self.router = weights.take(f"{block}.gate.weight", spec.experts, spec.width)
@@ -26,6 +27,9 @@ class Experts:
         else:
             names = ("w1", "w3", "w2") if mixtral else ("gate_proj", "up_proj", "down_proj")
             self.gate_up, self.down = self._load_each(weights, f"{block}.experts", names, columns)
+        if spec.shared_width:
+            self.shared = load_swiglu(weights, f"{block}.shared_expert", spec, spec.shared_width, ranks.world)
+            self.shared_gate = weights.take(f"{block}.shared_expert_gate.weight", 1, spec.width).T
 
     def _load_stacked(self, weights: Weights, name: str, columns: slice) -> tuple[Tensor, Tensor]:
         count, width, inner = self.spec.experts, self.spec.width, self.spec.expert_width
@@ -52,4 +56,8 @@ class Experts:
         spec, x = self.spec, rms_norm(hidden, self.spec.eps, self.norm)
         logits = linear(x, self.router, float_out=True)
         routes = route(logits, owners, spec.active_experts, spec.renormalised, self.held)
-        return mix_experts(x, routes, self.gate_up, self.down, residual)
+        out = mix_experts(x, routes, self.gate_up, self.down, residual)
+        if spec.shared_width:
+            gate_up, down = self.shared
+            out.addcmul_(down(gate_up(x, gated=True)), (x @ self.shared_gate).sigmoid_())
+        return out

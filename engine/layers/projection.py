@@ -30,35 +30,50 @@ class Projection:
         norm: Tensor | None = None,
         rows: Sequence[slice] = (),
         columns: slice = ALL,
+        order: Tensor | slice = ALL,
     ) -> "Projection":
         """Stack the named linear layers, and fold in the weight of the norm that feeds them.
 
         A rank holds some `rows` of each layer, or some `columns`. Ranks that split the columns add up their outputs,
-        so the first alone has the bias.
+        so the first alone has the bias. `order` rearranges the stacked rows.
         """
         layers = list(zip(outputs, outputs.values(), rows or [ALL] * len(outputs), strict=True))
         parts = [weights.take(f"{name}.weight", n, inputs, scale=norm, part=(own, columns)) for name, n, own in layers]
         biases = [weights.take(f"{name}.bias", n, part=(own,)) for name, n, own in layers if bias]
-        return cls(pack(torch.cat(parts)), torch.cat(biases) if bias and not columns.start else None)
+        return cls(pack(torch.cat(parts)[order]), torch.cat(biases)[order] if bias and not columns.start else None)
 
     def __call__(
         self, x: Tensor, norm_eps: float | None = None, gated: bool = False, residual: Tensor | None = None
     ) -> Tensor:
         return linear(x, self.weight, self.bias, norm_eps, gated, residual)
 
+    def add_to(self, hidden: Tensor, x: Tensor, team: Team) -> None:
+        """For a layer whose columns are split over `team`."""
+        if team.size == 1:
+            self(x, residual=hidden)
+        else:
+            hidden += team.sum(self(x))
+
+
+def load_swiglu(
+    weights: Weights, name: str, spec: DecoderSpec, inner: int, team: Team, norm: Tensor | None = None
+) -> tuple[Projection, Projection]:
+    """This rank's part of the gate and the value together, and of the way down."""
+    own, both = team.share(inner), {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
+    gate_up = Projection.load(weights, both, spec.width, spec.mlp_bias, norm, rows=(own, own))
+    return gate_up, Projection.load(weights, {f"{name}.down_proj": spec.width}, inner, spec.mlp_bias, columns=own)
+
 
 class MLP:
     """A layer's second norm and its SwiGLU."""
 
     def __init__(self, weights: Weights, layer: str, spec: DecoderSpec, team: Team = ALONE) -> None:
-        norm, own = weights.stored(f"{layer}.post_attention_layernorm.weight", spec.width), team.share(spec.mlp_width)
-        both = {f"{layer}.mlp.gate_proj": spec.mlp_width, f"{layer}.mlp.up_proj": spec.mlp_width}
-        self.gate_up = Projection.load(weights, both, spec.width, spec.mlp_bias, norm, rows=(own, own))
-        down = {f"{layer}.mlp.down_proj": spec.width}
-        self.down = Projection.load(weights, down, spec.mlp_width, spec.mlp_bias, columns=own)
+        norm = weights.norm(f"{layer}.post_attention_layernorm.weight", spec.width, spec.norm_offset, folded=True)
+        self.gate_up, self.down = load_swiglu(weights, f"{layer}.mlp", spec, spec.mlp_width, team, norm)
         self.eps = spec.eps
 
-    def __call__(self, hidden: Tensor, residual: Tensor | None) -> Tensor:
+    def __call__(self, hidden: Tensor, residual: Tensor | None, owners: Tensor | None = None) -> Tensor:
+        """Takes `owners` as experts do, and has no use for them."""
         return self.down(self.gate_up(hidden, norm_eps=self.eps, gated=True), residual=residual)
 
 

@@ -10,9 +10,9 @@ from engine.checkpoints.spec import DecoderSpec
 
 
 def rope_table(spec: DecoderSpec, positions: int, device: torch.device) -> Tensor:
-    """[positions, head_dim] float32: the cosines and then the sines."""
-    rope, gain = spec.rope, 1.0
-    frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, spec.head_dim, 2, device=device).float() / spec.head_dim)
+    """[positions, head_dim] float32: the cosines and then the sines. Pairs beyond `rotary_dim` do not turn."""
+    rope, gain, dim = spec.rope, 1.0, spec.rotary_dim
+    frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, dim, 2, device=device).float() / dim)
     if rope["rope_type"] != "default":
         # Every scaling slows each frequency by some share of one factor.
         slowed = torch.ones_like(frequencies)
@@ -20,10 +20,20 @@ def rope_table(spec: DecoderSpec, positions: int, device: torch.device) -> Tenso
             turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
             slowed = (rope["high_freq_factor"] - turns) / (rope["high_freq_factor"] - rope["low_freq_factor"])
         elif rope["rope_type"] == "yarn":
-            slowed, gain = _yarn_ramp(rope, spec.head_dim).to(device), _yarn_gain(rope)
+            slowed, gain = _yarn_ramp(rope, dim).to(device), _yarn_gain(rope)
         frequencies = frequencies.lerp(frequencies / rope["factor"], slowed.clamp(0, 1))
     angles = torch.arange(positions, device=device).float().outer(frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=1) * gain
+    still = angles.new_zeros(positions, (spec.head_dim - dim) // 2)
+    return torch.cat([angles.cos() * gain, still + 1, angles.sin() * gain, still], dim=1)
+
+
+def lane_order(spec: DecoderSpec) -> Tensor:
+    """Reorders a head that turns only its start, so that each pair lies half a head apart, as the table has them.
+
+    Queries and keys that are both reordered give the same scores.
+    """
+    turning, still = torch.arange(spec.head_dim).tensor_split([spec.rotary_dim])
+    return torch.cat([turning.view(2, -1), still.view(2, len(still) // 2)], dim=1).flatten()
 
 
 def _yarn_ramp(rope: dict[str, Any], dim: int) -> Tensor:

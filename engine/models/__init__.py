@@ -16,6 +16,11 @@ ARCHITECTURES: dict[str, tuple[str, type[Target]]] = {
     "Qwen2ForCausalLM": ("qwen2", Decoder),
     "Qwen3ForCausalLM": ("qwen3", Decoder),
     "Qwen3MoeForCausalLM": ("qwen3_moe", Decoder),
+    "Qwen3NextForCausalLM": ("qwen3_next", Decoder),
+    "Qwen3_5ForCausalLM": ("qwen3_5_text", Decoder),
+    "Qwen3_5ForConditionalGeneration": ("qwen3_5", Decoder),
+    "Qwen3_5MoeForCausalLM": ("qwen3_5_moe_text", Decoder),
+    "Qwen3_5MoeForConditionalGeneration": ("qwen3_5_moe", Decoder),
 }
 """The config's `model_type` and our class, for each architecture."""
 

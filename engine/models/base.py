@@ -9,6 +9,7 @@ from engine.checkpoints.weights import Weights
 from engine.kernels.rows import Rows
 from engine.layers.pool import KVPool
 from engine.layers.projection import Head
+from engine.layers.states import StatePool
 from engine.layers.vocabulary import Vocabulary
 from engine.parallel import Ranks
 from engine.protocol import Padding
@@ -20,6 +21,7 @@ class Target(Protocol):
     embedding: Tensor  # this rank's rows
     head: Head
     pool: KVPool
+    states: StatePool
 
     def __init__(
         self, weights: Weights, spec: DecoderSpec, positions: int, taps: tuple[int, ...], ranks: Ranks

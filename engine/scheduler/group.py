@@ -19,9 +19,13 @@ from engine.protocol import (
 )
 from engine.scheduler.deadlines import Deadlines
 from engine.scheduler.pages import PagePool
+from engine.scheduler.saved import SavedStates
 from engine.scheduler.state import RequestState, Residence
 
 _Segment = tuple[RequestState, Residence]
+
+_TEMPLATE_TAIL = 8
+"""A chat's next turn may lack a prompt's last few tokens, such as the opening of a reasoning block."""
 
 
 class Turn(NamedTuple):
@@ -37,6 +41,7 @@ class Group:
     def __init__(self, config: EngineConfig, report: ShardReport, deadlines: Deadlines) -> None:
         self.config, self.report, self._deadlines = config, report, deadlines
         self.pool = PagePool(report.pages)
+        self.states = SavedStates(SCRATCH_SLOT + config.group_requests + 1, report.saved_states)
         self.requests: dict[str, RequestState] = {}
         self.running: dict[RequestState, Residence] = {}  # oldest first
         self.outputs: list[Output] = []
@@ -77,6 +82,13 @@ class Group:
             self._waiting.appendleft(suspect)
 
     def cached_pages(self, state: RequestState) -> list[int]:
+        """Those that the request can go on from."""
+        found = self._matching_pages(state)
+        while self.report.saved_states and found and state.keys[len(found) - 1] not in self.states:
+            found.pop()
+        return found
+
+    def _matching_pages(self, state: RequestState) -> list[int]:
         found: list[int] = []
         page_size = self.config.page_size
         # The last token is always run, for its logits, and so is every token of a prompt that is still to be scored.
@@ -158,7 +170,7 @@ class Group:
 
     def _plan_chunks(self, plan: StepPlan, admit: bool, only: RequestState | None) -> list[_Segment]:
         """Fill the step with prompt rows. Returns the requests whose prefill it completes, which draw a token."""
-        completed, budget = [], self.report.chunk_size
+        completed, budget, reached = [], self.report.chunk_size, []
         segment = self._prefilling()
         while budget and (segment := segment or (self._admit(plan, only) if admit else None)):
             state, residence = segment
@@ -168,9 +180,13 @@ class Group:
             plan.chunks.append(Chunk(residence.slot, state.tokens[start:end].tolist(), following))
             # Whoever finds these pages runs in this step or a later one, and so after they are written.
             self._share(state, residence, end + residence.prefilling)
+            reached += [mark for mark in residence.marks if mark.length <= end]
+            residence.marks = tuple(mark for mark in residence.marks if mark.length > end)
             if not residence.prefilling:
                 completed.append(segment)
             budget, segment = budget - (end - start), None
+        for mark in reached:
+            self.states.keep(mark)
         return completed
 
     def _prefilling(self) -> _Segment | None:
@@ -205,6 +221,8 @@ class Group:
         self._waiting.popleft()
         residence = Residence(self._free_slots.pop(), [], len(found), len(found) * page_size, len(state.tokens))
         state.residence = self.running[state] = residence
+        if self.report.saved_states:
+            self._plan_states(state, residence)
         for page in found:
             pool.hold(page)
             self._grow(residence, page, plan)
@@ -217,6 +235,17 @@ class Group:
             self._deadlines.start(state)
         plan.admissions.append(state.admission(residence))
         return state, residence
+
+    def _plan_states(self, state: RequestState, residence: Residence) -> None:
+        """Save where others are likely to go on from: where this prompt parts from the cache, and near its end."""
+        page_size, cached = self.config.page_size, residence.shared
+        if cached:
+            residence.saved_state = self.states.use(state.keys[cached - 1])
+        near_end = (len(state.tokens) - _TEMPLATE_TAIL) // page_size
+        for pages in sorted({len(self._matching_pages(state)), near_end}):
+            if pages > cached:
+                mark = self.states.promise(pages * page_size, state.key(pages - 1, page_size, self.report.lookahead))
+                residence.marks += (mark,) if mark else ()
 
     def _grow(self, residence: Residence, page: int, plan: StepPlan) -> None:
         plan.new_pages.append((residence.slot, len(residence.pages), page))
@@ -240,6 +269,8 @@ class Group:
                 self._waiting.remove(state)
         else:
             self.pool.release(state.residence.pages)
+            for mark in state.residence.marks:
+                self.states.cancel(mark)
             self._free_slots.append(state.residence.slot)
             del self.running[state]
             state.residence = None

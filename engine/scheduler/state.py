@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from engine.protocol import Admission, Edits, FinishReason, Logprobs, Output, Request, ShardReport
 from engine.scheduler.pages import page_key
+from engine.scheduler.saved import Mark
 
 _CHOICE_STRIDE = 0x9E3779B97F4A7C15  # odd and large, so that one seed's choices are not the next seeds
 
@@ -24,6 +25,8 @@ class Residence:
     prefill_end: int
     rows_in_flight: int = 0  # the most tokens that the steps in flight can add
     draws_in_flight: int = 0  # the fewest
+    saved_state: int = 0  # the entry that it starts from
+    marks: tuple[Mark, ...] = ()  # those that its prefill has yet to reach
 
     @property
     def prefilling(self) -> bool:
@@ -86,7 +89,8 @@ class RequestState:
     def admission(self, residence: Residence) -> Admission:
         params = self.request.params
         knobs = params.temperature, params.top_k, params.top_p, params.min_p
-        return Admission(residence.slot, residence.planned, self.seed, *knobs, params.speculate, self._edits())
+        states = residence.saved_state, [(mark.length, mark.entry) for mark in residence.marks]
+        return Admission(residence.slot, residence.planned, self.seed, *knobs, params.speculate, self._edits(), *states)
 
     def _edits(self) -> Edits | None:
         if not self.edited:

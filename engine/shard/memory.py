@@ -45,13 +45,22 @@ def check_weights_fit(config: EngineConfig, device: torch.device, needed: int) -
         raise shortage(config, device, need, "use a smaller model or a 16-bit --dtype")
 
 
+def check_states_fit(config: EngineConfig, device: torch.device, needed: int) -> None:
+    if needed and needed > (room := available_bytes(config, device)):
+        need = f"the recurrent states need {needed / _GIB:.1f} GiB and {max(room, 0) / _GIB:.1f} GiB is available"
+        raise shortage(config, device, need, f"lower --max-running-requests (now {config.max_running_requests})")
+
+
 def working_bytes(config: EngineConfig, spec: DecoderSpec, itemsize: int, taps: int, rows: int, drawn_rows: int) -> int:
     """A bound on the activations of steps of up to `rows` rows, held once by the graphs and once outside them."""
     row = 3 * spec.mlp_width + 4 * (spec.heads + spec.kv_heads) * spec.head_dim + (6 + 2 * taps) * spec.width
     row += config.groups * (spec.active_experts * (spec.width + spec.expert_width) + 4 * spec.experts)
     row += 3 * (config.groups - 1) * spec.width
+    delta = 2 * spec.delta.channels + spec.delta.values
+    row += delta + 2 * spec.delta.values + 3 * config.groups * spec.shared_width
+    uncommitted = drawn_rows * len(spec.delta.layers) * delta // config.group_size
     logits = drawn_rows * spec.vocab_size * 4 * (1 if config.group_size == 1 else 3)  # joining the ranks' makes copies
-    return 2 * (rows * row * itemsize + logits)
+    return 2 * ((rows * row + uncommitted) * itemsize + logits)
 
 
 def pool_pages(config: EngineConfig, device: torch.device, token_bytes: int, working: int, least_tokens: int) -> int:

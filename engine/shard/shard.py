@@ -31,6 +31,7 @@ from engine.shard.step import Step
 logger = logging.getLogger(__name__)
 
 _DEFAULT_CHUNK = {"cuda": 8192, "cpu": 512}
+_LEAST_SAVED_STATES = 16
 _UNCAPTURED_SIZES = (1, 6)  # few and small, as a CPU is slow; its costs grow in a straight line anyway
 _PADDING = StepPlan(step=-1, slots=[], depth=0, chunks=[], bucket=0, admissions=[], new_pages=[])
 
@@ -85,16 +86,21 @@ class Shard:
         self.step = Step(target, drafter, sampler, editor, Scorer(target.head, most_rows), futures, self.ranks.group)
         self.masks = Masks(Compiler(sources.target.folder, spec.vocab_size, eos_tokens), editor)
 
+        saved = max(config.group_requests, _LEAST_SAVED_STATES) if spec.delta.layers else 0
+        state_bytes = (slots + saved) * target.states.bytes_per_entry(reach)
+        memory.check_states_fit(config, device, state_bytes)
+        working = memory.working_bytes(
+            config, spec, dtype.itemsize, len(taps), most_rows, max(drawn_rows, ROWS_AT_ONCE)
+        )
         pools = [target.pool, drafter.pool] if drafter else [target.pool]
         pages = memory.pool_pages(
             config,
             device,
             token_bytes=sum(pool.bytes_per_token for pool in pools),
-            working=memory.working_bytes(
-                config, spec, dtype.itemsize, len(taps), most_rows, max(drawn_rows, ROWS_AT_ONCE)
-            ),
+            working=working + state_bytes,
             least_tokens=(config.context_length or 2) + spare,
         )
+        target.states.allocate(slots, saved, reach)
         for pool in pools:
             pool.allocate(1 + pages, config.page_size, attend)
         if (held := pages * config.page_size - spare) < context:
@@ -116,6 +122,7 @@ class Shard:
             decode_buckets=decode_buckets(config.group_requests) if graphs else (),
             # Groups share a graph only in a round, as each has a shape of its own while any prefills.
             prefill_buckets=prefill_buckets(chunk) if graphs and config.groups == 1 else (),
+            saved_states=saved,
         )
 
     def _capture(self) -> None:
@@ -151,6 +158,7 @@ class Shard:
         if plan.admissions:
             slots = upload([each.slot for each in plan.admissions], self.device, torch.int64)
             self.step.futures.admit(slots, plan.admissions)
+            self.step.target.states.admit(slots, plan.admissions)
             self.step.sampler.admit(slots, plan.admissions)
             for each in plan.admissions:
                 self.step.editor.admit(each.slot, each.edits)

@@ -60,6 +60,7 @@ class Step:
         elif self.drafter is not None:
             yield accepted.emitted, accepted.following
 
+        self.target.states.commit(rows, accepted.kept)
         if parents is not None:
             compact(self.target.pool.tensor, in_line.cells, accepted.sources, in_line.width)
             taps = taps.index_select(0, accepted.sources)

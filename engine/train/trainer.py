@@ -43,6 +43,8 @@ def train_draft(config: TrainConfig) -> float:
     """Returns the draft's tokens a round on held-out prompts."""
     prompts = read_prompts(config.prompts) if config.prompts else []
     device, source = pick_device(config.device), find_target(config.model)
+    if source.spec.hybrid:
+        raise ConfigError(f"drafts cannot be trained for a hybrid such as {config.model}; serve it with mtp or ngram")
     torch.manual_seed(config.seed)
     student = STUDENTS[config.algorithm](source.spec, config)
     store = Store(config, source.spec, hashlib.sha256(json.dumps(prompts).encode()).hexdigest() if prompts else None)

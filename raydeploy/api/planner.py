@@ -5,7 +5,7 @@ from hashlib import blake2b
 
 import msgspec
 
-from engine.checkpoints.hub import read_json, resolve
+from engine.checkpoints.hub import read_text_config, resolve
 from engine.config import EngineConfig
 from engine.errors import RequestError
 from engine.protocol import SamplingParams
@@ -47,7 +47,8 @@ class Planner:
         held = deployment.min_engines * config.capacity
         self._most_choices = min(limits.CHOICES, held)
         # A model may have more rows than its tokenizer has tokens, and may draw them.
-        self._vocabulary = max(len(self._tokenizer.hf), read_json(folder / "config.json").get("vocab_size") or 0)
+        rows = read_text_config(folder / "config.json").get("vocab_size") or 0
+        self._vocabulary = max(len(self._tokenizer.hf), rows)
         with contextlib.suppress(RequestError):
             # Compiles the template, which would otherwise delay the first request.
             self._template.encode([{"role": "user", "content": "Hello"}])

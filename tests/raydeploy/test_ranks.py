@@ -8,9 +8,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from engine import SamplingParams
 from engine.config import DEFAULT_MODEL
+from tests.engine.mtp import add_mtp
 from tests.engine.support import make_llm, tokens_of
 from tests.raydeploy.processes import Server
-from tests.tiny import MIXTRAL, QWEN3_MOE, save_tiny_draft, save_tiny_model
+from tests.tiny import MIXTRAL, QWEN3_5_MOE, QWEN3_MOE, save_tiny_draft, save_tiny_model
 
 DP = ("--dp", 2, "--enable-dp-attention")
 PROMPTS = ["The capital of France is", "def add(a, b):", "Once upon a time, in a land far away, there was", "1, 2, 3,"]
@@ -72,6 +73,12 @@ def test_the_default_model_in_two_groups():
 def test_a_mixture_of_experts(tmp_path, model, layout):
     folder = save_tiny_model(tmp_path / "model", **model)
     assert_serves_as_one_rank(folder, save_tiny_draft(tmp_path / "draft", folder), *layout)
+
+
+@pytest.mark.slow
+def test_a_hybrid_with_its_own_draft_head(tmp_path):
+    add_mtp(save_tiny_model(tmp_path, **QWEN3_5_MOE, vision=True))
+    assert_serves_as_one_rank(tmp_path, None, "--tp", 2, *DP)
 
 
 @pytest.mark.slow

@@ -144,6 +144,7 @@ def test_two_applications_share_a_cluster_and_conversations_return_to_their_engi
 
     first, second = scrape(one), scrape(two)
     assert [len(each["engine_up"]) for each in (first, second)] == [1, 2]
-    assert all(second["round_requests_total"].values()) and all(second["output_tokens_total"].values())
+    assert all(second["round_requests_total"].values())
+    assert (len(second["output_tokens_total"]), sum(second["output_tokens_total"].values())) == (2, 96)
     assert sum(first["output_tokens_total"].values()) == 16
     assert sum(n for labels, n in second["http_responses_total"].items() if "/v1/chat/completions" in labels) == 48

@@ -12,7 +12,7 @@ from tests.engine.support import (
     make_llm,
     random_prompts,
 )
-from tests.tiny import MIXTRAL, QWEN3_MOE, save_tiny_draft, save_tiny_model
+from tests.tiny import MIXTRAL, QWEN3_5, QWEN3_5_MOE, QWEN3_MOE, QWEN3_NEXT, save_tiny_draft, save_tiny_model
 
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
@@ -29,6 +29,16 @@ MODELS = {
     "qwen3 moe, stacked, some layers dense": (None, QWEN3_MOE | {"stacked": True, "mlp_only_layers": [1]}),
     "mixtral": (None, MIXTRAL),
     "mixtral, stacked, windowed": (None, MIXTRAL | {"stacked": True, "sliding_window": 12}),
+    "qwen3-next, a dense layer": (None, QWEN3_NEXT | {"mlp_only_layers": [2], "norm_topk_prob": False}),
+    "qwen3-next, stacked, yarn": (
+        None,
+        QWEN3_NEXT
+        | {"stacked": True, "rope_parameters": {"rope_type": "yarn"} | SCALED, "max_position_embeddings": 256},
+    ),
+    "qwen3.5, with biases": (None, QWEN3_5 | {"attention_bias": True, "linear_conv_kernel_dim": 2}),
+    "qwen3.5, tied, with vision": (None, QWEN3_5 | {"vision": True, "tie_word_embeddings": True}),
+    "qwen3.5 moe": (None, QWEN3_5_MOE),
+    "qwen3.5 moe, stacked, with vision": (None, QWEN3_5_MOE | {"vision": True, "stacked": True}),
 }
 
 
@@ -63,6 +73,7 @@ def test_greedy_tokens_equal_transformers_cold_warm_chunked_and_preempted(model,
 
     llm.generate(prompts[2:3], greedy(1))
     warm = llm.generate(prompts[2:3], greedy(60))
-    assert warm[0].cached_tokens == 40
+    # A hybrid goes on from a saved state, which lies a little before the end.
+    assert warm[0].cached_tokens in ((32, 40) if llm.shard.report.saved_states else (40,))
     assert warm[0].token_ids == cold[2].token_ids
     assert_pool_is_whole(llm)

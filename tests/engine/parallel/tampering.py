@@ -28,6 +28,9 @@ def poison(shard):
         if isinstance(pool, KVPool):
             pool.tensor.fill_(torch.nan)
     shard.step.futures.draft_state.fill_(torch.nan)
+    for layer in shard.step.target.states.layers:
+        layer.memory.states.fill_(torch.nan)
+        layer.memory.inputs.fill_(torch.nan)
     gather = Exchange.gather
 
     def gather_and_poison(exchange, x):

@@ -40,14 +40,17 @@ class ScriptedShard:
     request changes the answer.
     """
 
-    def __init__(self, page_size, chance):
+    def __init__(self, page_size, chance, recurrent):
+        self.recurrent = recurrent
         self.page_size, self.chance, self.rng = page_size, chance, random.Random(0)
+        self.states, self.marks = {}, {}  # a recurrent state is all the tokens that went into it
         self.cells, self.tables, self.lengths, self.last, self.speculates = {}, {}, {}, {}, {}
 
     def run(self, plan):
         for each in plan.admissions:
             self.tables[each.slot], self.lengths[each.slot] = {}, each.length
-            self.speculates[each.slot] = each.speculate
+            self.speculates[each.slot], self.marks[each.slot] = each.speculate, each.marks
+            self.states[each.slot] = self.states[each.saved_state] if self.recurrent and each.length else []
         for slot, index, page in plan.new_pages:
             self.tables[slot][index] = page
         drawn, hits = [], [0] * plan.depth
@@ -68,6 +71,10 @@ class ScriptedShard:
         held = [self.cells[self._cell(slot, position)] for position in range(start)]
         text = [token for token, _ in held] + tokens
         assert [after for _, after in held] == text[1 : start + 1]
+        if self.recurrent:
+            assert self.states[slot] == text[:start]
+            self.states[slot] = list(text)
+            self.states |= {entry: text[:length] for length, entry in self.marks[slot] if start < length <= len(text)}
         text.append(next_token(text) if following == -1 else following)
         for position in range(start, len(text) - 1):
             self.cells[self._cell(slot, position)] = text[position], text[position + 1]
@@ -83,7 +90,8 @@ class ScriptedEngine:
         limits = dict(zip(("waiting_timeout", "running_timeout"), timeouts, strict=True))
         config, self.now = EngineConfig(tp_size=groups, attn_dp_size=groups, **sizes, **limits), 0.0
         self.scheduler = Scheduler(config, [make_report(**fields)], clock=lambda: self.now)
-        self.shards, self.in_flight, self.plans = [ScriptedShard(page_size, chance) for _ in range(groups)], deque(), []
+        self.shards = [ScriptedShard(page_size, chance, bool(fields.get("saved_states"))) for _ in range(groups)]
+        self.in_flight, self.plans = deque(), []
         self.tokens, self.endings = defaultdict(list), {}
 
     def add(self, name, prompt, max_tokens, done=(), age=0.0, on_trial=False, **params):
@@ -118,6 +126,8 @@ class ScriptedEngine:
         self.run_until(lambda: self.scheduler.idle)
         stats = self.scheduler.stats()
         assert (stats.running, stats.waiting, stats.active_pages) == (0, 0, 0)
+        for group in self.scheduler._groups:
+            assert len(group.states._free) + len(group.states._saved) == self.scheduler.report.saved_states
         assert stats.free_pages + stats.cached_pages == self.scheduler.report.pages * len(self.shards)
 
     def _collect(self):

@@ -13,9 +13,15 @@ PAGES, PAGE = 20, 4
 
 
 class Histories(RuleBasedStateMachine):
-    @initialize(groups=st.integers(1, 3), chance=st.sampled_from([0, 0.5, 1]), chunk=st.sampled_from([3, 64]))
-    def start(self, groups, chance, chunk):
-        self.engine = ScriptedEngine(4, 999, PAGE, chance, groups, (20, 30), pages=PAGES, chunk_size=chunk)
+    @initialize(
+        groups=st.integers(1, 3),
+        chance=st.sampled_from([0, 0.5, 1]),
+        chunk=st.sampled_from([3, 64]),
+        saved=st.sampled_from([0, 0, 1, 3]),
+    )
+    def start(self, groups, chance, chunk, saved):
+        sizes = {"pages": PAGES, "chunk_size": chunk, "saved_states": saved}
+        self.engine = ScriptedEngine(4, 999, PAGE, chance, groups, (20, 30), **sizes)
         self.asked, self.aborted = {}, set()
 
     @rule(
