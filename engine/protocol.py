@@ -185,6 +185,10 @@ class ShardReport(Struct, frozen=True, kw_only=True):
                 f"in the context length of {self.context_length}",
                 "prompt",
             )
+        if request.earlier and (length := len(prompt) + len(request.earlier.tokens)) >= self.context_length:
+            raise RequestError(
+                f"the request lost its engine at {length} tokens, and this one has a context of {self.context_length}"
+            )
         params = request.params
         for name, ids in (
             ("prompt", prompt),

@@ -225,14 +225,15 @@ def read_eos_tokens(folder: Path) -> tuple[int, ...]:
             if any(type(each) is not int for each in ids):
                 raise ConfigError(f"eos_token_id in {path} must be a token id or a list of them, not {listed!r}")
             tokens.update(ids)
-    if not (folder / "generation_config.json").is_file() and (path := folder / "tokenizer_config.json").is_file():
-        tokens.update(_tokenizers_eos(read_json(path)))
-    return tuple(sorted(tokens))
+    return tuple(sorted(tokens.union(_tokenizers_eos(folder))))
 
 
-def _tokenizers_eos(settings: dict[str, Any]) -> list[int]:
-    match settings:
-        case {"eos_token": str(text), "added_tokens_decoder": dict(added)}:
-            named = (key for key, each in added.items() if isinstance(each, dict) and each.get("content") == text)
-            return [int(key) for key in named if key.isdecimal()]
+def _tokenizers_eos(folder: Path) -> list[int]:
+    paths = folder / "tokenizer_config.json", folder / "tokenizer.json"
+    if not all(path.is_file() for path in paths):
+        return []
+    match read_json(paths[0]).get("eos_token"), read_json(paths[1]).get("added_tokens"):
+        case str(text) | {"content": str(text)}, list(added):
+            ids = (each.get("id") for each in added if isinstance(each, dict) and each.get("content") == text)
+            return [each for each in ids if type(each) is int]
     return []

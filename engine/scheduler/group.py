@@ -211,6 +211,9 @@ class Group:
             return None
         state, pool, page_size = self._waiting[0], self.pool, self.config.page_size
         found = self.cached_pages(state)
+        promised = self.states.promised
+        if promised and not promised.isdisjoint(state.keys[len(found) : len(self._matching_pages(state))]):
+            return None  # this step saves a state further on, which the next one can start from
         needed = -(-len(state.tokens) // page_size)
         taken = needed - sum(map(pool.is_held, found))
         # Room for everyone's next rounds, so that an admission does not force a preemption at once.

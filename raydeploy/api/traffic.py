@@ -37,7 +37,7 @@ class Traffic:
     request: Histogram = field(default_factory=Histogram)
 
     def add_round(self, generation: Generation, output: Output, now: float) -> None:
-        if not output.tokens and output.finish_reason != "length":
+        if not output.tokens and (output.offset or output.finish_reason != "length"):  # `max_tokens` may be 0
             return
         waited, generation.heard = now - generation.heard, now
         self.output_tokens += len(output.tokens)

@@ -53,6 +53,8 @@ class EngineRouter(FIFOMixin, RequestRouter):
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
+        if pending_request is not None:
+            pending_request.routing_context.should_backoff = True  # or Serve retries full engines without a pause
         to = _destination(pending_request)
         choices = [each for each in candidate_replicas if _can_serve(each, to)] or candidate_replicas
         ranks = [random.sample(choices, min(2, len(choices)))]

@@ -34,7 +34,7 @@ from tests.engine.support import (
     refusal,
     tokens_of,
 )
-from tests.tiny import QWEN3_5, QWEN3_NEXT, edit_checkpoint, save_tiny_draft, save_tiny_model
+from tests.tiny import EOS, QWEN3_5, QWEN3_NEXT, edit_checkpoint, save_tiny_draft, save_tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -276,10 +276,13 @@ def test_states_that_do_not_fit_say_what_to_lower(hybrid, monkeypatch):
         make_llm(hybrid, max_running_requests=1000)
 
 
-def test_end_tokens_come_from_a_nested_config_and_else_the_tokenizer(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"text_config": {"eos_token_id": 7}, "eos_token_id": None}))
-    added = {"7": {"content": "<|endoftext|>"}, "9": {"content": "<|im_end|>"}}
-    (tmp_path / "tokenizer_config.json").write_text(
-        json.dumps({"eos_token": "<|im_end|>", "added_tokens_decoder": added})
-    )
-    assert read_eos_tokens(tmp_path) == (7, 9)
+def test_end_tokens_come_from_a_nested_config_and_from_the_tokenizer(hybrid, tmp_path):
+    folder = edit_checkpoint(shutil.copytree(hybrid, tmp_path / "tuned"), {"text_config": {"eos_token_id": 7}})
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 8}))
+    assert read_eos_tokens(folder) == (EOS, 7, 8)
+
+
+def test_the_choices_of_one_prompt_share_its_prefill(hybrid):
+    completions = make_llm(hybrid).generate(random_prompts(100) * 4, greedy(9))
+    assert [each.cached_tokens for each in completions] == [0, 80, 80, 80]
+    assert tokens_of(completions) == tokens_of(completions[:1]) * 4

@@ -180,3 +180,12 @@ def test_under_random_arrivals_aborts_and_preemptions_every_answer_is_right(page
     assert sum(each.cached_tokens > 0 for each in endings) > 20
     assert sum(each.accepted for each in endings) > 0
     assert engine.scheduler.stats().preemptions > 20
+
+
+def test_a_request_that_has_outgrown_this_engine_elsewhere_is_refused():
+    engine = ScriptedEngine(context_length=64)
+    with pytest.raises(RequestError, match=r"64 tokens.*context of 64"):
+        engine.add("long", [1] * 10, 99, done=[2] * 54)
+    engine.add("fits", [1] * 10, 99, done=[2] * 53)
+    engine.drain()
+    assert (len(engine.tokens["fits"]), engine.endings["fits"].finish_reason) == (54, "length")
