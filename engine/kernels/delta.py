@@ -181,8 +181,8 @@ def delta_rule_triton(
         qkv, gates, decays, out, memory.states, memory.marks, rows.slots, rows.starts, rows.ends, counts,
         gates.stride(0), key_dim**-0.5,
         KEY_HEADS=(qkv.shape[1] - heads * value_dim) // (2 * key_dim), HEADS=heads, K=key_dim, V=value_dim, KEEP=keep,
-        MARKS=memory.marks.shape[1], BT=1 if rows.width else _TRITON_BLOCK, BK=max(power_of_two(key_dim), 16), BV=columns,
-        PRECISION="ieee" if qkv.dtype == torch.float32 else "tf32", num_stages=1,
+        MARKS=memory.marks.shape[1], BT=1 if rows.width else _TRITON_BLOCK, BK=max(power_of_two(key_dim), 16),
+        BV=columns, PRECISION="ieee" if qkv.dtype == torch.float32 else "tf32", num_stages=1,
     )  # fmt: skip
     return out
 

@@ -245,7 +245,7 @@ class Group:
         if cached:
             residence.saved_state = self.states.use(state.keys[cached - 1])
         near_end = (len(state.tokens) - _TEMPLATE_TAIL) // page_size
-        for pages in sorted({len(self._matching_pages(state)), near_end}):
+        for pages in sorted({min(len(self._matching_pages(state)), near_end), near_end}):
             if pages > cached:
                 mark = self.states.promise(pages * page_size, state.key(pages - 1, page_size, self.report.lookahead))
                 residence.marks += (mark,) if mark else ()
