@@ -53,6 +53,9 @@ class ShardActor(_Actor):
         # OpenMP's idle threads spin for milliseconds by default. On cores shared with the API and the orchestrator,
         # that keeps the thread that they wait for from running.
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+        # oneDNN and torch each keep a product's set-up for the last 1,024 shapes, which creeps up to 600 MiB.
+        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(name, "128")
 
     def open_store(self) -> tuple[str, int]:
         """On rank 0: where the ranks will meet."""

@@ -104,16 +104,14 @@ def test_seeded_samples_are_the_same_with_any_draft_or_none(prompts, methods, co
 
 
 @pytest.mark.parametrize(
-    ("methods", "count", "tokens"),
-    [(["eagle3"], 3, 24), pytest.param(METHODS, 8, 128, marks=pytest.mark.slow)],
-    ids=["short", "long"],
+    ("method", "count", "tokens"),
+    [("eagle3", 3, 24), *(pytest.param(method, 8, 128, marks=pytest.mark.slow) for method in METHODS)],
 )
-def test_in_bfloat16_answers_leave_the_oracle_only_at_near_ties(oracle, prompts, methods, count, tokens):
+def test_in_bfloat16_answers_leave_the_oracle_only_at_near_ties(oracle, prompts, method, count, tokens):
     """Every token is near the oracle's best, so where two answers first differ, their tokens were near each other."""
-    for method in methods:
-        completions = llm_with(method, dtype="bfloat16").generate(prompts[:count], greedy(tokens))
-        assert_nearly_greedy(oracle, prompts[:count], completions, NEAR_TIE)
-        assert (accepted(completions) > 0) == (method != "none")
+    completions = llm_with(method, dtype="bfloat16").generate(prompts[:count], greedy(tokens))
+    assert_nearly_greedy(oracle, prompts[:count], completions, NEAR_TIE)
+    assert (accepted(completions) > 0) == (method != "none")
 
 
 @pytest.mark.slow
