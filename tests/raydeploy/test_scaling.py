@@ -111,10 +111,15 @@ def test_a_request_waits_for_an_engine_of_its_own_model(cluster, environment, ti
     assert list(scrape(http)["engine_up"].values()) == [1]
     assert (http.post("/v1/completions", json=SHORT).status_code, healthy(http)) == (503, False)
 
-    stop_first = [{"name": "engine", "max_surge_percent": 0}]
-    deploy(cluster, tiny_config(tmp_path, other, {}, http.base_url.port, deployments=stop_first)[0], environment)
-    wait_for(lambda: healthy(http), START_S)
-    assert http.post("/v1/completions", json=SHORT).json()["model"] == other
+    # With room, first as a surge and then by stopping the old engine first. The requests wait meanwhile.
+    http.timeout = START_S
+    for model, surge in ((other, 100), (str(tiny_model), 0)):
+        engine, name = [{"name": "engine", "max_surge_percent": surge}], f"surge {surge}"
+        tiny_config(tmp_path, model, {"served_model_name": name}, http.base_url.port, deployments=engine)
+        deploy(cluster, path, environment)
+        wait_for(lambda name=name: http.get("/v1/models").json()["data"][0]["id"] == name, START_S)
+        assert http.post("/v1/completions", json=SHORT).json()["usage"]["completion_tokens"] == 16
+        assert [each["model"] for each in http.get("/server_info").json()["engines"]] == [model]
 
 
 def test_two_applications_share_a_cluster_and_conversations_return_to_their_engines(
