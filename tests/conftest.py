@@ -13,11 +13,19 @@ from tests.tiny import save_tiny_draft, save_tiny_model
 torch.set_num_threads(1)
 
 
+def stream_of(item):
+    """Tests that share costly fixtures go to the same process. Those that may start Ray never run side by side."""
+    if not item.nodeid.startswith("tests/engine/"):
+        return "ray"
+    return (item.callspec.params.get("speculate") if hasattr(item, "callspec") else None) or item.path.stem
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(stream_of(item)))
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
 @pytest.fixture(scope="session")

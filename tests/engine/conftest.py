@@ -1,6 +1,6 @@
 import pytest
 
-from tests.engine.support import make_llm
+from tests.engine.support import make_llm, tokens_of
 from tests.tiny import save_tiny_draft
 
 TREE = {"speculative_num_steps": 3, "speculative_eagle_topk": 3, "speculative_num_draft_tokens": 9}
@@ -17,6 +17,19 @@ METHODS = {
 @pytest.fixture(scope="session")
 def plain(tiny_model):
     return make_llm(tiny_model)
+
+
+@pytest.fixture(scope="session")
+def plain_tokens(plain):
+    """Decodes each batch once, for all the draft methods that are compared with it."""
+    known = {}
+
+    def generate(prompts, params):
+        if (key := repr((prompts, params))) not in known:
+            known[key] = tokens_of(plain.generate(prompts, params))
+        return known[key]
+
+    return generate
 
 
 @pytest.fixture(scope="session", params=METHODS)

@@ -56,7 +56,7 @@ def all_options():
     return random_prompts(21) * len(params), params
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def alone(plain):
     return [plain.generate([prompt], params)[0] for prompt, params in zip(*all_options(), strict=True)]
 

@@ -36,15 +36,15 @@ def sampled(max_tokens, seed, **fields):
     return SamplingParams(**{"max_tokens": max_tokens, "seed": seed, "ignore_eos": True, "temperature": 0.4} | fields)
 
 
-def test_twenty_long_greedy_answers_equal_plain(plain, drafted):
+def test_twenty_long_greedy_answers_equal_plain(plain_tokens, drafted):
     prompts = random_prompts(*range(1, 100, 5))
     completions = drafted.generate(prompts, greedy(256))
-    assert tokens_of(completions) == tokens_of(plain.generate(prompts, greedy(256)))
+    assert tokens_of(completions) == plain_tokens(prompts, greedy(256))
     assert all(each.accepted_drafts > 0 for each in completions)
 
 
 @pytest.mark.parametrize("changing", [False, True])
-def test_seeded_samples_equal_plain_in_a_mixed_batch(plain, speculate, changing, monkeypatch):
+def test_seeded_samples_equal_plain_in_a_mixed_batch(plain_tokens, speculate, changing, monkeypatch):
     llm, rng = speculate(speculative_adaptive=changing), random.Random(0)
     depths = []
 
@@ -61,7 +61,7 @@ def test_seeded_samples_equal_plain_in_a_mixed_batch(plain, speculate, changing,
     monkeypatch.undo()
     assert set(depths) == set(llm.shard.report.depths)
     assert (0 in depths) == changing
-    assert tokens_of(completions) == tokens_of(plain.generate(prompts, params))
+    assert tokens_of(completions) == plain_tokens(prompts, params)
     assert len({tuple(each.token_ids) for each in completions}) == len(params)
     assert sum(each.accepted_drafts > 0 for each in completions) >= 5
 
@@ -135,26 +135,25 @@ def test_a_stop_string_inside_an_accepted_run_gives_plains_text_and_count(plain,
 
 @pytest.mark.parametrize("page_size", [1, 16])
 @EAGLE_IS_SLOW
-def test_requests_fill_the_context_exactly(plain, speculate, page_size):
+def test_requests_fill_the_context_exactly(plain_tokens, speculate, page_size):
     llm = speculate(context_length=256, page_size=page_size)
     (text,) = random_prompts(5)
-    text += plain.generate([text], greedy(250))[0].token_ids  # it repeats itself, which n-gram drafts need
+    text += plain_tokens([text], greedy(250))[0]  # it repeats itself, which n-gram drafts need
     prompts = [text[:length] for length in (*range(256 - 2 * DEPTH - 2, 256), 200, 5)]
     completions = llm.generate(prompts, greedy(None))
-    expected = plain.generate(prompts, [greedy(256 - len(prompt)) for prompt in prompts])
-    assert tokens_of(completions) == tokens_of(expected)
+    assert tokens_of(completions) == plain_tokens(prompts, [greedy(256 - len(prompt)) for prompt in prompts])
     assert {each.finish_reason for each in completions} == {"length"}
     assert accepted(completions[:-2]) > 0
     assert_pool_is_whole(llm)
 
 
 @EAGLE_IS_SLOW
-def test_preempted_requests_lose_and_repeat_nothing(plain, speculate):
+def test_preempted_requests_lose_and_repeat_nothing(plain_tokens, speculate):
     llm = speculate(max_total_tokens=3 * 336)
     prompts, params = random_prompts(*[20] * 16), [greedy(300) if n % 2 else sampled(300, n) for n in range(16)]
     completions = llm.generate(prompts, params)
     assert llm.scheduler.stats().preemptions > 5
-    assert tokens_of(completions) == tokens_of(plain.generate(prompts, params))
+    assert tokens_of(completions) == plain_tokens(prompts, params)
     assert all(each.accepted_drafts > 0 for each in completions)
     assert_pool_is_whole(llm)
 
