@@ -14,6 +14,11 @@ METHODS = {
 }
 
 
+def methods(*slow):
+    """Each method, as a parameter. `make test` has trees with EAGLE-3 only, since both EAGLE kinds share their code."""
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in ("eagle tree", *slow))) for name in METHODS]
+
+
 @pytest.fixture(scope="session")
 def plain(tiny_model):
     return make_llm(tiny_model)
@@ -32,7 +37,7 @@ def plain_tokens(plain):
     return generate
 
 
-@pytest.fixture(scope="session", params=METHODS)
+@pytest.fixture(scope="session", params=methods())
 def speculate(request, tiny_model, tmp_path_factory):
     """Makes engines for the tiny model, with each draft method in turn."""
     algorithm, options = METHODS[request.param]

@@ -8,7 +8,7 @@ from scipy import stats
 
 from engine import SamplingParams
 from engine.scheduler.tuner import Tuner
-from tests.engine.conftest import METHODS
+from tests.engine.conftest import methods
 from tests.engine.support import (
     accepted,
     assert_pool_is_whole,
@@ -24,11 +24,7 @@ from tests.tiny import VOCAB, save_tiny_draft, save_tiny_model
 
 DEPTH = 4
 # For long tests of pages and chunks, which the two EAGLE kinds handle with the same code.
-EAGLE_IS_SLOW = pytest.mark.parametrize(
-    "speculate",
-    [pytest.param(name, marks=[pytest.mark.slow] * (kind == "eagle")) for name, (kind, _) in METHODS.items()],
-    indirect=True,
-)
+EAGLE_IS_SLOW = pytest.mark.parametrize("speculate", methods("eagle"), indirect=True)
 
 
 def sampled(max_tokens, seed, **fields):

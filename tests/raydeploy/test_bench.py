@@ -48,7 +48,7 @@ def test_rounds_need_no_tokenizer_and_count_accepted_drafts(tiny_model, tiny_dra
     flags = ("--model", tmp_path, "--speculative-draft-model-path", tiny_draft, "--max-total-tokens", 8192)
     flags += ("--batch-sizes", "1,3", "--prompt-tokens", 40, "--chunked-prefill-size", 32, *where)
     flags += ("--no-speculative-adaptive",)
-    with Command("bench", "rounds", *flags, "--json", tmp_path / "out.json") as bench:
+    with Command("bench", "rounds", *flags, "--json", tmp_path / "out.json", env={"OMP_NUM_THREADS": "1,1"}) as bench:
         assert bench.wait() == 0
         bench.assert_left_nothing()
     rows = json.loads((tmp_path / "out.json").read_text())["rows"]

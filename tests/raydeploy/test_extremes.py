@@ -1,5 +1,6 @@
 """Well-typed requests get past the first checks, which is where a fuzzer that works from the OpenAPI page stops."""
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -57,6 +58,7 @@ COMPLETIONS = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 def test_any_mix_of_extreme_values_is_served_or_refused(server):
     statuses = []
 

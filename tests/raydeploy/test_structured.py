@@ -72,6 +72,7 @@ def test_each_spelling_of_a_shape_is_enforced_on_each_route(server, client):
     assert set(texts(structured_outputs={"choice": ["oui", "não"]})) <= {"oui", "não"}
 
 
+@pytest.mark.slow
 def test_a_schema_holds_wherever_in_a_round_the_reasoning_ends(client):
     def ask(seed, **fields):
         request = CHAT | {"seed": seed, "logit_bias": {END_OF_THOUGHT: 4}, "response_format": AS_PERSON}

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from engine import SamplingParams
 from engine.protocol import Padding, Request
-from tests.engine.conftest import METHODS
+from tests.engine.conftest import METHODS, methods
 from tests.engine.parallel.split import RankError, SplitLLM
 from tests.engine.parallel.tampering import nudge_the_second_rank, pad_rounds, poison
 from tests.engine.support import accepted, assert_pool_is_whole, greedy, make_llm, random_prompts, tokens_of
@@ -58,7 +58,7 @@ def assert_same_as_one_rank(split, single):
 @pytest.mark.parametrize(
     "layout", ["tp 2", "dp 2", pytest.param("tp 4, dp 2, ep 2", marks=[on_a_cpu, pytest.mark.slow])]
 )
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", methods("eagle"))
 def test_each_draft_method_under_each_layout(moe, tmp_path, method, layout):
     """On a GPU the rounds are graphs, with NCCL inside them, and no step may wait for the device."""
     algorithm, fields = METHODS[method]
@@ -120,7 +120,10 @@ def staggered(llm):
 
 @pytest.mark.parametrize(
     "layout",
-    [DP, pytest.param(BOTH, marks=on_a_cpu), pytest.param({"tp_size": 4, "attn_dp_size": 4}, marks=on_a_cpu)],
+    [
+        DP,
+        *(pytest.param(four, marks=[on_a_cpu, pytest.mark.slow]) for four in (BOTH, {"tp_size": 4, "attn_dp_size": 4})),
+    ],
     ids=["dp 2", "tp 4, dp 2", "dp 4"],
 )
 @pytest.mark.parametrize("prepare", [(), (poison,), (poison, pad_rounds)], ids=["plain", "poisoned", "in buckets"])

@@ -52,7 +52,7 @@ def fail_with(error):
     [
         ({"draft_vocab_size": 200}, "LlamaForCausalLMEagle3", []),
         pytest.param({"borrow_head": True}, "LlamaForCausalLMEagle3", ["shortlist.json"], marks=pytest.mark.slow),
-        (DFLASH, "DFlashDraftModel", []),
+        pytest.param(DFLASH, "DFlashDraftModel", [], marks=pytest.mark.slow),
     ],
     ids=["eagle3", "eagle3, borrowed head", "dflash"],
 )
