@@ -21,7 +21,7 @@ from raydeploy.cluster.messages import Stepped, Submit, ToOrchestrator
 from raydeploy.cluster.orchestrator import Orchestrator
 from raydeploy.cluster.sockets import Inbox, Node, encode
 
-GROUPS, DEPTH, ROUNDS = 8, 3, 200
+GROUPS, DEPTH, ROUNDS, RUNS = 8, 3, 200, 5
 NODE = Node("benchmark", "127.0.0.1")
 
 
@@ -60,5 +60,8 @@ def milliseconds_a_round(running: int) -> float:
 
 
 if __name__ == "__main__":
-    for each in (64, 128, 320, 640):
-        print(f"{GROUPS} groups of {each}: {milliseconds_a_round(GROUPS * each):.2f} ms a round", flush=True)
+    sizes = (64, 128, 320, 640)
+    runs = [[milliseconds_a_round(GROUPS * size) for size in sizes] for _ in range(RUNS)]
+    for size, times in zip(sizes, zip(*runs, strict=True), strict=True):
+        best, median = min(times), statistics.median(times)
+        print(f"{GROUPS} groups of {size}: {median:.2f} ms a round in the median run, {best:.2f} in the best")

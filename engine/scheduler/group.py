@@ -4,11 +4,13 @@ A step is planned while the one before it runs, so pages cover the worst case of
 """
 
 from collections import deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from engine.config import EngineConfig
 from engine.protocol import (
     SCRATCH_SLOT,
+    STEPS_IN_FLIGHT,
     Chunk,
     FinishReason,
     Output,
@@ -32,7 +34,7 @@ class Turn(NamedTuple):
     """A group's part in a step."""
 
     plan: StepPlan
-    segments: list[_Segment]  # those that draw a token
+    segments: dict[RequestState, Residence]  # those that draw a token, in the plan's order
     unfinished: _Segment | None  # a last chunk, which leaves some of its prompt for later
     speculating: int
 
@@ -51,6 +53,8 @@ class Group:
         self._compiling: dict[str, RequestState] = {}  # not yet waiting, so that they hold up nobody
         self._new_grammars: list[tuple[str, str]] = []
         self._waiting: deque[RequestState] = deque()
+        self._in_flight: deque[Turn] = deque()
+        self._lookahead = lookahead_rows(report.reach)
 
     @property
     def has_work(self) -> bool:
@@ -108,32 +112,27 @@ class Group:
         plan = StepPlan(step, slots=[], depth=0, chunks=[], bucket=0, admissions=[], new_pages=[])
         preemptions = self.preemptions
         segments = self._reserve_round(plan)
-        plan.slots = [residence.slot for _, residence in segments]
+        plan.slots = [residence.slot for residence in segments.values()]
         # Running requests get a row in every prefill step, so a long prompt never starves them.
-        segments += self._plan_chunks(plan, self.preemptions == preemptions, only)
+        segments.update(self._plan_chunks(plan, self.preemptions == preemptions, only))
         unfinished = self._prefilling() if len(segments) < len(plan.slots) + len(plan.chunks) else None
-        self._plan_options(plan, [*segments, unfinished] if unfinished else segments)
-        speculating = 0 if plan.chunks else sum([state.speculates for state, _ in segments])
+        self._plan_options(plan, [*segments, unfinished[0]] if unfinished else segments)
+        speculating = 0 if plan.chunks else sum([state.speculates for state in segments])
         return Turn(plan, segments, unfinished, speculating)
 
     def launch(self, turn: Turn, trial: bool) -> None:
         """The turn's plan is settled, and will be sent."""
         if not trial:
             turn.plan.grammars, self._new_grammars = self._new_grammars, []
-        rows = 1 + turn.plan.depth
-        for _, residence in turn.segments:
-            residence.rows_in_flight += rows
-            residence.draws_in_flight += 1
+        self._in_flight.append(turn)
 
-    def commit(self, turn: Turn, result: StepResult) -> None:
-        plan, segments, unfinished, _ = turn
+    def commit(self, result: StepResult) -> None:
+        plan, segments, unfinished, _ = self._in_flight.popleft()
         if result.step != plan.step:
             raise RuntimeError(f"a shard answered step {result.step} when step {plan.step} was due")
         self._take_compiled(result.compiled)
         depth, errors, page_size = plan.depth, result.errors, self.config.page_size
-        for segment, ((state, residence), tokens) in enumerate(zip(segments, result.tokens, strict=False)):
-            residence.rows_in_flight -= 1 + depth
-            residence.draws_in_flight -= 1
+        for segment, ((state, residence), tokens) in enumerate(zip(segments.items(), result.tokens, strict=False)):
             if state.residence is not residence:
                 continue
             if segment in errors:
@@ -150,23 +149,34 @@ class Group:
         if unfinished and unfinished[0].scored and unfinished[0].residence is unfinished[1]:
             unfinished[0].take_scores(result.logprobs[len(segments)], None)
 
-    def _reserve_round(self, plan: StepPlan) -> list[_Segment]:
-        """The requests that decode in this step, with pages for it. The youngest give way when pages run short."""
-        segments, page_size, reach = [], self.config.page_size, self.report.reach
-        for segment in list(self.running.items()):
-            state, residence = segment
-            length = len(state.tokens)
-            if residence.planned < residence.prefill_end or length + residence.draws_in_flight >= state.limit:
-                continue
-            rows = length - 1 + residence.rows_in_flight + reach
-            while len(residence.pages) * page_size < rows and state.residence is residence:
-                if self.pool.available:
-                    self._grow(residence, self.pool.allocate(), plan)
-                else:
-                    self._retire(next(reversed(self.running)), requeue=True)
-            if state.residence is residence:
-                segments.append(segment)
+    def _reserve_round(self, plan: StepPlan) -> dict[RequestState, Residence]:
+        """The requests that decode in this step, with pages for it."""
+        due = [state for state, residence in self.running.items() if len(state.tokens) >= residence.review_at]
+        resting = [state for state in due if not self._reserve(state, plan)]
+        segments = self.running.copy()
+        for state in resting:
+            segments.pop(state, None)
         return segments
+
+    def _reserve(self, state: RequestState, plan: StepPlan) -> bool:
+        """Whether the request decodes in this step. The youngest give way when pages run short."""
+        residence, length, page_size = state.residence, len(state.tokens), self.config.page_size
+        if residence is None or residence.prefilling:
+            return False
+        near_end = state.limit - (STEPS_IN_FLIGHT - 1)
+        if length >= near_end:
+            draws = sum(turn.segments.get(state) is residence for turn in self._in_flight)
+            if length + draws >= state.limit:
+                return False
+        while (outgrown := len(residence.pages) * page_size + 2 - self._lookahead) <= length:
+            if self.pool.available:
+                self._grow(residence, self.pool.allocate(), plan)
+            else:
+                self._retire(next(reversed(self.running)), requeue=True)
+                if state.residence is None:
+                    return False
+        residence.review_at = min(outgrown, near_end)
+        return True
 
     def _plan_chunks(self, plan: StepPlan, admit: bool, only: RequestState | None) -> list[_Segment]:
         """Fill the step with prompt rows. Returns the requests whose prefill it completes, which draw a token."""
@@ -194,8 +204,8 @@ class Group:
         youngest = next(reversed(self.running.items()), None)
         return youngest if youngest and youngest[1].prefilling else None
 
-    def _plan_options(self, plan: StepPlan, segments: list[_Segment]) -> None:
-        for segment, (state, _) in enumerate(segments):
+    def _plan_options(self, plan: StepPlan, states: Iterable[RequestState]) -> None:
+        for segment, state in enumerate(states):
             if state.scored:
                 params, whole = state.request.params, segment >= len(plan.slots) and state.prompt_logprobs is not None
                 plan.scored[segment] = whole
@@ -217,7 +227,7 @@ class Group:
         needed = -(-len(state.tokens) // page_size)
         taken = needed - sum(map(pool.is_held, found))
         # Room for everyone's next rounds, so that an admission does not force a preemption at once.
-        headroom = -(-lookahead_rows(self.report.reach) // page_size) * (1 + len(self.running))
+        headroom = -(-self._lookahead // page_size) * (1 + len(self.running))
         if self.running and taken + headroom > pool.available:
             return None
 

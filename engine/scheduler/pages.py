@@ -18,10 +18,10 @@ class PagePool:
     def __init__(self, pages: int) -> None:
         self.size = pages
         self._free = list(range(SCRATCH_PAGE + pages, SCRATCH_PAGE, -1))
-        self._holders: dict[int, int] = {}
+        self._holders = [0] * (SCRATCH_PAGE + 1 + pages)
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._by_key: dict[bytes, int] = {}
-        self._keys: dict[int, bytes] = {}
+        self._keys = [b""] * len(self._holders)
 
     @property
     def free(self) -> int:
@@ -33,7 +33,7 @@ class PagePool:
 
     @property
     def active(self) -> int:
-        return len(self._holders)
+        return self.size - self.available
 
     @property
     def available(self) -> int:
@@ -44,7 +44,8 @@ class PagePool:
             page = self._free.pop()
         else:
             page, _ = self._cached.popitem(last=False)
-            del self._by_key[self._keys.pop(page)]
+            del self._by_key[self._keys[page]]
+            self._keys[page] = b""
         self._holders[page] = 1
         return page
 
@@ -52,11 +53,11 @@ class PagePool:
         return self._by_key.get(key)
 
     def is_held(self, page: int) -> bool:
-        return page in self._holders
+        return self._holders[page] > 0
 
     def hold(self, page: int) -> None:
         self._cached.pop(page, None)
-        self._holders[page] = self._holders.get(page, 0) + 1
+        self._holders[page] += 1
 
     def share(self, page: int, key: bytes) -> None:
         """Let later requests find a page that will not be written again. The first page with a key keeps it."""
@@ -68,8 +69,7 @@ class PagePool:
         for page in reversed(pages):
             self._holders[page] -= 1
             if not self._holders[page]:
-                del self._holders[page]
-                if page in self._keys:
+                if self._keys[page]:
                     self._cached[page] = None
                 else:
                     self._free.append(page)

@@ -126,8 +126,8 @@ class Scheduler:
             self.meter.idle_seconds += max(result.idle_seconds for result in results)
         if depth is not None and follows_its_like:
             self.tuner.observe_time(max(len(turn.segments) for turn in turns), depth, self._last_commit - previous)
-        for group, turn, result in zip(self._groups, turns, results, strict=True):
-            group.commit(turn, result)
+        for group, result in zip(self._groups, results, strict=True):
+            group.commit(result)
 
     def stats(self) -> SchedulerStats:
         groups, running = self._groups, tuple(len(group.running) for group in self._groups)

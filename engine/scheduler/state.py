@@ -23,8 +23,7 @@ class Residence:
     shared: int  # leading pages already offered to the prefix cache
     planned: int  # rows of the prefill that have been planned or found in the cache
     prefill_end: int
-    rows_in_flight: int = 0  # the most tokens that the steps in flight can add
-    draws_in_flight: int = 0  # the fewest
+    review_at: int = 0  # below this length, a round needs no new page and cannot be one too many
     saved_state: int = 0  # the entry that it starts from
     marks: tuple[Mark, ...] = ()  # those that its prefill has yet to reach
 

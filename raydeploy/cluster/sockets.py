@@ -28,7 +28,7 @@ class Node(msgspec.Struct, frozen=True):
     ip: str
 
 
-class Address(msgspec.Struct, frozen=True, array_like=True):
+class Address(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
     node_id: str
     ipc: str
     tcp: str
