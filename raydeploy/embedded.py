@@ -49,6 +49,7 @@ def private_environment(folder: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled://",  # Ray would still report that reporting is off
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes the node's address loopback
+        "RAY_worker_niceness": "0",  # at Ray's 15, any busy program on the machine starves the shards
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "HF_HUB_DISABLE_TELEMETRY": "1",

@@ -31,6 +31,10 @@ def test_ray_stays_on_loopback(server):
     server.assert_stays_on_loopback()
 
 
+def test_shards_do_not_yield_to_other_programs(server):
+    assert psutil.Process(server.engine()["shards"][0]["pid"]).nice() == psutil.Process().nice()
+
+
 def test_the_private_home_leaves_caches_where_they_were(tmp_path, monkeypatch):
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setenv("TRITON_HOME", "/elsewhere")
