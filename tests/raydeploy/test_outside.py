@@ -104,25 +104,20 @@ def test_guidellm_completes_every_request(server, served_model, tmp_path, route)
     assert {each["output_tokens"] for each in requests["successful"]} == {24}
 
 
-def test_schemathesis_finds_no_fault(server, tmp_path):
-    expected = generate(server)["text"]
-    run(
-        *(
-            "schemathesis",
-            "run",
-            f"{server.url}/openapi.json",
-            "--seed",
-            1,
-            "--max-examples",
-            60,
-            "--request-timeout",
-            120,
-        ),
-        # No schema can say that a token id is this model's, or that two fields exclude each other.
-        *("--checks", "all", "--exclude-checks", "positive_data_acceptance"),
-        # A long reply takes as long as the machine needs.
-        *("--max-response-time", 120),
-        folder=tmp_path,
-    )
-    assert server.wait_until_idle()["active_pages"] == 0
-    assert generate(server)["text"] == expected
+@pytest.mark.timeout(3600)
+def test_schemathesis_finds_no_fault(served_model, tiny_draft, tmp_path):
+    flags = ("--model", served_model, "--speculative-draft-model-path", tiny_draft, "--dtype", "float32")
+    # Most of its requests set no limit, and so run until the context is full.
+    flags += ("--context-length", 512, "--max-total-tokens", 16384)
+    with Server(*flags, env={"OMP_NUM_THREADS": "1,1"}) as server:
+        expected = generate(server.ready())["text"]
+        run(
+            *("schemathesis", "run", f"{server.url}/openapi.json", "--seed", 1, "--max-examples", 60),
+            # No schema can say that a token id is this model's, or that two fields exclude each other.
+            *("--checks", "all", "--exclude-checks", "positive_data_acceptance"),
+            # A long reply takes as long as the machine needs.
+            *("--request-timeout", 120, "--max-response-time", 120),
+            folder=tmp_path,
+        )
+        assert server.wait_until_idle()["active_pages"] == 0
+        assert generate(server)["text"] == expected
