@@ -182,6 +182,7 @@ def test_padding_and_poison_change_nothing(hybrid):
     ],
     ids=["dp 3", "tp 2", "tp 6, dp 3, in buckets", "dp 4, ep 2"],
 )
+@pytest.mark.slow
 def test_groups_prefill_verify_and_idle_side_by_side_as_one_rank(trained, kind, layout, prepare):
     def staggered(llm):
         texts = {}

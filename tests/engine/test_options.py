@@ -80,6 +80,7 @@ def test_a_mixed_batch_with_drafts_equals_plain_decoding_alone(alone, drafted):
     assert_pool_is_whole(drafted)
 
 
+@pytest.mark.slow
 def test_each_option_alone_with_drafts_equals_plain_decoding(alone, drafted):
     prompts, params = all_options()
     completions = [drafted.generate(prompts[:1], each)[0] for each in params[len(OPTIONS) + 1 :]]

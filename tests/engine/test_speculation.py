@@ -23,8 +23,8 @@ from tests.engine.support import (
 from tests.tiny import VOCAB, save_tiny_draft, save_tiny_model
 
 DEPTH = 4
-# For long tests of pages and chunks, which the two EAGLE kinds handle with the same code.
-EAGLE_IS_SLOW = pytest.mark.parametrize("speculate", methods("eagle"), indirect=True)
+# For long tests of pages and chunks: `make test` has one method of each kind, and `make test-full` the rest.
+ONE_OF_EACH_KIND = pytest.mark.parametrize("speculate", methods("eagle", "eagle3 tree"), indirect=True)
 
 
 def sampled(max_tokens, seed, **fields):
@@ -130,7 +130,7 @@ def test_a_stop_string_inside_an_accepted_run_gives_plains_text_and_count(plain,
 
 
 @pytest.mark.parametrize("page_size", [1, 16])
-@EAGLE_IS_SLOW
+@ONE_OF_EACH_KIND
 def test_requests_fill_the_context_exactly(plain_tokens, speculate, page_size):
     llm = speculate(context_length=256, page_size=page_size)
     (text,) = random_prompts(5)
@@ -143,7 +143,7 @@ def test_requests_fill_the_context_exactly(plain_tokens, speculate, page_size):
     assert_pool_is_whole(llm)
 
 
-@EAGLE_IS_SLOW
+@ONE_OF_EACH_KIND
 def test_preempted_requests_lose_and_repeat_nothing(plain_tokens, speculate):
     llm = speculate(max_total_tokens=3 * 336)
     prompts, params = random_prompts(*[20] * 16), [greedy(300) if n % 2 else sampled(300, n) for n in range(16)]
@@ -155,7 +155,7 @@ def test_preempted_requests_lose_and_repeat_nothing(plain_tokens, speculate):
 
 
 @pytest.mark.parametrize("page_size", [1, 16])
-@EAGLE_IS_SLOW
+@ONE_OF_EACH_KIND
 def test_every_page_returns_however_requests_end(speculate, page_size):
     llm, rng = speculate(page_size=page_size, max_total_tokens=1024), random.Random(0)
     endings = [{"ignore_eos": False}, {"stop_token_ids": [*range(0, VOCAB, 9)]}, {"stop": ["a", "b", "c"]}, {}]
@@ -191,7 +191,7 @@ def test_a_page_is_reused_only_with_the_token_that_its_last_draft_row_saw(plain,
         assert llm.generate([[*page, 10, 21]], greedy(1))[0].cached_tokens == 16
 
 
-@EAGLE_IS_SLOW
+@ONE_OF_EACH_KIND
 def test_the_chunk_size_changes_neither_the_text_nor_any_rounds_acceptance(speculate):
     (prompt,) = random_prompts(500)
     runs = [rounds_of(speculate(chunked_prefill_size=size), prompt, sampled(150, 5)) for size in (1, 16, 64, -1)]

@@ -95,6 +95,7 @@ def test_the_key_is_in_no_output_log_or_setting(server):
     assert KEY not in server.output + info.raise_for_status().text
 
 
+@pytest.mark.slow
 def test_the_terminal_chat_remembers_colours_drafts_and_gives_the_speed(server, client, monkeypatch, capsys):
     def chat(typed, *flags):
         monkeypatch.setattr("sys.stdin", io.StringIO(typed))

@@ -77,7 +77,7 @@ def gone(pid):
 @pytest.mark.parametrize(
     ("ranks", "victims"),
     [
-        (1, ["shard"]),
+        pytest.param(1, ["shard"], marks=slow),
         pytest.param(1, ["orchestrator", "paused", "replica"], marks=slow),
         pytest.param(2, ["shard", "orchestrator", "paused", "replica"], marks=slow),
     ],
