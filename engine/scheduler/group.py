@@ -168,6 +168,7 @@ class Group:
             draws = sum(turn.segments.get(state) is residence for turn in self._in_flight)
             if length + draws >= state.limit:
                 return False
+        # The first length at which the `length - 1` rows written, and those of the steps in flight, do not fit.
         while (outgrown := len(residence.pages) * page_size + 2 - self._lookahead) <= length:
             if self.pool.available:
                 self._grow(residence, self.pool.allocate(), plan)

@@ -73,14 +73,11 @@ def gone(pid):
         return True
 
 
+@slow
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize(
     ("ranks", "victims"),
-    [
-        pytest.param(1, ["shard"], marks=slow),
-        pytest.param(1, ["orchestrator", "paused", "replica"], marks=slow),
-        pytest.param(2, ["shard", "orchestrator", "paused", "replica"], marks=slow),
-    ],
+    [(1, ["shard"]), (1, ["orchestrator", "paused", "replica"]), (2, ["shard", "orchestrator", "paused", "replica"])],
     ids=lambda value: value if isinstance(value, int) else "+".join(value),
 )
 def test_eight_streams_end_as_if_nothing_had_happened(tiny_model, tiny_draft, ranks, victims):

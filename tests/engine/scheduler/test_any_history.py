@@ -62,6 +62,7 @@ class Histories(RuleBasedStateMachine):
             for residence in group.running.values():
                 assert all(owners[page] == 1 for page in residence.pages[residence.shared :])
             assert (group.pool.active, group.pool.free + group.pool.cached) == (len(owners), PAGES - len(owners))
+            assert set(filter(group.pool.is_held, range(1 + PAGES))) == set(owners)
 
     def teardown(self):
         """The scripted engine itself checks that nothing follows a request's end."""
