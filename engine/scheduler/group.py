@@ -4,7 +4,7 @@ A step is planned while the one before it runs, so pages cover the worst case of
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from engine.config import EngineConfig
@@ -53,7 +53,7 @@ class Group:
         self._compiling: dict[str, RequestState] = {}  # not yet waiting, so that they hold up nobody
         self._new_grammars: list[tuple[str, str]] = []
         self._waiting: deque[RequestState] = deque()
-        self._in_flight: deque[Turn] = deque()
+        self._unusual: set[RequestState] = set()  # those that have options, or take no drafts
         self._lookahead = lookahead_rows(report.reach)
 
     @property
@@ -64,6 +64,8 @@ class Group:
         request = state.request
         self.requests[request.id] = state
         self._deadlines.arrive(state)
+        if state.scored or state.edited or not state.speculates:
+            self._unusual.add(state)
         if request.on_trial:
             self.suspects[request.id] = state
         elif request.params.grammar is None:
@@ -102,36 +104,37 @@ class Group:
             found.append(page)
         return found
 
-    def propose(self, step: int, wait_for_grammar: bool, only: RequestState | None) -> Turn:
+    def propose(self, step: int, ahead: Sequence[Turn], wait_for_grammar: bool, only: RequestState | None) -> Turn:
         """The group's segments, which may be none. The depth, the bucket and the padding are left open.
 
-        With `only`, no other request is admitted.
+        `ahead` are its turns in flight. With `only`, no other request is admitted.
         """
         if wait_for_grammar and self._compiling:
             self._take_compiled([next(iter(self._compiling))])
         plan = StepPlan(step, slots=[], depth=0, chunks=[], bucket=0, admissions=[], new_pages=[])
         preemptions = self.preemptions
-        segments = self._reserve_round(plan)
+        segments = self._reserve_round(plan, ahead)
         plan.slots = [residence.slot for residence in segments.values()]
         # Running requests get a row in every prefill step, so a long prompt never starves them.
         segments.update(self._plan_chunks(plan, self.preemptions == preemptions, only))
         unfinished = self._prefilling() if len(segments) < len(plan.slots) + len(plan.chunks) else None
-        self._plan_options(plan, [*segments, unfinished[0]] if unfinished else segments)
-        speculating = 0 if plan.chunks else sum([state.speculates for state in segments])
-        return Turn(plan, segments, unfinished, speculating)
+        speculating = len(segments)
+        if self._unusual:
+            self._plan_options(plan, [*segments, unfinished[0]] if unfinished else segments)
+            speculating = sum([state.speculates for state in segments])
+        return Turn(plan, segments, unfinished, 0 if plan.chunks else speculating)
 
-    def launch(self, turn: Turn, trial: bool) -> None:
-        """The turn's plan is settled, and will be sent."""
-        if not trial:
-            turn.plan.grammars, self._new_grammars = self._new_grammars, []
-        self._in_flight.append(turn)
+    def take_grammars(self) -> list[tuple[str, str]]:
+        """Those that the shards have yet to be sent."""
+        grammars, self._new_grammars = self._new_grammars, []
+        return grammars
 
-    def commit(self, result: StepResult) -> None:
-        plan, segments, unfinished, _ = self._in_flight.popleft()
+    def commit(self, turn: Turn, result: StepResult) -> None:
+        plan, segments, unfinished, _ = turn
         if result.step != plan.step:
             raise RuntimeError(f"a shard answered step {result.step} when step {plan.step} was due")
         self._take_compiled(result.compiled)
-        depth, errors, page_size = plan.depth, result.errors, self.config.page_size
+        depth, errors = plan.depth, result.errors
         for segment, ((state, residence), tokens) in enumerate(zip(segments.items(), result.tokens, strict=False)):
             if state.residence is not residence:
                 continue
@@ -139,8 +142,6 @@ class Group:
                 output = state.ending("error", errors[segment])
             else:
                 output = state.extend(tokens, depth)
-                if len(state.tokens) > (residence.shared + 1) * page_size:
-                    self._share(state, residence, len(state.tokens))
                 if state.scored:
                     state.take_scores(result.logprobs[segment], output)
             self.outputs.append(output)
@@ -149,23 +150,24 @@ class Group:
         if unfinished and unfinished[0].scored and unfinished[0].residence is unfinished[1]:
             unfinished[0].take_scores(result.logprobs[len(segments)], None)
 
-    def _reserve_round(self, plan: StepPlan) -> dict[RequestState, Residence]:
+    def _reserve_round(self, plan: StepPlan, ahead: Sequence[Turn]) -> dict[RequestState, Residence]:
         """The requests that decode in this step, with pages for it."""
         due = [state for state, residence in self.running.items() if len(state.tokens) >= residence.review_at]
-        resting = [state for state in due if not self._reserve(state, plan)]
+        resting = [state for state in due if not self._reserve(state, plan, ahead)]
         segments = self.running.copy()
         for state in resting:
             segments.pop(state, None)
         return segments
 
-    def _reserve(self, state: RequestState, plan: StepPlan) -> bool:
+    def _reserve(self, state: RequestState, plan: StepPlan, ahead: Sequence[Turn]) -> bool:
         """Whether the request decodes in this step. The youngest give way when pages run short."""
         residence, length, page_size = state.residence, len(state.tokens), self.config.page_size
         if residence is None or residence.prefilling:
             return False
+        self._share(state, residence, length)
         near_end = state.limit - (STEPS_IN_FLIGHT - 1)
         if length >= near_end:
-            draws = sum(turn.segments.get(state) is residence for turn in self._in_flight)
+            draws = sum(turn.segments.get(state) is residence for turn in ahead)
             if length + draws >= state.limit:
                 return False
         # The first length at which the `length - 1` rows written, and those of the steps in flight, do not fit.
@@ -282,6 +284,8 @@ class Group:
             if not (self._compiling.pop(state.id, None) or self.suspects.pop(state.id, None)):
                 self._waiting.remove(state)
         else:
+            if not state.residence.prefilling:
+                self._share(state, state.residence, len(state.tokens))
             self.pool.release(state.residence.pages)
             for mark in state.residence.marks:
                 self.states.cancel(mark)
@@ -293,4 +297,5 @@ class Group:
             self.preemptions += 1
         else:
             del self.requests[state.id]
+            self._unusual.discard(state)
             self._deadlines.leave(state)

@@ -97,14 +97,18 @@ class Scheduler:
         # With no step to bring word of a grammar, the shards may as well wait for it.
         quiet = not any(group.has_work for group in self._groups)
         awaited = any(group.running for group in self._groups)
-        turns = [group.propose(self._steps, quiet, self._trial) for group in self._groups]
+        turns = [
+            group.propose(self._steps, [flight.turns[index] for flight in self._in_flight], quiet, self._trial)
+            for index, group in enumerate(self._groups)
+        ]
         plans = [turn.plan for turn in turns]
         if not any(plan.slots or plan.chunks for plan in plans):
             return []
 
         depth = self._settle(plans, sum(turn.speculating for turn in turns))
-        for group, turn in zip(self._groups, turns, strict=True):
-            group.launch(turn, self._trial is not None)
+        if self._trial is None:
+            for group, plan in zip(self._groups, plans, strict=True):
+                plan.grammars = group.take_grammars()
         follows_its_like = any(ahead.depth == depth for ahead in self._in_flight)
         self._in_flight.append(_Flight(turns, depth, follows_its_like, self._clock(), awaited))
         self._steps += 1
@@ -126,8 +130,8 @@ class Scheduler:
             self.meter.idle_seconds += max(result.idle_seconds for result in results)
         if depth is not None and follows_its_like:
             self.tuner.observe_time(max(len(turn.segments) for turn in turns), depth, self._last_commit - previous)
-        for group, result in zip(self._groups, results, strict=True):
-            group.commit(result)
+        for group, turn, result in zip(self._groups, turns, results, strict=True):
+            group.commit(turn, result)
 
     def stats(self) -> SchedulerStats:
         groups, running = self._groups, tuple(len(group.running) for group in self._groups)

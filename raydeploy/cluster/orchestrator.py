@@ -1,8 +1,9 @@
 """The scheduling loop of one engine: requests and results in, plans and tokens out."""
 
 import logging
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from engine.errors import QueueFullError, RequestError
 from engine.protocol import Output, StepResult
@@ -29,6 +30,13 @@ logger = logging.getLogger("engine")
 _SILENCE_S = 10
 
 
+@dataclass(slots=True, eq=False)
+class _Caller:
+    address: Address
+    silent_ticks: int = 0
+    outputs: list[Output] = field(default_factory=list)  # of the round being delivered
+
+
 class Orchestrator:
     def __init__(
         self,
@@ -45,9 +53,9 @@ class Orchestrator:
         self._results: list[deque[StepResult]] = [deque() for _ in self._groups]
         self._supervisor = Outbox(node, supervisor)
         self._callers = Outboxes(node)
-        self._routes: dict[str, Address] = {}
+        self._known: dict[Address, _Caller] = {}
+        self._routes: dict[str, _Caller] = {}
         """Each open request's caller."""
-        self._silent_ticks: dict[Address, int] = {}
         self._on_trial: str | None = None
 
     def run(self) -> None:
@@ -69,7 +77,7 @@ class Orchestrator:
             case Abort():
                 self._abort([message.request_id])
             case Heartbeat():
-                self._silent_ticks[message.caller] = 0
+                self._hear(message.caller)
             case Probe():
                 self._supervisor.send(Stats(self._scheduler.stats(), self._scheduler.meter))
                 if message.tick:
@@ -95,8 +103,7 @@ class Orchestrator:
             self._callers.send(caller, Refused(request.id, str(error), getattr(error, "param", None), full))
             self._supervisor.send(Ended([request.id]))
         else:
-            self._routes[request.id] = caller
-            self._silent_ticks[caller] = 0
+            self._routes[request.id] = self._hear(caller)
             self._callers.send(caller, Queued(request.id, self._inbox.address))
 
     def _abort(self, request_ids: list[str]) -> None:
@@ -105,12 +112,18 @@ class Orchestrator:
                 self._scheduler.abort(request_id)
             self._supervisor.send(Ended(open_ids))
 
+    def _hear(self, address: Address) -> _Caller:
+        caller = self._known.setdefault(address, _Caller(address))
+        caller.silent_ticks = 0
+        return caller
+
     def _drop_silent_callers(self) -> None:
         """A caller that is only late sends its requests again, with the tokens that it has."""
-        self._silent_ticks = {caller: ticks + 1 for caller, ticks in self._silent_ticks.items()}
-        for silent in [caller for caller, ticks in self._silent_ticks.items() if ticks * TICK_S > _SILENCE_S]:
-            del self._silent_ticks[silent]
-            if orphans := [request_id for request_id, caller in self._routes.items() if caller == silent]:
+        for caller in self._known.values():
+            caller.silent_ticks += 1
+        for silent in [caller for caller in self._known.values() if caller.silent_ticks * TICK_S > _SILENCE_S]:
+            del self._known[silent.address]
+            if orphans := [request_id for request_id, caller in self._routes.items() if caller is silent]:
                 logger.warning("aborting %d requests of an API replica silent for %d s", len(orphans), _SILENCE_S)
                 self._abort(orphans)
 
@@ -120,16 +133,17 @@ class Orchestrator:
             self._supervisor.send(Trial(self._on_trial))
 
     def _deliver(self, outputs: list[Output]) -> None:
-        rounds: defaultdict[Address, list[Output]] = defaultdict(list)
         ended = []
         for output in outputs:
             if (caller := self._routes.get(output.id)) is None:
                 continue  # aborted: nobody is listening
-            rounds[caller].append(output)
+            caller.outputs.append(output)
             if output.finish_reason is not None:
                 del self._routes[output.id]
                 ended.append(output.id)
-        for caller, each in rounds.items():
-            self._callers.send(caller, Round(each))
+        for caller in self._known.values():
+            if caller.outputs:
+                self._callers.send(caller.address, Round(caller.outputs))
+                caller.outputs.clear()
         if ended:
             self._supervisor.send(Ended(ended))
