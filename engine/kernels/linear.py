@@ -4,19 +4,21 @@ With few rows a product is bound by reading its weights, and one fused kernel do
 the product between separate kernels.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
 from engine.kernels.backend import Value, ceil_div, launch, tl, triton, twins, wait
 from engine.kernels.norm import rms_norm_torch, rms_norm_triton
-from engine.kernels.packing import product
+from engine.kernels.packing import Packed, product
 from engine.kernels.swiglu import swiglu_torch, swiglu_triton
 from engine.kernels.tilings import Tiling, linear_tiling
 
 
 def linear_torch(
     x: Tensor,
-    weight: Tensor,
+    weight: Packed,
     bias: Tensor | None = None,
     norm_eps: float | None = None,
     gated: bool = False,
@@ -36,7 +38,7 @@ def linear_torch(
         out = swiglu_torch(out)
     if residual is not None:
         return residual.add_(out)
-    return out.float() if float_out else out
+    return out.to(torch.float32 if float_out else x.dtype)
 
 
 @triton.jit
@@ -113,13 +115,14 @@ def _linear(
 
 def linear_triton(
     x: Tensor,
-    weight: Tensor,
+    weight: Packed,
     bias: Tensor | None = None,
     norm_eps: float | None = None,
     gated: bool = False,
     residual: Tensor | None = None,
     float_out: bool = False,
 ) -> Tensor:
+    weight = cast(Tensor, weight)  # only a CPU packs
     tiling = linear_tiling(len(x), len(weight), x.shape[1], gated, x.element_size())
     return linear_tiled(tiling, x, weight, bias, norm_eps, gated, residual, float_out)
 

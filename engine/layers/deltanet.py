@@ -13,7 +13,7 @@ from engine.kernels.gate import gate
 from engine.kernels.packing import pack
 from engine.kernels.recurrent import Memory
 from engine.kernels.rows import Rows
-from engine.layers.projection import Projection
+from engine.layers.projection import Projection, when_to_fold
 from engine.parallel import Team
 
 
@@ -31,9 +31,10 @@ class DeltaNet:
             slice(offset + own.start, offset + own.stop)
             for offset, own in ((0, keys), (whole.keys, keys), (2 * whole.keys, values))
         ]
+        early, late = when_to_fold(norm, weights.dtype)
 
         def rows_of(part: str, count: int, own: slice) -> Tensor:
-            return weights.take(f"{name}.in_proj_{part}.weight", count, spec.width, scale=norm, part=(own,))
+            return weights.take(f"{name}.in_proj_{part}.weight", count, spec.width, scale=early, part=(own,))
 
         if f"{name}.in_proj_qkvz.weight" in weights:
             counts = {"qkvz": whole.channels + whole.values, "ba": 2 * whole.value_heads}
@@ -41,15 +42,16 @@ class DeltaNet:
         else:
             parts = [rows_of("qkv", whole.channels, own) for own in channels] + [rows_of("z", whole.values, values)]
             parts += [rows_of(part, whole.value_heads, heads) for part in "ba"]
-        self.input = Projection(pack(torch.cat(parts)), None)
+        self.input = Projection(pack(torch.cat(parts), late), None)
 
         taps = [weights.take(f"{name}.conv1d.weight", whole.channels, 1, whole.taps, part=(own,)) for own in channels]
         self.taps = torch.cat(taps)[:, 0].T.contiguous()
         log, bias = (weights.stored(f"{name}.{x}", whole.value_heads)[heads].float() for x in ("A_log", "dt_bias"))
         self.decays = torch.stack([-log.exp(), bias])
         scale = weights.stored(f"{name}.norm.weight", whole.value_dim).repeat(self.spec.value_heads)
-        output = weights.take(f"{name}.out_proj.weight", spec.width, whole.values, scale=scale, part=(ALL, values))
-        self.output = Projection(pack(output), None)
+        early, late = when_to_fold(scale, weights.dtype)
+        output = weights.take(f"{name}.out_proj.weight", spec.width, whole.values, scale=early, part=(ALL, values))
+        self.output = Projection(pack(output, late), None)
 
     def mix(self, hidden: Tensor, rows: Rows) -> None:
         """Add the layer's output to `hidden`. Rows with drafts leave the state alone, until `commit`."""

@@ -10,14 +10,19 @@ from engine.checkpoints.spec import DecoderSpec
 from engine.checkpoints.weights import ALL, Weights
 from engine.kernels.linear import linear
 from engine.kernels.norm import rms_norm
-from engine.kernels.packing import pack
+from engine.kernels.packing import Packed, pack
 from engine.layers.vocabulary import Vocabulary
 from engine.parallel import ALONE, Team
 
 
+def when_to_fold(norm: Tensor | None, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
+    """The scale for `Weights.take`, which rounds after it, and that for `pack`, which can then keep 16 bits."""
+    return (None, norm) if dtype == torch.float32 else (norm, None)
+
+
 @dataclass(frozen=True)
 class Projection:
-    weight: Tensor
+    weight: Packed
     bias: Tensor | None
 
     @classmethod
@@ -38,9 +43,11 @@ class Projection:
         so the first alone has the bias. `order` rearranges the stacked rows.
         """
         layers = list(zip(outputs, outputs.values(), rows or [ALL] * len(outputs), strict=True))
-        parts = [weights.take(f"{name}.weight", n, inputs, scale=norm, part=(own, columns)) for name, n, own in layers]
+        early, late = when_to_fold(norm, weights.dtype)
+        parts = [weights.take(f"{name}.weight", n, inputs, scale=early, part=(own, columns)) for name, n, own in layers]
         biases = [weights.take(f"{name}.bias", n, part=(own,)) for name, n, own in layers if bias]
-        return cls(pack(torch.cat(parts)[order]), torch.cat(biases)[order] if bias and not columns.start else None)
+        weight = pack(torch.cat(parts)[order], late)
+        return cls(weight, torch.cat(biases)[order] if bias and not columns.start else None)
 
     def __call__(
         self, x: Tensor, norm_eps: float | None = None, gated: bool = False, residual: Tensor | None = None
