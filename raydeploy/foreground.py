@@ -156,12 +156,15 @@ def _deploy(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig,
             if found := re.search(r".*\bengine\.errors\.ConfigError: (.+)", message, re.DOTALL):
                 raise ConfigError(found[1].strip()) from None
         raise OutriderError("\n".join([f"the server could not start: {error}", *failed])) from None
-    return api.engines.remote().result()
+    deadline = time.monotonic() + deployment.engine_timeout
+    while not (engines := api.engines.remote().result()):  # one that failed just now is restarting
+        if time.monotonic() > deadline:
+            raise OutriderError("the engine stopped as soon as it had started; Ray's logs have the cause")
+        time.sleep(1)
+    return engines
 
 
 def _describe(engines: list[Any]) -> str:
-    if not engines:
-        raise OutriderError("the engine stopped as soon as it had started; Ray's logs have the cause")
     report = engines[0].report
     draft = "no draft" if report.algorithm == "none" else f"{report.algorithm} draft of depth {report.depth}"
     count = "1 engine" if len(engines) == 1 else f"{len(engines)} engines"

@@ -12,7 +12,7 @@ from ray.serve.handle import DeploymentHandle
 from engine.errors import QueueFullError, RequestError
 from engine.protocol import ShardReport
 from raydeploy.api.attempts import Attempts
-from raydeploy.api.gather import gather
+from raydeploy.api.gather import any_answer, gather
 from raydeploy.api.generation import Generation
 from raydeploy.api.traffic import Traffic
 from raydeploy.cluster.messages import (
@@ -106,12 +106,12 @@ class EngineClient:
 
     async def healthy(self) -> bool:
         """Flowing tokens settle it: in a flood of requests, Serve's calls to a working engine can take seconds."""
-        return self._tokens_flow() or bool(await self.statuses()) or self._tokens_flow()
+        return self._tokens_flow() or await any_answer(self._engines, "status", self._works) or self._tokens_flow()
 
     async def statuses(self) -> list[EngineStatus]:
         """Of the engines that work, and have this model."""
         statuses = await gather(self._engines, "status", EngineStatus)
-        return sorted((each for each in statuses if each.model == self._model), key=lambda each: each.replica)
+        return sorted(filter(self._works, statuses), key=lambda each: each.replica)
 
     async def figures(self) -> list[EngineFigures]:
         return await gather(self._engines, "figures", EngineFigures)
@@ -119,6 +119,9 @@ class EngineClient:
     def close(self) -> None:
         self._ticker.cancel()
         self._inbox.close()
+
+    def _works(self, status: object) -> bool:
+        return isinstance(status, EngineStatus) and status.model == self._model
 
     def _tokens_flow(self) -> bool:
         return time.monotonic() - self._last_round < _FRESH_ROUND_S

@@ -1,9 +1,13 @@
 """One question to every replica of a deployment."""
 
 import asyncio
+import contextlib
 import logging
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import TypeVar
 
+from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 logger = logging.getLogger("ray.serve")
@@ -13,12 +17,43 @@ T = TypeVar("T")
 ANSWER_WAIT_S = 5
 
 
-async def gather(replicas: DeploymentHandle, method: str, kind: type[T]) -> list[T]:
-    """The answers of that kind; or none, if any replica is silent."""
+async def answers(replicas: DeploymentHandle, method: str, *arguments: object) -> AsyncGenerator[object, None]:
+    """Each replica's answer as it comes, or an exception in its place. A silent replica holds up no other."""
+    deadline = time.monotonic() + ANSWER_WAIT_S
     try:
-        async with asyncio.timeout(ANSWER_WAIT_S):
-            answers = await replicas.broadcast(method).results_async(return_exceptions=True)
-    except Exception as error:  # Serve has several ways to say that a deployment has no replica
-        logger.warning("the %s replicas gave no %s: %r", replicas.deployment_name, method, error)
-        return []
-    return [each for each in answers if isinstance(each, kind)]
+        # Serve's public `results_async` gives every answer or none.
+        sent = replicas.broadcast(method, *arguments)._fetch_replica_results_async()
+        calls = await asyncio.wait_for(sent, ANSWER_WAIT_S)
+    except (DeploymentUnavailableError, TimeoutError) as error:  # no replica has started
+        yield error
+        return
+    tasks = [asyncio.create_task(_answer(call.get_async, deadline)) for call in calls]
+    try:
+        for earliest in asyncio.as_completed(tasks):
+            if isinstance(answer := await earliest, Exception):
+                logger.warning("one of the %s replicas gave no %s: %r", replicas.deployment_name, method, answer)
+            yield answer
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def gather(replicas: DeploymentHandle, method: str, kind: type[T]) -> list[T]:
+    """The answers of that kind."""
+    return [each async for each in answers(replicas, method) if isinstance(each, kind)]
+
+
+async def any_answer(replicas: DeploymentHandle, method: str, suits: Callable[[object], bool]) -> bool:
+    """Returns as soon as one suits."""
+    async with contextlib.aclosing(answers(replicas, method)) as coming:
+        async for each in coming:
+            if suits(each):
+                return True
+    return False
+
+
+async def _answer(fetch: Callable[[], Awaitable[object]], deadline: float) -> object:
+    try:
+        return await asyncio.wait_for(fetch(), deadline - time.monotonic())
+    except Exception as error:
+        return error

@@ -1,18 +1,14 @@
 """What takes all API replicas, whichever of them was asked."""
 
-import asyncio
-import logging
 from functools import cached_property
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from raydeploy.api.client import EngineClient
-from raydeploy.api.gather import ANSWER_WAIT_S, gather
+from raydeploy.api.gather import answers, gather
 from raydeploy.api.traffic import Traffic
 from raydeploy.cluster.supervisor import EngineDownError
-
-logger = logging.getLogger("ray.serve")
 
 
 class Peers:
@@ -27,14 +23,11 @@ class Peers:
     async def abort(self, name: str | None) -> int:
         """Only the replica that sends a reply knows it by name."""
         count = self._client.abort(name)
-        try:
-            async with asyncio.timeout(ANSWER_WAIT_S):
-                return count + sum(await self._handle.broadcast("abort", name).results_async())
-        except Exception as error:  # Serve has several ways to say that a replica is gone
-            logger.warning("an abort did not reach every API replica: %r", error)
-            if not count or name is None:
-                raise EngineDownError("the abort did not reach every API replica; send it again") from None
-            return count
+        counts = [each async for each in answers(self._handle, "abort", name)]
+        count += sum(each for each in counts if isinstance(each, int))
+        if any(isinstance(each, Exception) for each in counts) and (not count or name is None):
+            raise EngineDownError("the abort did not reach every API replica; send it again")
+        return count
 
     @cached_property
     def _handle(self) -> DeploymentHandle:

@@ -14,7 +14,7 @@ from raydeploy.settings import ServeConfig
 logger = logging.getLogger("ray.serve")
 
 _PROBE_WAIT_S = 3
-"""Less than an API replica waits for all engines, so that a silent one does not hide the others."""
+"""Less than an API replica waits, so that a silent engine's restarts are still reported."""
 _HOLD_S = 2
 """How long a request waits here for a restart, before it is sent back to try another engine."""
 _RESTART_PAUSES_S = (0, 5)  # the second try is for memory that a killed shard was slow to give back

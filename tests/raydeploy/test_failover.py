@@ -145,6 +145,20 @@ def test_a_shard_that_is_paused_while_idle_fails_the_health_check_and_is_replace
 
 
 @slow
+def test_a_frozen_engine_replica_does_not_hide_the_other(tiny_model, tiny_draft):
+    with start(tiny_model, tiny_draft, "--min-engines", 2) as server:
+        frozen, other = server.ready().http.get("/server_info").json()["engines"]
+        process = psutil.Process(frozen["pid"])
+        process.suspend()
+        try:
+            assert server.healthy()
+            assert [each["replica"] for each in server.http.get("/server_info").json()["engines"]] == [other["replica"]]
+            assert other["replica"] in server.http.get("/metrics").text
+        finally:
+            process.resume()
+
+
+@slow
 def test_a_silent_api_replicas_requests_are_aborted_and_go_on_if_it_wakes(tiny_model, tiny_draft):
     body = {"prompt": "Once", "max_tokens": 2500, "ignore_eos": True, "temperature": 0, "n": 3, "speculate": False}
     with start(tiny_model, tiny_draft, "--max-running-requests", 1) as server, ThreadPoolExecutor() as pool:
