@@ -18,6 +18,7 @@ from engine.preflight import preflight
 from engine.text import Tokenizer
 from raydeploy.api.defaults import read_sampling_defaults
 from raydeploy.api.listener import open_port
+from raydeploy.cluster.logs import Warnings
 from raydeploy.embedded import Terminated, count_gpus, embedded_ray, ignore_signals, interrupt_on_signals
 from raydeploy.settings import API_KEY_VARIABLE, ListenConfig, ServeConfig, find_api_key, settle
 
@@ -55,6 +56,7 @@ def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) 
     chats = bool(Tokenizer(folder).hf.chat_template)
     read_sampling_defaults(folder)
 
+    warnings = None  # a cluster's logs are on its own nodes
     with contextlib.ExitStack() as stack:
         if listen.address is None:
             gpus = 0 if config.device == "cpu" else count_gpus()
@@ -62,7 +64,9 @@ def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) 
             if config.device == "cuda" and not gpus:
                 raise ConfigError("torch finds no GPU on this machine; use --device cpu")
             _say("Starting Ray")
-            _say(f"Ray's logs are in {stack.enter_context(embedded_ray(gpus))}")
+            logs = stack.enter_context(embedded_ray(gpus))
+            _say(f"Ray's logs are in {logs}")
+            warnings = Warnings(logs)
         else:
             config, deployment = _choose_device(config, deployment, stack.enter_context(_cluster(listen.address)))
         from raydeploy.cluster.placement import find_shortage  # imports Ray, which had to wait for its environment
@@ -73,11 +77,12 @@ def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) 
             _say(f"Waiting for the cluster to grow: {shortage}")
         _say(f"Loading the model on {config.device}")
         engines = _deploy(config, deployment, listen, key)
+        _relay(warnings)
         _say(_describe(engines))
         example = _example(listen.url, chats, keyed=key is not None)
         _say(f"Ready in {time.monotonic() - started:.0f} s at {listen.url}. Try:\n\n{example}\n")
         try:
-            _report_changes()
+            _report_changes(warnings)
         except Terminated:
             if listen.address is None:
                 _drain()
@@ -87,6 +92,11 @@ def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) 
 def _say(line: str) -> None:
     with contextlib.suppress(OSError):  # the terminal may be gone, and the cleaning up must go on
         print(line, flush=True)
+
+
+def _relay(warnings: Warnings | None) -> None:
+    for text in warnings.take() if warnings else ():
+        _say(f"warning: {text}")
 
 
 def _choose_device(config: EngineConfig, deployment: ServeConfig, gpus: float) -> tuple[EngineConfig, ServeConfig]:
@@ -183,13 +193,14 @@ def _example(url: str, chats: bool, keyed: bool) -> str:
     return f"  curl {url}/v1/{route} -H 'Content-Type: application/json'{key} \\\n    -d {data}"
 
 
-def _report_changes() -> None:
-    """Until interrupted, tell the terminal when the application sickens or recovers."""
+def _report_changes(warnings: Warnings | None) -> None:
+    """Until interrupted, tell the terminal when an engine warns, and when the application sickens or recovers."""
     from ray import serve
 
     known = "RUNNING"
     while True:
         time.sleep(1)
+        _relay(warnings)
         try:
             app = serve.status().applications.get(APP_NAME)
         except Exception as error:

@@ -18,6 +18,7 @@ from engine.config import EngineConfig
 from engine.errors import ConfigError
 from engine.protocol import ShardReport, StepPlan
 from engine.scheduler import Scheduler
+from raydeploy.cluster.logs import log_to_stderr
 from raydeploy.cluster.messages import Stepped, ToOrchestrator
 from raydeploy.cluster.orchestrator import Orchestrator
 from raydeploy.cluster.placement import Place, Seat, cpus_of, this_node
@@ -30,11 +31,7 @@ class _Actor:
     """Whatever can fail happens in methods: Ray would wrap a constructor's error beyond recognition."""
 
     def __init__(self) -> None:
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-        logger = logging.getLogger("engine")
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
+        log_to_stderr()
         self._node = this_node()
 
     def locate(self) -> Place:

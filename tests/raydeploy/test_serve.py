@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
+from safetensors.torch import load_file
 
 from raydeploy.embedded import private_environment
 from tests.raydeploy.processes import Server, wait_for
@@ -22,7 +23,7 @@ SHORT = {"prompt": "Once", "temperature": 0}
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 def test_start_up_prints_a_few_lines_and_a_request_that_works(server):
     assert len(server.output.splitlines()) < 15
-    example = server.output[server.output.index("  curl") :]
+    example = server.output[server.output.index("  curl") :].partition("\n\n")[0]
     reply = subprocess.run(example, shell=True, capture_output=True, check=True).stdout
     assert json.loads(reply)["object"] == "chat.completion"
 
@@ -82,6 +83,17 @@ def test_too_little_memory_is_one_message_from_the_shard(tiny_model, tmp_path):
     with Server("--model", huge, "--load-format", "dummy") as server:
         server.assert_fails_cleanly("memory")
         assert "Starting Ray" in server.output
+
+
+@pytest.mark.slow
+def test_the_engines_warnings_reach_the_terminal(tiny_model, tiny_draft, tmp_path):
+    head = load_file(tiny_draft / "model.safetensors")["lm_head.weight"]
+    draft = edit_checkpoint(shutil.copytree(tiny_draft, tmp_path / "poor"), tensors={"lm_head.weight": head.roll(1, 0)})
+    flags = ("--speculative-draft-model-path", draft, "--no-speculative-adaptive", "--max-total-tokens", 1024)
+    with Server("--model", tiny_model, *flags) as server:
+        assert "warning: the KV pool limits the context" in server.ready().output.partition("Ready in")[0]
+        server.http.post("/v1/completions", json=ENDLESS | SHORT | {"max_tokens": 300}).raise_for_status()
+        wait_for(lambda: "warning: the draft is accepted almost never" in server.output)
 
 
 @pytest.mark.slow
