@@ -24,9 +24,14 @@ def ratio(part: str, whole: str) -> str:
     return f"{part} / ({whole} > 0)"
 
 
-def quantile(share: float, histogram: str, by: str = "") -> str:
+def share(part: str, whole: str) -> str:
+    """Prometheus extrapolates each young counter on its own, so a part's rate can come out above its whole's."""
+    return f"clamp_max({ratio(part, whole)}, 1)"
+
+
+def quantile(level: float, histogram: str, by: str = "") -> str:
     buckets = rate(f"{histogram}_bucket", f"le, {by}" if by else "le")
-    return f"histogram_quantile({share}, {buckets})"
+    return f"histogram_quantile({level}, {buckets})"
 
 
 def quantiles(histogram: str) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from dashboards.panels import board, graph, number
-from dashboards.promql import quantile, quantiles, rate, ratio, total
+from dashboards.promql import quantile, quantiles, rate, share, total
 
 
 def serving() -> Dashboard:
@@ -63,7 +63,7 @@ def serving() -> Dashboard:
             "Prefix cache hits",
             "The share of prompt tokens that needed no prefill.",
             "percentunit",
-            {"hits": ratio(rate("cached_tokens_total"), rate("prompt_tokens_total"))},
+            {"hits": share(rate("cached_tokens_total"), rate("prompt_tokens_total"))},
         ),
     ]
     return board("serving", "Load, latency and errors, as clients see them.", [headline, latency, load, outcomes])

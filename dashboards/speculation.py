@@ -3,7 +3,7 @@
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from dashboards.panels import Panel, board, graph, number, shares
-from dashboards.promql import increase, quantiles, rate, ratio
+from dashboards.promql import increase, quantiles, rate, ratio, share
 
 
 def speculation() -> Dashboard:
@@ -11,9 +11,9 @@ def speculation() -> Dashboard:
         return ratio(rate("round_tokens_total", by), rate("round_requests_total", by))
 
     def acceptance(by: str = "", where: str = "") -> str:
-        return ratio(rate("drafts_accepted_total", by, where), rate("drafts_verified_total", by, where))
+        return share(rate("drafts_accepted_total", by, where), rate("drafts_verified_total", by, where))
 
-    by_position = ratio(increase("drafts_accepted_total", "position"), increase("drafts_verified_total", "position"))
+    by_position = share(increase("drafts_accepted_total", "position"), increase("drafts_verified_total", "position"))
     headline = [
         number("Tokens a round", "For one request. Plain decoding gives 1.", "short", tokens_a_round()),
         number(
@@ -26,14 +26,14 @@ def speculation() -> Dashboard:
             "Output from drafts",
             "Accepted drafts, as a share of the tokens of decode rounds.",
             "percentunit",
-            ratio(rate("drafts_accepted_total"), rate("round_tokens_total")),
+            share(rate("drafts_accepted_total"), rate("round_tokens_total")),
         ),
         number(
             "Rounds with no drafts",
             "The engine stops drafting when that is faster, as it often is in large batches.",
             "percentunit",
             # A pinned depth has no series for depth 0.
-            "1 - " + ratio(rate("rounds_total", where='depth!="0"'), rate("rounds_total")),
+            "1 - " + share(rate("rounds_total", where='depth!="0"'), rate("rounds_total")),
         ),
     ]
     drafts: list[Panel] = [

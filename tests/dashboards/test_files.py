@@ -48,3 +48,21 @@ def test_every_alert_has_a_unit_test_that_fires_it_and_a_line_in_the_manual():
 def test_promtool_passes(command):
     done = subprocess.run(["promtool", *command.split()], cwd=PROMETHEUS, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool on the PATH")
+def test_a_share_stays_within_its_whole_in_a_replicas_first_minute(tmp_path):
+    (panel,) = (each for each in DASHBOARDS["serving"]["panels"] if each["title"] == "Prefix cache hits")
+    query = panel["targets"][0]["expr"].replace("$deployment", "one").replace("$__rate_interval", "1m")
+    counts = {"cached": "_ _ 6784 13552 19744", "prompt": "_ _ 7400 14356 20720"}
+    test = {
+        "interval": "15s",
+        "input_series": [
+            {"series": f'outrider_{name}_tokens_total{{instance="one"}}', "values": values}
+            for name, values in counts.items()
+        ],
+        "promql_expr_test": [{"expr": f"{query} <= bool 1", "eval_time": "1m", "exp_samples": [{"value": 1}]}],
+    }
+    (tmp_path / "test.yml").write_text(yaml.safe_dump({"tests": [test]}))
+    done = subprocess.run(["promtool", "test", "rules", "test.yml"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -77,18 +77,21 @@ def keep_busy(server, client, stop):
 
 @pytest.fixture(scope="module")
 def prometheus(tiny_model, tiny_draft, tmp_path_factory):
-    """It answers for a moment at which three scrapes had seen the load. It has no API key, and the server needs one."""
+    """It answers for a moment at which scrapes of the load fill a rate's minute, so that nothing is extrapolated far.
+
+    It has no API key, and the server needs one.
+    """
     flags = ("--model", tiny_model, "--speculative-draft-model-path", tiny_draft, "--max-total-tokens", 8192)
     parallel = ("--tp", 2, "--dp", 2, "--enable-dp-attention", "--min-api-replicas", 2)
     flags += ("--no-speculative-adaptive",)  # the tuner might verify no draft between two scrapes
     with contextlib.ExitStack() as stack:
         with Server(*flags, *parallel, "--api-key", "sesame", env={"OMP_NUM_THREADS": "1,1"}) as server:
             prometheus = stack.enter_context(scraping(server.ready(), tmp_path_factory.mktemp("prometheus")))
-            stop, scrapes = Event(), "count_over_time(outrider_engine_up[5m]) >= 3"
+            stop, scrapes = Event(), "count_over_time(outrider_engine_up[5m]) >= 5"
             with ThreadPoolExecutor(CLIENTS) as pool:
                 clients = [pool.submit(keep_busy, server, client, stop) for client in range(CLIENTS)]
                 try:
-                    wait_for(lambda: time.sleep(1) or prometheus.query(scrapes), 120)
+                    wait_for(lambda: time.sleep(1) or prometheus.query(scrapes), 150)
                     prometheus.moment = time.time()
                 finally:
                     stop.set()
