@@ -11,6 +11,13 @@ from dashboards import FOLDER, render
 from tests.dashboards.files import ALERTS, DASHBOARDS, PROMETHEUS
 from tests.raydeploy.processes import ROOT
 
+needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool on the PATH")
+
+
+def assert_promtool_passes(command, folder):
+    done = subprocess.run(["promtool", *command.split()], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
 
 def test_the_committed_json_is_what_the_generator_gives():
     assert {path.name: path.read_text() for path in FOLDER.iterdir()} == render(), "run `make dashboards`"
@@ -40,17 +47,16 @@ def test_every_alert_has_a_unit_test_that_fires_it_and_a_line_in_the_manual():
     assert [name for name in ALERTS if f"`{name}`" not in manual] == []
 
 
-@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool on the PATH")
+@needs_promtool
 @pytest.mark.parametrize(
     "command",
     ["check config prometheus.yml", "check rules --lint-fatal alerts.yml", "test rules alerts.test.yml"],
 )
 def test_promtool_passes(command):
-    done = subprocess.run(["promtool", *command.split()], cwd=PROMETHEUS, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert_promtool_passes(command, PROMETHEUS)
 
 
-@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool on the PATH")
+@needs_promtool
 def test_a_share_stays_within_its_whole_in_a_replicas_first_minute(tmp_path):
     (panel,) = (each for each in DASHBOARDS["serving"]["panels"] if each["title"] == "Prefix cache hits")
     query = panel["targets"][0]["expr"].replace("$deployment", "one").replace("$__rate_interval", "1m")
@@ -64,5 +70,4 @@ def test_a_share_stays_within_its_whole_in_a_replicas_first_minute(tmp_path):
         "promql_expr_test": [{"expr": f"{query} <= bool 1", "eval_time": "1m", "exp_samples": [{"value": 1}]}],
     }
     (tmp_path / "test.yml").write_text(yaml.safe_dump({"tests": [test]}))
-    done = subprocess.run(["promtool", "test", "rules", "test.yml"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert_promtool_passes("test rules test.yml", tmp_path)
