@@ -27,7 +27,8 @@ class Head(nn.Module):
         (target,), count = self._target, following.shape[1]
         embedded = self.pre_fc_norm_embedding(target.model.embed_tokens(following))
         hidden = self.fc(torch.cat([embedded, self.pre_fc_norm_hidden(features)], dim=-1))
-        rope = target.model.rotary_emb(hidden, torch.arange(count)[None])
+        positions, rotary = torch.arange(count)[None], target.model.rotary_emb
+        rope = rotary(hidden, positions.expand(3, 1, -1) if hasattr(rotary, "mrope_section") else positions)
         causal = torch.full((1, 1, count, count), -torch.inf).triu(1)
         features = self.norm(self.layers[0](hidden, position_embeddings=rope, attention_mask=causal))
         return target.lm_head(features), features
