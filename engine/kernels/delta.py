@@ -2,7 +2,7 @@
 
     S ← decay · S;   S ← S + k ⊗ rate · (v - k S);   out = q S / √(key dim)
 
-A round takes its rows one at a time. A prefill takes them in blocks, as matrix products: the rows' updates solve one
+A few rows are taken one at a time. More are taken in blocks, as matrix products: the rows' updates solve one
 triangular system (Yang, Kautz and Hatamizadeh, arXiv 2412.06464).
 """
 
@@ -16,6 +16,7 @@ from engine.kernels.rows import Rows
 
 _BLOCK = 32
 _TRITON_BLOCK = 16  # more rows would not fit the registers, with heads of 128
+_ONE_BY_ONE = 6  # so many rows cost about as much as a block
 _EPS = tl.constexpr(1e-6)
 
 
@@ -87,14 +88,28 @@ def _in_state(wanted: Value, lane: Value, column: Value, K: tl.constexpr, V: tl.
 
 
 @triton.jit
+def _rounded(x: Value, PRECISION: tl.constexpr) -> Value:
+    """To the nearest tf32. Tensor cores cut the last bits off, and errors that are all of one sign add up."""
+    if PRECISION == "tf32":
+        near = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+        x = tl.where(x == x, near, x)  # the carry would turn a NaN into a zero
+    return x
+
+
+@triton.jit
+def _product(a: Value, b: Value, PRECISION: tl.constexpr) -> Value:
+    return tl.dot(_rounded(a, PRECISION), _rounded(b, PRECISION), input_precision=PRECISION)
+
+
+@triton.jit
 def _inverse(lower: Value, BT: tl.constexpr, PRECISION: tl.constexpr) -> Value:
     """Of the identity plus a strictly lower matrix, by doubling the size of the inverted diagonal blocks."""
     apart = tl.arange(0, BT)[:, None] ^ tl.arange(0, BT)[None, :]
     inverse = tl.where(apart == 0, 1.0, 0.0) - tl.where(apart == 1, lower, 0.0)
     for level in tl.static_range(1, 6):
         if 1 << level < BT:
-            corner = tl.dot(inverse, tl.where(apart >> level == 1, lower, 0.0), input_precision=PRECISION)
-            inverse -= tl.dot(corner, inverse, input_precision=PRECISION)
+            corner = _product(inverse, tl.where(apart >> level == 1, lower, 0.0), PRECISION)
+            inverse -= _product(corner, inverse, PRECISION)
     return inverse
 
 
@@ -106,7 +121,7 @@ def _delta_rule(
     MARKS: tl.constexpr, BT: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, PRECISION: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program holds some columns of one head's state. `BT` is 1 in a round."""
+    """A program holds some columns of one head's state. It takes `BT` rows at a time."""
     follow(PDL)
     segment, head = tl.program_id(0), tl.program_id(1)
     lane, column = tl.arange(0, BK), tl.program_id(2) * BV + tl.arange(0, BV)
@@ -149,22 +164,26 @@ def _delta_rule(
                 qs = tl.load(source + query_at[None, :], mask=in_keys, other=0.0).to(tl.float32)
                 ks = tl.load(source + key_at[None, :], mask=in_keys, other=0.0).to(tl.float32)
                 vs = tl.load(source + value_at[None, :], mask=in_values, other=0.0).to(tl.float32)
-                qs *= scale * tl.rsqrt(tl.sum(qs * qs, 1) + _EPS)[:, None]
-                ks *= tl.rsqrt(tl.sum(ks * ks, 1) + _EPS)[:, None]
+                # Queries and keys enter the products as they came, which is exact. Their norms are applied afterwards.
+                q_norms = scale * tl.rsqrt(tl.sum(qs * qs, 1) + _EPS)[:, None]
+                k_norms = tl.rsqrt(tl.sum(ks * ks, 1) + _EPS)
 
                 last, logs = tl.sum(logs), tl.cumsum(logs, 0)
                 since_start = tl.exp(logs)[:, None]
                 between = tl.exp(tl.where(step[:, None] >= step[None, :], logs[:, None] - logs[None, :], -1e30))
-                overlap = rates[:, None] * tl.dot(ks, tl.trans(ks), input_precision=PRECISION) * between
+                between *= k_norms[None, :]
+                overlap = (rates * k_norms)[:, None] * tl.dot(ks, tl.trans(ks), input_precision=PRECISION) * between
                 inverse = _inverse(tl.where(step[:, None] > step[None, :], overlap, 0.0), BT, PRECISION)
-                errors = rates[:, None] * (vs - since_start * tl.dot(ks, state, input_precision=PRECISION))
-                updates = tl.dot(inverse, errors, input_precision=PRECISION)
+                before = _rounded(state, PRECISION)
+                recalled = since_start * k_norms[:, None] * tl.dot(ks, before, input_precision=PRECISION)
+                updates = _product(inverse, rates[:, None] * (vs - recalled), PRECISION)
                 scores = tl.dot(qs, tl.trans(ks), input_precision=PRECISION) * between
-                outs = since_start * tl.dot(qs, state, input_precision=PRECISION)
-                outs = tl.dot(scores, updates, outs, input_precision=PRECISION)
-                tl.store(out + block[:, None] * HEADS * V + out_at[None, :], outs, mask=in_values)
-                faded = tl.trans(ks * tl.exp(last - logs)[:, None])
-                state = tl.dot(faded, updates, tl.exp(last) * state, input_precision=PRECISION)
+                outs = since_start * tl.dot(qs, before, input_precision=PRECISION) + _product(
+                    scores, updates, PRECISION
+                )
+                tl.store(out + block[:, None] * HEADS * V + out_at[None, :], q_norms * outs, mask=in_values)
+                faded = _rounded(updates * (k_norms * tl.exp(last - logs))[:, None], PRECISION)
+                state = tl.dot(tl.trans(ks), faded, tl.exp(last) * state, input_precision=PRECISION)
             tl.store(states + entry.to(tl.int64) * HEADS * K * V, state, mask=_in_state(due, lane, column, K, V))
             done = stop
     if KEEP:
@@ -175,14 +194,19 @@ def delta_rule_triton(
     qkv: Tensor, gates: Tensor, decays: Tensor, rows: Rows, memory: Memory, keep: bool, counts: Tensor | None = None
 ) -> Tensor:
     _, heads, key_dim, value_dim = memory.states.shape
-    out, columns = qkv.new_empty(len(qkv), heads * value_dim), min(max(power_of_two(value_dim), 16), 32)
+    # A commit's rows are few on average, however wide its round.
+    in_blocks = counts is None and not 0 < rows.width <= _ONE_BY_ONE
+    # Row by row, a warp that has its columns to itself needs no barrier. A single row is bound by memory instead.
+    columns, warps = (64, 4) if in_blocks else (64, 2) if rows.width == 1 else (32, 1)
+    out, columns = qkv.new_empty(len(qkv), heads * value_dim), min(max(power_of_two(value_dim), 16), columns)
     launch(
         _delta_rule, (len(rows.slots), heads, ceil_div(value_dim, columns)),
         qkv, gates, decays, out, memory.states, memory.marks, rows.slots, rows.starts, rows.ends, counts,
         gates.stride(0), key_dim**-0.5,
         KEY_HEADS=(qkv.shape[1] - heads * value_dim) // (2 * key_dim), HEADS=heads, K=key_dim, V=value_dim, KEEP=keep,
-        MARKS=memory.marks.shape[1], BT=1 if rows.width else _TRITON_BLOCK, BK=max(power_of_two(key_dim), 16),
-        BV=columns, PRECISION="ieee" if qkv.dtype == torch.float32 else "tf32", num_stages=1,
+        MARKS=0 if rows.width else memory.marks.shape[1], BT=_TRITON_BLOCK if in_blocks else 1,
+        BK=max(power_of_two(key_dim), 16), BV=columns, PRECISION="ieee" if qkv.dtype == torch.float32 else "tf32",
+        num_warps=warps, num_stages=1,
     )  # fmt: skip
     return out
 

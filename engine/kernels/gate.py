@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from engine.kernels.backend import Value, follow, launch, power_of_two, tl, triton, twins
+from engine.kernels.backend import Value, ceil_div, follow, launch, power_of_two, tl, triton, twins
 
 
 def gate_torch(x: Tensor, gates: Tensor, dim: int, norm_eps: float | None = None) -> Tensor:
@@ -20,23 +20,24 @@ def gate_torch(x: Tensor, gates: Tensor, dim: int, norm_eps: float | None = None
 @triton.jit
 def _gate(
     x: Value, gates: Value, out: Value, stride: Value, eps: Value,
-    DIM: tl.constexpr, NORM: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, NORM: tl.constexpr, BH: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(PDL)
-    row, head, lane = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
-    place = (row * tl.num_programs(1) + head) * DIM + lane
-    values = tl.load(x + place, mask=lane < DIM, other=0.0).to(tl.float32)
-    raw = tl.load(gates + row * stride + head * DIM + lane, mask=lane < DIM, other=0.0).to(tl.float32)
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BH + tl.arange(0, BH)[:, None]
+    lane = tl.arange(0, BD)[None, :]
+    column, live = head * DIM + lane, (head < HEADS) & (lane < DIM)
+    values = tl.load(x + row * HEADS * DIM + column, mask=live, other=0.0).to(tl.float32)
+    raw = tl.load(gates + row * stride + column, mask=live, other=0.0).to(tl.float32)
     if NORM:
-        values *= tl.rsqrt(tl.sum(values * values) / DIM + eps) * raw
-    tl.store(out + place, values * tl.sigmoid(raw), mask=lane < DIM)
+        values *= tl.rsqrt(tl.sum(values * values, 1) / DIM + eps)[:, None] * raw
+    tl.store(out + row * HEADS * DIM + column, values * tl.sigmoid(raw), mask=live)
 
 
 def gate_triton(x: Tensor, gates: Tensor, dim: int, norm_eps: float | None = None) -> Tensor:
-    out = torch.empty_like(x)
+    out, heads, block = torch.empty_like(x), x.shape[1] // dim, 8
     launch(
-        _gate, (len(x), x.shape[1] // dim), x, gates, out, gates.stride(0), norm_eps or 0.0,
-        DIM=dim, NORM=norm_eps is not None, BLOCK=power_of_two(dim), num_warps=1,
+        _gate, (len(x), ceil_div(heads, block)), x, gates, out, gates.stride(0), norm_eps or 0.0,
+        HEADS=heads, DIM=dim, NORM=norm_eps is not None, BH=block, BD=power_of_two(dim),
     )  # fmt: skip
     return out
 

@@ -4,13 +4,14 @@ import pytest
 import torch
 from torch.nn.functional import normalize, silu, softplus
 
+from engine.kernels.backend import power_of_two
 from engine.kernels.convolution import convolve_torch, convolve_triton
 from engine.kernels.delta import delta_rule_torch, delta_rule_triton
 from engine.kernels.gate import gate_torch, gate_triton
 from engine.kernels.recurrent import Memory
 from tests.engine.kernels.cases import assert_near, ints, make_rows
 
-TAPS, RING = 4, 8
+TAPS = 4
 SMALL, PUBLISHED = (1, 2, 8, 40), (16, 32, 128, 128)
 sizes_of_heads = pytest.mark.parametrize(
     "heads", [SMALL, pytest.param(PUBLISHED, marks=pytest.mark.gpu)], ids=["small", "published"]
@@ -28,6 +29,7 @@ class Texts:
     def __init__(self, heads, pasts, sizes, dtype):
         self.key_heads, self.heads, self.key_dim, self.value_dim = heads
         self.rows, self.pasts, self.dtype = make_rows(pasts, sizes), pasts, dtype
+        self.ring = power_of_two(TAPS + max(self.rows.width - 1, 1))
         self.slots, ends = self.rows.slots.tolist(), self.rows.ends.tolist()
         self.channels = 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
         self.taps = (torch.randn(TAPS, self.channels) / 2).to(dtype)
@@ -37,13 +39,13 @@ class Texts:
         entries = 3 + len(pasts)
         self.memory = Memory(
             torch.full((entries, self.heads, self.key_dim, self.value_dim), torch.nan),
-            torch.full((entries, RING, self.channels), torch.nan, dtype=dtype),
+            torch.full((entries, self.ring, self.channels), torch.nan, dtype=dtype),
             torch.zeros(1 + len(pasts), 2, 2, dtype=torch.int32),
         )
         self.expected = [self._work_out(text) for text in self.texts]
         for slot, past, text, (_, _, states) in zip(self.slots, pasts, self.texts, self.expected, strict=True):
             held = torch.arange(max(past - TAPS + 1, 0), past)
-            self.memory.inputs[slot, held % RING] = text[held, : self.channels]
+            self.memory.inputs[slot, held % self.ring] = text[held, : self.channels]
             self.memory.states[slot] = states[past] if past else torch.nan
         self.x, self.gates = torch.cat([t[p:] for t, p in zip(self.texts, pasts, strict=True)]).tensor_split(
             [self.channels], dim=1
@@ -71,7 +73,7 @@ class Texts:
 
     def assert_holds(self, entry, request, length):
         held = torch.arange(max(length - TAPS + 1, 0), length)
-        assert torch.equal(self.memory.inputs[entry, held % RING], self.texts[request][held, : self.channels])
+        assert torch.equal(self.memory.inputs[entry, held % self.ring], self.texts[request][held, : self.channels])
         assert_near(self.memory.states[entry].flatten(1), self.expected[request][2][length].flatten(1), self.dtype)
 
 
@@ -92,8 +94,9 @@ def test_a_prefill_goes_on_from_the_state_and_saves_it_at_its_marks(convolve, de
 
 @twins
 @sizes_of_heads
-def test_a_round_commits_just_its_accepted_rows(convolve, delta_rule, heads, dtype):
-    texts, kept = Texts(heads, [1, 9, 20, 3, 14], 5, dtype), [1, 2, 3, 4, 5]
+@pytest.mark.parametrize("kept", [[1, 2, 3, 4, 5], [17, 1, 9], [1, 1]], ids=["row by row", "in blocks", "one row"])
+def test_a_round_commits_just_its_accepted_rows(convolve, delta_rule, heads, kept, dtype):
+    texts = Texts(heads, [1, 9, 20, 3, 14][: len(kept)], max(kept), dtype)
     qkv = convolve(texts.x, texts.taps, texts.rows, texts.memory)
     texts.assert_rows(qkv, 0)
     texts.assert_rows(delta_rule(qkv, texts.gates, texts.decays, texts.rows, texts.memory, keep=False), 1)
@@ -116,5 +119,5 @@ def test_pad_rows_are_finite_and_touch_no_state(convolve, delta_rule, sizes):
 
 @pytest.mark.parametrize("eps", [None, 1e-6])
 def test_gate_matches_its_twin(eps, dtype):
-    x, gates = torch.randn(5, 72, dtype=dtype), torch.randn(5, 100, dtype=dtype)[:, 20:92]
+    x, gates = torch.randn(5, 240, dtype=dtype), torch.randn(5, 300, dtype=dtype)[:, 20:260]
     assert_near(gate_triton(x, gates, 24, eps), gate_torch(x, gates, 24, eps), dtype)
