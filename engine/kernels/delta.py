@@ -88,6 +88,11 @@ def _in_state(wanted: Value, lane: Value, column: Value, K: tl.constexpr, V: tl.
 
 
 @triton.jit
+def _inverse_norms(rows: Value) -> Value:
+    return tl.rsqrt(tl.sum(rows.to(tl.float32) * rows.to(tl.float32), 1) + _EPS)
+
+
+@triton.jit
 def _rounded(x: Value, PRECISION: tl.constexpr) -> Value:
     """To the nearest tf32. Tensor cores cut the last bits off, and errors that are all of one sign add up."""
     if PRECISION == "tf32":
@@ -161,29 +166,25 @@ def _delta_rule(
                 rates, logs = _gates(gates + block * gate_stride + head, live, decays + head, HEADS)
                 source = qkv + block[:, None] * CHANNELS
                 in_keys, in_values = live[:, None] & (lane < K)[None, :], live[:, None] & (column < V)[None, :]
-                qs = tl.load(source + query_at[None, :], mask=in_keys, other=0.0).to(tl.float32)
-                ks = tl.load(source + key_at[None, :], mask=in_keys, other=0.0).to(tl.float32)
+                qs = tl.load(source + query_at[None, :], mask=in_keys, other=0.0)
+                ks = tl.load(source + key_at[None, :], mask=in_keys, other=0.0)
                 vs = tl.load(source + value_at[None, :], mask=in_values, other=0.0).to(tl.float32)
-                # Queries and keys enter the products as they came, which is exact. Their norms are applied afterwards.
-                q_norms = scale * tl.rsqrt(tl.sum(qs * qs, 1) + _EPS)[:, None]
-                k_norms = tl.rsqrt(tl.sum(ks * ks, 1) + _EPS)
+                # The large products are in the model's dtype. So norms are applied after them, and round nothing.
+                q_norms, k_norms, before = scale * _inverse_norms(qs)[:, None], _inverse_norms(ks), state.to(qs.dtype)
 
                 last, logs = tl.sum(logs), tl.cumsum(logs, 0)
                 since_start = tl.exp(logs)[:, None]
                 between = tl.exp(tl.where(step[:, None] >= step[None, :], logs[:, None] - logs[None, :], -1e30))
                 between *= k_norms[None, :]
-                overlap = (rates * k_norms)[:, None] * tl.dot(ks, tl.trans(ks), input_precision=PRECISION) * between
+                overlap = (rates * k_norms)[:, None] * tl.dot(ks, tl.trans(ks), input_precision="ieee") * between
                 inverse = _inverse(tl.where(step[:, None] > step[None, :], overlap, 0.0), BT, PRECISION)
-                before = _rounded(state, PRECISION)
-                recalled = since_start * k_norms[:, None] * tl.dot(ks, before, input_precision=PRECISION)
+                recalled = since_start * k_norms[:, None] * tl.dot(ks, before, input_precision="ieee")
                 updates = _product(inverse, rates[:, None] * (vs - recalled), PRECISION)
-                scores = tl.dot(qs, tl.trans(ks), input_precision=PRECISION) * between
-                outs = since_start * tl.dot(qs, before, input_precision=PRECISION) + _product(
-                    scores, updates, PRECISION
-                )
+                scores = tl.dot(qs, tl.trans(ks), input_precision="ieee") * between
+                outs = since_start * tl.dot(qs, before, input_precision="ieee") + _product(scores, updates, PRECISION)
                 tl.store(out + block[:, None] * HEADS * V + out_at[None, :], q_norms * outs, mask=in_values)
-                faded = _rounded(updates * (k_norms * tl.exp(last - logs))[:, None], PRECISION)
-                state = tl.dot(tl.trans(ks), faded, tl.exp(last) * state, input_precision=PRECISION)
+                faded = (ks * (k_norms * tl.exp(last - logs))[:, None]).to(ks.dtype)
+                state = tl.dot(tl.trans(faded), updates.to(ks.dtype), tl.exp(last) * state, input_precision="ieee")
             tl.store(states + entry.to(tl.int64) * HEADS * K * V, state, mask=_in_state(due, lane, column, K, V))
             done = stop
     if KEEP:
