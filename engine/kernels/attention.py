@@ -162,18 +162,18 @@ def _attention(
     tl.store(out + place[:, None] * DIM + lane[None, :], total / mass[:, None], mask=live[:, None] & in_head)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["places"])
 def _merge(
-    parts: Value, weights: Value, out: Value,
-    SPLITS: tl.constexpr, DIM: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
+    parts: Value, weights: Value, out: Value, places: Value,
+    SPLITS: tl.constexpr, DIM: tl.constexpr, BP: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(PDL)
-    place, lane = tl.program_id(0), tl.arange(0, BD)
-    split = place * SPLITS + tl.arange(0, SPLITS)
+    place, lane = tl.minimum(tl.program_id(0) * BP + tl.arange(0, BP), places - 1)[:, None], tl.arange(0, BD)[None, :]
+    split = place * SPLITS + tl.arange(0, SPLITS)[None, :]
     weight = tl.load(weights + split)
-    part = tl.load(parts + split[:, None] * DIM + lane[None, :], mask=(lane < DIM)[None, :])
-    weight = tl.exp2(weight - tl.max(weight))
-    tl.store(out + place * DIM + lane, tl.sum(part * weight[:, None], 0) / tl.sum(weight), mask=lane < DIM)
+    part = tl.load(parts + split[:, :, None] * DIM + lane[None, :, :], mask=(lane < DIM)[None, :, :])
+    weight = tl.exp2(weight - tl.max(weight, 1)[:, None])
+    tl.store(out + place * DIM + lane, tl.sum(part * weight[:, :, None], 1) / tl.sum(weight, 1)[:, None], lane < DIM)
 
 
 def attention_triton(queries: Tensor, rows: Rows, kv: KV, window: int = 0) -> Tensor:
@@ -204,7 +204,11 @@ def attention_tiled(tiling: AttentionTiling, queries: Tensor, rows: Rows, kv: KV
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     if weights is not None:
-        launch(_merge, (places,), parts, weights, out, SPLITS=tiling.splits, DIM=dim, BD=lanes, num_warps=1)
+        each, warps = (8, 4) if places > 512 else (1, 1)  # thousands of tiny programs take longer to start than to run
+        launch(
+            _merge, (ceil_div(places, each),), parts, weights, out, places,
+            SPLITS=tiling.splits, DIM=dim, BP=each, BD=lanes, num_warps=warps,
+        )  # fmt: skip
     return out
 
 

@@ -16,7 +16,7 @@ from engine.kernels.rows import Rows
 
 _BLOCK = 32
 _TRITON_BLOCK = 16  # more rows would not fit the registers, with heads of 128
-_ONE_BY_ONE = 6  # so many rows cost about as much as a block
+_ONE_BY_ONE = 8  # so many rows cost about as much as a block
 _EPS = tl.constexpr(1e-6)
 
 
@@ -198,7 +198,7 @@ def delta_rule_triton(
     # A commit's rows are few on average, however wide its round.
     in_blocks = counts is None and not 0 < rows.width <= _ONE_BY_ONE
     # Row by row, a warp that has its columns to itself needs no barrier. A single row is bound by memory instead.
-    columns, warps = (64, 4) if in_blocks else (64, 2) if rows.width == 1 else (32, 1)
+    columns, warps = (128, 8) if in_blocks else (64, 2) if rows.width == 1 else (32, 1)
     out, columns = qkv.new_empty(len(qkv), heads * value_dim), min(max(power_of_two(value_dim), 16), columns)
     launch(
         _delta_rule, (len(rows.slots), heads, ceil_div(value_dim, columns)),

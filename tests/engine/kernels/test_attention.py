@@ -14,10 +14,14 @@ CASES = {
     "decode": ([0, 17, 200], 1, 3, 64, 16, 0),
     "verify": ([1, 62, 130], 5, 4, 128, 16, 0),
     "verify over several tiles": ([5, 90], 19, 4, 64, 1, 0),
+    "many rows": ([20], 37, 7, 16, 16, 0),
     "windowed verify": ([3, 150], 5, 2, 80, 4, 40),
     "a window of several blocks": ([255, 290], 5, 2, 16, 16, 131),
     "prefill beside decodes": ([70, 9, 0, 33, 1], [1, 1, 75, 20, 0], 3, 64, 16, 0),
     "windowed prefill": ([0, 100], [90, 7], 1, 16, 16, 24),
+    "decode, wide heads": ([0, 150], 1, 4, 256, 16, 0),
+    "verify, wide heads": ([1, 150], 9, 4, 256, 16, 0),
+    "prefill, wide heads": ([70, 0], [1, 70], 4, 256, 16, 0),
     "block": ([1, 70], 16, 4, 64, 16, 0),
     "windowed block": ([2, 130], 6, 1, 64, 16, 20),
     "tree": ([1, 100], 64, 2, 16, 16, 0),
@@ -42,8 +46,9 @@ def test_attention_matches_its_twin(case, dtype):
 
 
 @pytest.mark.parametrize("splits", [1, 8])
-def test_splitting_the_keys_changes_nothing(splits):
-    arguments = build("windowed verify", torch.float32)
+@pytest.mark.parametrize("case", ["windowed verify", "many rows"])
+def test_splitting_the_keys_changes_nothing(case, splits):
+    arguments = build(case, torch.float32)
     actual = attention_tiled(AttentionTiling(16, 16, splits, 4, 2), *arguments)
     assert_near(actual, attention_torch(*arguments), torch.float32)
 
