@@ -1,15 +1,15 @@
 """Measure the tilings of the fused product on this GPU, and rewrite `engine/kernels/tilings.json`.
 
-    python -m benchmarks.tilings [MODEL_SHAPE ...]
+    python -m benchmarks.tilings [MODEL_SHAPE ...] [--rows N ...]
 
 Neighbouring kernels overlap, so each product is timed inside a graph of whole layers, one choice at a time.
 """
 
+import argparse
 import itertools
 import json
 import multiprocessing
 import os
-import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
@@ -56,7 +56,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
 PREFETCHES = (0, 512, 1024, 2048, 4096)
 
 
-def candidates(model: Model, product: str, rows: int) -> Iterator[Tiling]:
+def skinny_candidates(model: Model, product: str, rows: int) -> Iterator[Tiling]:
     outputs, depth = model.shapes()[product]
     if outputs * depth < 1 << 22:
         for height, columns, step in itertools.product((8, 16, 32, 64), (16, 32, 64), (64, 256)):
@@ -72,6 +72,21 @@ def candidates(model: Model, product: str, rows: int) -> Iterator[Tiling]:
         for stages in depths - {0, 1, 2}:
             for fuse_norm in {height < 128, height < 32} if "norm_eps" in OPTIONS.get(product, {}) else {True}:
                 yield Tiling(height, columns, step, 8 if columns == 128 else 4, stages, 512, fuse_norm)
+
+
+def tall_candidates(model: Model, product: str, rows: int) -> Iterator[Tiling]:
+    (outputs, depth), halves = model.shapes()[product], 1 + (product == "gate_up")
+    normed = "norm_eps" in OPTIONS.get(product, {})
+    choices = {64, max(rows, 64)}, (48, 64, 96, 128), (64, 128), (1,) if normed else (1, 2, 4), {True, not normed}
+    for height, columns, step, splits, fuse_norm in itertools.product(*choices):
+        stages = min(225_000 // ((height + halves * columns) * step * 2), 8)
+        tiling = Tiling(height, columns, step, height // 16, stages, 512, fuse_norm, True, splits)
+        if 16 < rows <= 128 and stages > 2 and tiling.fits(rows, outputs // halves, depth):
+            yield tiling
+
+
+def candidates(model: Model, product: str, rows: int) -> list[Tiling]:
+    return [*skinny_candidates(model, product, rows), *tall_candidates(model, product, rows)]
 
 
 def compiles(job: tuple[str, int, Tiling]) -> bool:
@@ -142,8 +157,12 @@ def tune(model: Model, rows: int, usable: set[tuple[str, int, Tiling]]) -> dict[
     return best
 
 
-def main(names: list[str]) -> None:
-    models = [MODELS[name] for name in names or MODELS]
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shapes", nargs="*", default=list(MODELS), help=f"Of {', '.join(MODELS)}.")
+    parser.add_argument("--rows", nargs="+", type=int, help="Measure these row counts alone, and keep the others.")
+    given = parser.parse_args()
+    models = [MODELS[name]._replace(rows=given.rows or MODELS[name].rows) for name in given.shapes]
     jobs = {
         (product, depth, tiling)
         for model in models
@@ -160,9 +179,11 @@ def main(names: list[str]) -> None:
         tuned = {rows: tune(model, rows, usable) for rows in model.rows}
         for product, (outputs, depth) in model.shapes().items():
             shape = {"outputs": outputs, "depth": depth, "gated": product == "gate_up"}
-            table[tuple(shape.values())] = shape | {"by_rows": {rows: best[product] for rows, best in tuned.items()}}
+            entry = table.setdefault(tuple(shape.values()), shape | {"by_rows": {}})
+            by_rows = entry["by_rows"] | {str(rows): best[product] for rows, best in tuned.items()}
+            entry["by_rows"] = {rows: by_rows[rows] for rows in sorted(by_rows, key=int)}
         TABLE.write_text("[\n" + ",\n".join(map(json.dumps, table.values())) + "\n]\n")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
@@ -10,12 +11,17 @@ import torch
 try:
     import triton
     import triton.language as tl
+    from triton.tools.tensor_descriptor import TensorDescriptor
 except ImportError:  # Triton is built for Linux alone; elsewhere the kernels are defined and never called.
     triton = SimpleNamespace(jit=lambda function=None, **options: function or (lambda function: function))
     tl = SimpleNamespace(tensor=object, constexpr=lambda value: value)
+    TensorDescriptor = None
 
 Value: TypeAlias = tl.tensor
 """A kernel's run-time argument: a pointer or a scalar."""
+
+stand_in: ContextVar[Callable[..., None] | None] = ContextVar("stand_in", default=None)
+"""Is given the kernels in place of the device, during a rehearsal."""
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -52,7 +58,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     Every program of such a kernel calls `follow` or `wait` before it touches anything but weights, even a program
     with no work: the kernel after it relies on that to know that all earlier kernels are done.
     """
-    kernel[grid](*args, PDL=is_hopper(), launch_pdl=is_hopper(), **options)
+    run = functools.partial(instead, kernel) if (instead := stand_in.get()) else kernel[grid]
+    run(*args, PDL=is_hopper(), launch_pdl=is_hopper(), enable_fp_fusion=True, **options)
 
 
 @triton.jit
@@ -69,6 +76,31 @@ def follow(PDL: tl.constexpr) -> None:
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def prefetch_rows(rows: Value, count: Value) -> None:
+    """Pull the first `count` 16-bit elements of each of [n, 1] rows into L2.
+
+    Weights do not depend on the kernel ahead, so memory can stay busy while that one drains.
+    """
+    for start in range(0, count, 512):
+        lines = rows + tl.minimum(start + tl.arange(0, 8) * 64, count - 1)[None, :]
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], dtype=tl.int32, is_pure=False, pack=1
+        )
+
+
+@triton.jit
+def await_product(total: Value, HOPPER: tl.constexpr) -> Value:
+    """A use that the compiler cannot remove, which makes it finish the product here.
+
+    Triton gives a tile with a second reader one buffer too few, and so would refill it while Hopper's asynchronous
+    product is still reading it.
+    """
+    if HOPPER:
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], dtype=tl.float32, is_pure=False, pack=1)
+    return total
 
 
 def ceil_div(a: int, b: int) -> int:

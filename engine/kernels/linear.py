@@ -1,7 +1,7 @@
 """A matrix product with what surrounds it: RMSNorm before; bias, SwiGLU and the residual after.
 
-With few rows a product is bound by reading its weights, and one fused kernel does it all. With many, cuBLAS does
-the product between separate kernels.
+With few rows a product is bound by reading its weights, and one fused kernel does it all: the one here, or
+for more rows that of `tall.py`. With many, cuBLAS does the product between separate kernels.
 """
 
 from typing import cast
@@ -9,10 +9,11 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from engine.kernels.backend import Value, ceil_div, launch, tl, triton, twins, wait
+from engine.kernels.backend import Value, await_product, ceil_div, launch, prefetch_rows, tl, triton, twins, wait
 from engine.kernels.norm import rms_norm_torch, rms_norm_triton
 from engine.kernels.packing import Packed, product
 from engine.kernels.swiglu import swiglu_torch, swiglu_triton
+from engine.kernels.tall import tall_product
 from engine.kernels.tilings import Tiling, linear_tiling
 
 
@@ -41,19 +42,6 @@ def linear_torch(
     return out.to(torch.float32 if float_out else x.dtype)
 
 
-@triton.jit
-def _prefetch(lines: Value) -> None:
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], dtype=tl.int32, is_pure=False, pack=1
-    )
-
-
-@triton.jit
-def _await(total: Value) -> Value:
-    """A use that the compiler cannot remove, which makes it finish the product here."""
-    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], dtype=tl.float32, is_pure=False, pack=1)
-
-
 @triton.jit(do_not_specialize=["rows", "prefetch"])
 def _linear(
     x: Value, weight: Value, bias: Value, out: Value, rows: Value, eps: Value, N: Value, K: Value, prefetch: Value,
@@ -67,12 +55,9 @@ def _linear(
     first = weight + tl.minimum(n, N - 1).to(tl.int64)[:, None] * K
     second = first + tl.cast(N, tl.int64) * K
     if PDL:
-        # Weights do not depend on the kernel ahead, so memory can stay busy while that one drains.
-        for start in range(0, prefetch, 512):
-            lines = tl.minimum(start + tl.arange(0, 8) * 64, prefetch - 1)[None, :]
-            _prefetch(first + lines)
-            if GATED:
-                _prefetch(second + lines)
+        prefetch_rows(first, prefetch)
+        if GATED:
+            prefetch_rows(second, prefetch)
     wait(PDL)
 
     inputs = x + m[:, None] * K + k[None, :]
@@ -89,12 +74,9 @@ def _linear(
             up = tl.dot(weights, tl.trans(tile), up, input_precision="ieee")
         if NORM:
             squares += tile.to(tl.float32) * tile.to(tl.float32)
-            if PDL:
-                # Triton gives a tile with a second reader one buffer too few, and so would refill it while Hopper's
-                # asynchronous product is still reading it.
-                total = _await(total)
-                if GATED:
-                    up = _await(up)
+            total = await_product(total, PDL)
+            if GATED:
+                up = await_product(up, PDL)
 
     if NORM:
         scale = tl.rsqrt(tl.sum(squares, 1) / K + eps)[None, :]
@@ -138,7 +120,7 @@ def linear_tiled(
     float_out: bool = False,
 ) -> Tensor:
     """`linear_triton` at a given tiling, or through cuBLAS for `None`."""
-    if norm_eps is not None and (tiling is None or not tiling.fuse_norm):
+    if norm_eps is not None and (tiling is None or not tiling.fuse_norm or tiling.splits > 1):
         x, norm_eps = rms_norm_triton(x, norm_eps), None
     if tiling is None:
         if residual is not None and bias is None and not gated:
@@ -151,6 +133,9 @@ def linear_tiled(
 
     (rows, depth), columns = x.shape, len(weight) // (1 + gated)
     out = residual if residual is not None else x.new_empty(rows, columns, dtype=torch.float32 if float_out else None)
+    if tiling.tall:
+        tall_product(tiling, x, weight, bias, norm_eps, out, add=residual is not None)
+        return out
     launch(
         _linear, (ceil_div(rows, tiling.rows), ceil_div(columns, tiling.columns)),
         x, weight, bias, out, rows, norm_eps or 0.0, columns, depth, min(tiling.prefetch, depth),

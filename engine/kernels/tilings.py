@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from engine.kernels.backend import is_hopper, power_of_two, processor_count
+from engine.kernels.backend import ceil_div, is_hopper, power_of_two, processor_count
 
 TABLE = Path(__file__).with_suffix(".json")
 
@@ -20,6 +20,15 @@ class Tiling(NamedTuple):
     prefetch: int = 0
     """Leading elements of each weight row to pull into L2 while the kernel ahead still runs."""
     fuse_norm: bool = True
+    tall: bool = False
+    """For the kernel of `tall.py`, whose `columns` may be the sum of two powers of two."""
+    splits: int = 1
+    """Programs that share the depth of a tall product."""
+
+    def fits(self, rows: int, columns: int, depth: int) -> bool:
+        """A tall product needs aligned rows, and loses to cuBLAS unless one wave of its programs fills the GPU."""
+        programs = ceil_div(rows, self.rows) * ceil_div(columns, self.columns) * self.splits
+        return not self.tall or (depth % 8 == 0 and 0.7 <= programs / processor_count() <= 1)
 
 
 @functools.cache
@@ -40,8 +49,8 @@ def linear_tiling(rows: int, outputs: int, depth: int, gated: bool, itemsize: in
         return abs(math.log(entry["outputs"] / outputs)) + abs(math.log(entry["depth"] / depth))
 
     nearest = min((entry for entry in _measured() if entry["gated"] == gated), key=distance)
-    tiling = next((tiling for most, tiling in nearest["by_rows"].items() if rows <= int(most)), None)
-    return Tiling(*tiling) if tiling else None
+    tiling = next((each and Tiling(*each) for most, each in nearest["by_rows"].items() if rows <= int(most)), None)
+    return tiling if tiling and tiling.fits(rows, outputs // (1 + gated), depth) else None
 
 
 def expert_tiling(pairs_an_expert: int, itemsize: int) -> Tiling:
@@ -64,7 +73,10 @@ class AttentionTiling(NamedTuple):
 def attention_tiling(streams: int, packed: int, dim: int, itemsize: int) -> AttentionTiling:
     """`streams` is segments times KV heads. `packed` is a segment's rows times the head group, or 0 for a prefill."""
     roomy = is_hopper() and dim * itemsize <= 256
+    wide = is_hopper() and itemsize == 2 and 128 < dim <= 256
     if not packed:
+        if wide:
+            return AttentionTiling(128, 64, 1, 8, 3)
         return AttentionTiling(64, 64, 1, 4, 3) if roomy else AttentionTiling(32, 32, 1, 4, 2)
     rows = min(max(power_of_two(packed), 16), 64 if roomy else 32)
     # Split until each processor has several programs, which then hide each other's waits for memory.
@@ -72,7 +84,7 @@ def attention_tiling(streams: int, packed: int, dim: int, itemsize: int) -> Atte
     programs = processor_count() * max(4096 // (rows * dim), 2)
     splits = power_of_two(min(programs // streams, 2048 // dim) + 1) // 2 or 1
     if not roomy:
-        return AttentionTiling(rows, 32, splits, 4, 2)
+        return AttentionTiling(rows, 64, splits, 4, 3) if wide else AttentionTiling(rows, 32, splits, 4, 2)
     if rows > 16 or streams <= programs:
         return AttentionTiling(rows, 64, splits, 4, 5)
     return AttentionTiling(rows, 64, splits, 2, 3)

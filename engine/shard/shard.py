@@ -10,6 +10,7 @@ from engine.checkpoints.spec import read_eos_tokens
 from engine.checkpoints.weights import DummyWeights, Weights
 from engine.config import EngineConfig
 from engine.kernels.backend import upload
+from engine.kernels.rehearsal import rehearsal
 from engine.layout import parameters_a_rank
 from engine.parallel import ONE_RANK, Ranks
 from engine.preflight import preflight
@@ -130,10 +131,13 @@ class Shard:
         report, pool = self.report, torch.cuda.graph_pool_handle()
         shapes = [Shape.for_decode(size, depth) for size in report.decode_buckets for depth in report.depths]
         shapes += [Shape.for_prefill(size, self.config.group_requests) for size in report.prefill_buckets]
-        shapes += [shape._replace(options=True) for shape in shapes]
+        with_options = [shape._replace(options=True) for shape in shapes]
+        with rehearsal():
+            for shape in with_options:
+                self._run_padding(shape)
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
-            for shape in sorted(shapes, key=lambda shape: -shape.rows):
+            for shape in sorted(shapes + with_options, key=lambda shape: -shape.rows):
                 self._graphs[shape] = Captured(self.step, shape, pack(_PADDING, shape), pool, self.device)
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
@@ -142,13 +146,15 @@ class Shard:
         """Time rounds of padding, which do all the work of real ones but for attention over long contexts."""
 
         def run(size: int, depth: int) -> None:
-            shape = Shape.for_decode(size, depth)
-            launcher = self._graphs.get(shape) or Eager(self.step, shape, self.device)
-            deque(launcher.launch(pack(_PADDING, shape)), maxlen=0)
+            self._run_padding(Shape.for_decode(size, depth))
 
         sizes = self.report.decode_buckets or _UNCAPTURED_SIZES
         seconds = costs.measure(run, sizes, self.report.depths, self.device)
         self.report = replace(self.report, costed_sizes=sizes, costs=seconds)
+
+    def _run_padding(self, shape: Shape) -> None:
+        launcher = self._graphs.get(shape) or Eager(self.step, shape, self.device)
+        deque(launcher.launch(pack(_PADDING, shape)), maxlen=0)
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> Pending:

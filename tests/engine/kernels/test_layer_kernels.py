@@ -1,8 +1,10 @@
 import platform
+from functools import partial
 
 import pytest
 import torch
 
+from engine.kernels.backend import is_hopper
 from engine.kernels.linear import linear_tiled, linear_torch, linear_triton
 from engine.kernels.norm import rms_norm_torch, rms_norm_triton
 from engine.kernels.packing import Halves, pack, product
@@ -67,7 +69,25 @@ def check_linear(product, rows, outputs, depth, use, biased, dtype):
     ],
 )
 def test_linear_matches_its_twin(tiling, rows, depth, biased, use, dtype):
-    check_linear(lambda *args, **options: linear_tiled(tiling, *args, **options), rows, 90, depth, use, biased, dtype)
+    check_linear(partial(linear_tiled, tiling), rows, 90, depth, use, biased, dtype)
+
+
+@pytest.mark.skipif(torch.cuda.is_available() and not is_hopper(), reason="needs a tensor memory accelerator")
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(
+    ("use", "columns", "splits"),
+    [*[(use, columns, 1) for use in USES for columns in (32, 48)], ("qkv", 32, 2), ("down", 48, 2), ("down", 32, 8)],
+)
+def test_a_tall_product_matches_its_twin_at_ragged_edges(use, columns, splits, biased):
+    tiling = Tiling(64, columns, 64, 4, 3, 512, tall=True, splits=splits)
+    check_linear(partial(linear_tiled, tiling), 70, 170, 200, use, biased, torch.float16)
+
+
+def test_a_tall_tiling_is_lent_only_to_shapes_that_fill_one_wave(monkeypatch):
+    monkeypatch.setattr("engine.kernels.tilings.processor_count", lambda: 132)
+    tiling = Tiling(128, 96, 64, 8, 5, tall=True)
+    assert [tiling.fits(128, columns, 4096) for columns in (4096, 11008, 12288, 14336)] == [False, True, True, False]
+    assert not tiling.fits(128, 12288, 4100)
 
 
 @pytest.mark.gpu

@@ -1,17 +1,21 @@
 """The fast path gives what the reference path gives."""
 
+import threading
+
 import pytest
 import torch
 from msgspec.structs import replace
 
 from engine import SamplingParams
 from engine.kernels import backend, flash
+from engine.kernels.rehearsal import skipping_kernels
 from engine.layers.pool import KVPool
 from engine.protocol import Request
 from engine.scheduler import Scheduler
 from engine.shard.batch import Shape
 from engine.shard.graphs import Eager
-from tests.engine.support import accepted, assert_pool_is_whole, greedy, load_oracle, random_prompts
+from tests.engine.support import accepted, assert_pool_is_whole, greedy, load_oracle, make_llm, random_prompts
+from tests.tiny import save_tiny_model
 
 
 def mixed_load(llm, lengths, tokens):
@@ -41,6 +45,32 @@ def test_padding_changes_nothing(speculate):
     expected = mixed_load(exact, lengths, 20)
     assert accepted(expected) > 0
     assert mixed_load(padded, lengths, 20) == expected
+
+
+def test_a_step_with_its_kernels_skipped_names_them_and_leaves_no_trace(speculate, drafted, monkeypatch):
+    pytest.importorskip("triton")
+    met = set()
+    with monkeypatch.context() as patch:
+        patch.setattr(backend, "uses_triton", lambda tensor: True)
+        llm = speculate(disable_cuda_graph=True)
+        with torch.inference_mode(), skipping_kernels(lambda kernel, *args, **options: met.add(kernel.fn.__name__)):
+            for shape in (Shape.for_decode(3, llm.shard.report.depth), Shape.for_prefill(32, 6)):
+                llm.shard._run_padding(shape._replace(options=True))
+    assert {"_linear", "_attention", "_edit", "_accept"} < met
+    assert mixed_load(llm, (1, 12), 20) == mixed_load(drafted, (1, 12), 20)
+
+
+@pytest.mark.gpu
+def test_a_start_compiles_its_kernels_side_by_side(tmp_path, monkeypatch):
+    threads = []
+
+    def note(**compiled):
+        threads.append(threading.current_thread())
+
+    monkeypatch.setattr("triton.knobs.runtime.jit_post_compile_hook", note)
+    make_llm(save_tiny_model(tmp_path, hidden_size=80, head_dim=40), dtype="bfloat16")  # sizes that no other test has
+    assert len(set(threads)) > 1
+    assert threads.count(threading.current_thread()) < len(threads) / 3
 
 
 @pytest.mark.slow
