@@ -23,7 +23,7 @@ class _Zeroed(TorchFunctionMode):
         return result.zero_() if func in (torch.empty, torch.empty_like, Tensor.new_empty) else result
 
 
-def _variant(parameter: Any, value: Any) -> Hashable:
+def _variant(parameter: Any, value: Any) -> object:
     """As much of an argument as Triton compiles a kernel anew for, but for a pointer's alignment."""
     if isinstance(value, Tensor):
         return value.dtype
