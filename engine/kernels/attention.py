@@ -59,15 +59,23 @@ def attention_torch(queries: Tensor, rows: Rows, kv: KV, window: int = 0) -> Ten
     group = queries.shape[1] // (kv_heads * dim)
     if (window, group) not in rows.memo:
         rows.memo[window, group] = _bundle(rows, window, group, queries.dtype)
-    out = torch.empty_like(queries)
-    for index, cells, mask in rows.memo[window, group]:
-        count, width = index.shape
-        packed = queries[index].view(count, width, kv_heads, group, dim).transpose(1, 2).flatten(2, 3)
+    bundles = rows.memo[window, group]
+
+    def attend(bundle: _Bundle, own: Tensor) -> Tensor:
+        count, width = bundle.rows.shape
+        packed = own.view(count, width, kv_heads, -1).transpose(1, 2).reshape(count, kv_heads, -1, dim)
         keys, values = (
-            pool.flatten(0, 1).index_select(0, cells).view(count, -1, kv_heads, dim).transpose(1, 2) for pool in kv
+            pool.view(-1, kv_heads, dim).index_select(0, bundle.cells).view(count, -1, kv_heads, dim).transpose(1, 2)
+            for pool in kv
         )
-        mixed = scaled_dot_product_attention(packed, keys, values, mask)
-        out[index] = mixed.unflatten(2, (width, group)).transpose(1, 2).flatten(2)
+        mixed = scaled_dot_product_attention(packed, keys, values, bundle.mask)
+        return mixed.view(count, kv_heads, width, group, dim).transpose(1, 2).reshape(own.shape)
+
+    if rows.width and len(bundles) == 1:
+        return attend(bundles[0], queries)
+    out = torch.empty_like(queries)
+    for bundle in bundles:
+        out[bundle.rows] = attend(bundle, queries[bundle.rows])
     return out
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.backend import Value, await_product, ceil_div, launch, prefetch_rows, tl, triton, twins, wait
-from engine.kernels.norm import rms_norm_torch, rms_norm_triton
+from engine.kernels.norm import rms_norm_triton, unit_rms
 from engine.kernels.packing import Packed, product
 from engine.kernels.swiglu import swiglu_torch, swiglu_triton
 from engine.kernels.tall import tall_product
@@ -32,9 +32,7 @@ def linear_torch(
     `gated` applies SwiGLU, where `weight` holds the gate's rows and then the value's.
     `residual` is added to in place and returned. `float_out` returns float32.
     """
-    if norm_eps is not None:
-        x = rms_norm_torch(x, norm_eps)
-    out = product(x, weight, bias)
+    out = product(x if norm_eps is None else unit_rms(x, norm_eps), weight, bias)
     if gated:
         out = swiglu_torch(out)
     if residual is not None:

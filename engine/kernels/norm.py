@@ -1,16 +1,30 @@
 """RMSNorm, with an optional gather of its rows."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from engine.kernels.backend import Value, follow, launch, power_of_two, tl, triton, twins
 
 
+@functools.cache
+def _constant(value: float, device: torch.device) -> Tensor:
+    return torch.tensor(value, dtype=torch.float32, device=device)
+
+
+def unit_rms(x: Tensor, eps: float) -> Tensor:
+    """In float32. At a round's few rows a CPU pays by the operation, and `torch.rms_norm` has twice as many."""
+    x = x.float()
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return x * torch.addcmul(_constant(eps, x.device), length, length, value=1 / x.shape[-1]).rsqrt_()
+
+
 def rms_norm_torch(
     x: Tensor, eps: float, weight: Tensor | None = None, index: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:
     """Normalise `x`, or `x[index]`. `x` and `out` may be column slices of wider tensors."""
-    rows = torch.rms_norm((x if index is None else x[index]).float(), x.shape[-1:], eps=eps)
+    rows = unit_rms(x if index is None else x.index_select(0, index), eps)
     if weight is not None:
         rows *= weight
     return rows.to(x.dtype) if out is None else out.copy_(rows)

@@ -61,10 +61,11 @@ def _halve(weight: Tensor, scale: Tensor | None) -> Halves | None:
 
 
 def product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    """`x @ weight.T + bias`, whether or not `weight` is packed. It may come in float32 when `x` is narrower."""
+    """`x @ weight.T + bias`, whether or not `weight` is packed. `x` and the result may be float32, in any dtype."""
     if isinstance(weight, Halves):
         out = torch.ops.quantized.linear_dynamic_fp16(x * weight.scale, weight.cells)
         return out if bias is None else out.add_(bias)
+    x = x.to(weight.dtype)
     if weight.is_mkldnn:
         return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
     return torch.nn.functional.linear(x, weight, bias)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.backend import Value, follow, launch, power_of_two, tl, triton, twins
-from engine.kernels.norm import rms_norm_torch
+from engine.kernels.norm import unit_rms
 from engine.kernels.rows import Rows
 
 
@@ -31,16 +31,21 @@ def rope_store_torch(qkv: Tensor, rows: Rows, table: Tensor, kv: KV, norms: Tens
     `table` is [positions, head_dim] float32. `norms` is [2, head_dim]: the weights of the query and key norms.
     """
     kv_heads, dim = kv.keys.shape[2:]
-    heads = qkv.unflatten(1, (-1, dim))
-    both = heads[:, :-kv_heads]
+    if (key := ("rope", id(table))) not in rows.memo:
+        cos, sin = table.index_select(0, rows.positions)[:, None].unflatten(2, (2, -1)).chunk(2, dim=2)
+        rows.memo[key] = cos, torch.cat([-sin, sin], dim=2), rows.cells.long()
+    cos, sin, cells = rows.memo[key]
+    both, values = qkv.unflatten(1, (-1, dim)).tensor_split([-kv_heads], dim=1)
     if norms is not None:
-        both = rms_norm_torch(both.float(), eps)
+        both = unit_rms(both, eps)
         both[:, :-kv_heads] *= norms[0]
         both[:, -kv_heads:] *= norms[1]
-    both = rotate(both, table.index_select(0, rows.positions)[:, None]).to(qkv.dtype)
-    kv.keys.view(-1, kv_heads, dim)[rows.cells] = both[:, -kv_heads:]
-    kv.values.view(-1, kv_heads, dim)[rows.cells] = heads[:, -kv_heads:]
-    return both[:, :-kv_heads].flatten(1).contiguous()
+    halves = both.float().unflatten(2, (2, -1))
+    both = (halves * cos).addcmul_(halves.flip(2), sin).flatten(2).to(qkv.dtype)
+    queries, keys = both.tensor_split([-kv_heads], dim=1)
+    kv.keys.view(-1, kv_heads, dim).index_copy_(0, cells, keys)
+    kv.values.view(-1, kv_heads, dim).index_copy_(0, cells, values)
+    return queries.flatten(1).contiguous()
 
 
 @triton.jit

@@ -35,7 +35,7 @@ class Rows:
     span: int = 0
     parents: Tensor | None = None  # [segments, span]
     ancestors: Tensor | None = None  # [rows] int64
-    memo: dict[Any, Any] = field(default_factory=dict)  # what attention works out once for all layers
+    memo: dict[Any, Any] = field(default_factory=dict)  # what kernels work out once for all layers
 
 
 def locate_torch(slots: Tensor, paging: Paging, count: int, starts: Tensor | None = None, offset: int = 0) -> Rows:
