@@ -57,5 +57,9 @@ def rehearsal() -> Iterator[None]:
             # Giving a compiled kernel a grid loads it, and builds its launcher.
             pool.submit(lambda: kernel.warmup(*kinds, grid=None, **options)[1, 1, 1])
 
-    with pool, skipping_kernels(prepare):
-        yield
+    try:
+        with skipping_kernels(prepare):
+            yield
+        pool.shutdown()
+    finally:
+        pool.shutdown(cancel_futures=True)

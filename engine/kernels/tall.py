@@ -99,9 +99,10 @@ def _add_parts(
 def tall_product(
     tiling: Tiling, x: Tensor, weight: Tensor, bias: Tensor | None, norm_eps: float | None, out: Tensor, add: bool
 ) -> None:
-    """For 16-bit operands. It is gated if `out` is half as wide as the product; that and a norm rule out splits."""
+    """For 16-bit operands. It is gated if `out` is half as wide as the product."""
     (rows, depth), columns, splits = x.shape, out.shape[1], tiling.splits
     halves, main = weight.view(-1, columns, depth), power_of_two(tiling.columns + 1) // 2
+    assert splits == 1 or (len(halves) == 1 and norm_eps is None), "a gate and a norm need the whole depth"
     rest = tiling.columns - main
     blocks = [size and TensorDescriptor.from_tensor(halves, [len(halves), size, tiling.depth]) for size in (main, rest)]
     parts = out if splits == 1 else out.new_empty(splits, rows, columns, dtype=torch.float32)

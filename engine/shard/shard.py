@@ -131,13 +131,15 @@ class Shard:
         report, pool = self.report, torch.cuda.graph_pool_handle()
         shapes = [Shape.for_decode(size, depth) for size in report.decode_buckets for depth in report.depths]
         shapes += [Shape.for_prefill(size, self.config.group_requests) for size in report.prefill_buckets]
-        with_options = [shape._replace(options=True) for shape in shapes]
+        shapes += [shape._replace(options=True) for shape in shapes]
+        shapes.sort(key=lambda shape: -shape.rows)
         with rehearsal():
-            for shape in with_options:
+            for shape in (each for each in shapes if each.options):
                 self._run_padding(shape)
         torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # another stream cannot reuse the rehearsal's memory
         with torch.cuda.stream(torch.cuda.Stream()):
-            for shape in sorted(shapes + with_options, key=lambda shape: -shape.rows):
+            for shape in shapes:
                 self._graphs[shape] = Captured(self.step, shape, pack(_PADDING, shape), pool, self.device)
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
