@@ -1,5 +1,6 @@
 """The Serve application. Name `raydeploy.app:build` as the `import_path` of a Serve config."""
 
+import os
 from typing import Any
 
 from ray import serve
@@ -8,6 +9,7 @@ from ray.serve.config import RequestRouterConfig
 from engine.config import EngineConfig
 from raydeploy.api.key import digest_of
 from raydeploy.api.replica import ApiReplica
+from raydeploy.api.router import ApiRouter
 from raydeploy.cluster.placement import API_CPUS, REPLICA_CPUS, engine_bundles
 from raydeploy.cluster.replica import EngineReplica
 from raydeploy.cluster.router import EngineRouter
@@ -66,9 +68,19 @@ def bind(
         max_surge_percent=100,  # they need no GPU, so there is always room for new ones before the old ones go
         max_ongoing_requests=2 * most_engines * (capacity + _HEADROOM),
         **_scaling(deployment, deployment.min_api_replicas, deployment.max_api_replicas, _STREAMS_PER_API_REPLICA),
+        **_api_routing(deployment),
         **common,
     )
     return api.bind(config, deployment, listen, digest_of(api_key), engine.bind(config, deployment))
+
+
+def _api_routing(deployment: ServeConfig) -> dict[str, Any]:
+    """HAProxy does its own balancing, and Serve then refuses a router."""
+    alone = (deployment.max_api_replicas or deployment.min_api_replicas) == 1
+    if alone or os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") == "1":
+        return {}
+    routing: dict[str, Any] = {"request_router_class": ApiRouter}
+    return {"request_router_config": RequestRouterConfig(**routing)}
 
 
 def _scaling(deployment: ServeConfig, least: int, most: int | None, target: float) -> dict[str, Any]:

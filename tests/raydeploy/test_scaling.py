@@ -50,7 +50,9 @@ def test_both_kinds_of_replica_scale_up_and_down_and_no_stream_or_count_is_lost(
     cluster, environment, tiny_model, tmp_path
 ):
     sizes = {"max_engines": 2, "max_api_replicas": 2, "max_running_requests": 4}
-    path, http = tiny_config(tmp_path, tiny_model, sizes | {"scale_up_delay": 3, "scale_down_delay": 3})
+    apart = [{"name": "api", "max_replicas_per_node": 1}]  # so that one is not on the proxy's node
+    delays = {"scale_up_delay": 3, "scale_down_delay": 3}
+    path, http = tiny_config(tmp_path, tiny_model, sizes | delays, deployments=apart)
     deploy(cluster, path, environment)
     short, long, highest = text_of(tiny_model, 100), text_of(tiny_model, 2500), {}
     wait_for(lambda: healthy(http), START_S)

@@ -108,3 +108,10 @@ def test_a_key_that_no_header_could_carry_is_refused(monkeypatch, key):
     monkeypatch.setenv(API_KEY_VARIABLE, key)
     with pytest.raises(ConfigError, match=API_KEY_VARIABLE):
         build({"device": "cpu"})
+
+
+@pytest.mark.parametrize(("haproxy", "default"), [("0", False), ("1", True)])
+def test_api_replicas_have_their_router_only_where_serve_allows_one(monkeypatch, haproxy, default):
+    monkeypatch.setenv("RAY_SERVE_ENABLE_HA_PROXY", haproxy)
+    api = build({"device": "cpu", "max_api_replicas": 2})._bound_deployment
+    assert api._deployment_config.request_router_config.is_default_request_router() == default
