@@ -34,9 +34,9 @@ def main(files: list[str]) -> None:
     for method, fields in METHODS.items():
         llm = LLM(speculative_adaptive=False, max_running_requests=48, max_total_tokens=32768, **fields)
         for temperature in (0, 1):
-            gains = {name: tokens_a_round(llm, prompts, temperature) for name, prompts in sets.items()}
-            gains["mean"] = statistics.mean(gains.values())
-            figures = ", ".join(f"{name} {gain:.2f}" for name, gain in gains.items())
+            topk_weights = {name: tokens_a_round(llm, prompts, temperature) for name, prompts in sets.items()}
+            topk_weights["mean"] = statistics.mean(topk_weights.values())
+            figures = ", ".join(f"{name} {gain:.2f}" for name, gain in topk_weights.items())
             print(f"{method}, temperature {temperature}: {figures}", flush=True)
         del llm
         gc.collect()

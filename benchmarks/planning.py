@@ -28,7 +28,13 @@ NODE = Node("benchmark", "127.0.0.1")
 def milliseconds_a_round(running: int) -> float:
     config, rng = EngineConfig(tp_size=GROUPS, attn_dp_size=GROUPS, max_running_requests=running), random.Random(0)
     model = {"device": "none", "dtype": "none", "vocab_size": 50000, "eos_token_ids": (0,), "context_length": 4096}
-    draft = {"algorithm": "eagle3", "depths": (DEPTH,), "reach": 1 + DEPTH, "taps": (), "lookahead": 1}
+    draft = {
+        "algorithm": "eagle3",
+        "draft_lengths": (DEPTH,),
+        "max_round_rows": 1 + DEPTH,
+        "aux_layers": (),
+        "kv_lookahead": 1,
+    }
     sizes = {"pages": 16 * running, "chunk_size": 1 << 20, "decode_buckets": (running // GROUPS,)}
     report = ShardReport(**model, **draft, **sizes, prefill_buckets=())
     shards = [Inbox[StepPlan](NODE, StepPlan) for _ in range(GROUPS)]
@@ -45,8 +51,10 @@ def milliseconds_a_round(running: int) -> float:
     for _ in range(10 + ROUNDS):
         arrivals = []
         for group, plan in enumerate(shard.receive() for shard in shards):
-            tokens = [rng.choices(range(1, 50000), k=rng.randint(1, 1 + plan.depth)) for _ in plan.slots + plan.chunks]
-            arrivals.append(encode(Stepped(group, StepResult(plan.step, tokens, [1] * plan.depth))))
+            tokens = [
+                rng.choices(range(1, 50000), k=rng.randint(1, 1 + plan.draft_length)) for _ in plan.slots + plan.chunks
+            ]
+            arrivals.append(encode(Stepped(group, StepResult(plan.step, tokens, [1] * plan.draft_length))))
         while others.ready():
             others.receive()
         start = time.thread_time()

@@ -18,9 +18,9 @@ import torch
 from triton.errors import TritonError
 
 from benchmarks.timing import microseconds, random_step
-from engine.kernels.attention import attention
-from engine.kernels.linear import linear_tiled
-from engine.kernels.rope import rope_store
+from engine.kernels.attention.paged import attention
+from engine.kernels.attention.rope import rope_store
+from engine.kernels.gemm.linear import linear_tiled
 from engine.kernels.tilings import TABLE, Tiling
 
 

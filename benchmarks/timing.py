@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import torch
 
-from engine.kernels.rope import KV
-from engine.kernels.rows import Paging, Rows, locate
+from engine.kernels.attention.rope import KVCache
+from engine.kernels.attention.slot_mapping import build_metadata
+from engine.metadata import BatchMetadata, PageTables
 
 
 @functools.cache
@@ -35,10 +36,14 @@ def microseconds(work: Callable[[], object], replays: int = 7) -> float:
     return 1000 * sorted(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))[replays // 2]
 
 
-def random_step(segments: int, width: int, past: int, kv_heads: int, dim: int, layers: int) -> tuple[Rows, list[KV]]:
+def random_step(
+    segments: int, width: int, past: int, kv_heads: int, dim: int, layers: int
+) -> tuple[BatchMetadata, list[KVCache]]:
     """Segments of `width` rows after `past` rows each, in scattered pages, and each layer's KV."""
     pages = (past + width) // 16 + 1
     table = torch.randperm(segments * pages, dtype=torch.int32).view(segments, pages)
-    paging = Paging(torch.full((segments,), past, dtype=torch.int32), table, 16)
-    rows = locate(torch.arange(segments, dtype=torch.int32), paging, segments * width)
-    return rows, [KV(*torch.randn(2, segments * pages, 16, kv_heads, dim, dtype=torch.bfloat16)) for _ in range(layers)]
+    page_tables = PageTables(torch.full((segments,), past, dtype=torch.int32), table, 16)
+    rows = build_metadata(torch.arange(segments, dtype=torch.int32), page_tables, segments * width)
+    return rows, [
+        KVCache(*torch.randn(2, segments * pages, 16, kv_heads, dim, dtype=torch.bfloat16)) for _ in range(layers)
+    ]

@@ -27,7 +27,7 @@ from raydeploy.settings import add_flags, pick
 class TuningConfig(Settings):
     prompts: tuple[str, ...] = setting((), "Files of user messages. Default: 512 random tokens each.")
     concurrency: tuple[int, ...] = setting((1, 8, 32, 128, 1), "Requests running at once.")
-    depths: tuple[int, ...] = setting((), "The fixed depths to try. Default: all that the tuner has.")
+    draft_lengths: tuple[int, ...] = setting((), "The fixed depths to try. Default: all that the tuner has.")
     seconds: float = setting(1.0, "Length of each run.")
 
 
@@ -68,7 +68,10 @@ def compare(drafted: LLM, plain: LLM, bench: TuningConfig) -> None:
     prompts = prompts or [rng.choices(range(report.vocab_size), k=512) for _ in range(max(bench.concurrency))]
     tuner = drafted.scheduler.tuner  # each run gets a fresh scheduler, so that none finds its prompts cached
     settings = {"none": (plain, plain.shard.report)}
-    settings |= {f"depth {n}": (drafted, replace(report, depths=(n,))) for n in bench.depths or report.depths}
+    settings |= {
+        f"depth {n}": (drafted, replace(report, draft_lengths=(n,)))
+        for n in bench.draft_lengths or report.draft_lengths
+    }
     for running in bench.concurrency:
         rates = {}
         for name, (llm, pinned) in (settings | {"tuned": (drafted, report)}).items():

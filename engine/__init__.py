@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from engine.config import EngineConfig
-from engine.protocol import SamplingParams
+from engine.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from engine.llm import LLM, Completion

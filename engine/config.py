@@ -9,8 +9,8 @@ import msgspec
 from engine.errors import ConfigError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_DEPTH = 4
-MOST_ROWS = 64
+DEFAULT_DRAFT_LENGTH = 4
+MAX_VERIFY_ROWS = 64
 """A row's ancestors are the bits of one integer."""
 
 
@@ -85,7 +85,8 @@ class EngineConfig(Settings):
     )
     speculative_num_steps: int | None = setting(
         None,
-        f"Most tokens drafted in a row. Default: {DEFAULT_DEPTH} for EAGLE and MTP, 7 for ngram, a block for DFlash.",
+        f"Most tokens drafted in a row. Default: {DEFAULT_DRAFT_LENGTH} for EAGLE and MTP, "
+        "7 for ngram, a block for DFlash.",
         minimum=1,
     )
     speculative_eagle_topk: int = setting(
@@ -145,9 +146,9 @@ class EngineConfig(Settings):
         if (chunk := self.chunked_prefill_size) is not None and chunk < 1 and chunk != -1:
             raise ConfigError(f"--chunked-prefill-size must be positive, or -1 for no limit, not {chunk}")
         steps, rows = self.speculative_num_steps, self.speculative_num_draft_tokens
-        if max(1 + (steps or 0), rows or 0) > MOST_ROWS:
+        if max(1 + (steps or 0), rows or 0) > MAX_VERIFY_ROWS:
             raise ConfigError(
-                f"--speculative-num-draft-tokens can be at most {MOST_ROWS}, and --speculative-num-steps one less"
+                f"--speculative-num-draft-tokens can be at most {MAX_VERIFY_ROWS}, and --speculative-num-steps one less"
             )
         if self.speculative_eagle_topk == 1 and steps is not None and rows is not None and rows != steps + 1:
             raise ConfigError(
@@ -198,7 +199,7 @@ class EngineConfig(Settings):
         sizes = self.speculative_num_steps, self.speculative_num_draft_tokens, self.speculative_eagle_topk > 1
         return self.speculative_algorithm != "none" and any((self.speculative_algorithm, self.speculative_taps, *sizes))
 
-    def chain_depth(self, default: int) -> int:
+    def chain_length(self, default: int) -> int:
         """The most drafts a round, for a method that proposes a chain."""
         if self.speculative_eagle_topk != 1:
             raise ConfigError("only eagle and eagle3 drafts form trees; drop --speculative-eagle-topk")

@@ -12,7 +12,8 @@ import msgspec
 from engine.checkpoints.hub import resolve
 from engine.config import EngineConfig
 from engine.errors import ConfigError, QueueFullError, RequestError
-from engine.protocol import FinishReason, Logprobs, Output, Request, SamplingParams
+from engine.protocol import FinishReason, Logprobs, Output, Request
+from engine.sampling_params import SamplingParams
 from engine.scheduler import Scheduler
 from engine.shard import Pending, Shard
 from engine.text import TextStream, Tokenizer

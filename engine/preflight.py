@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine.config import DEFAULT_DEPTH, EngineConfig
+from engine.config import DEFAULT_DRAFT_LENGTH, EngineConfig
 from engine.drafts import find_draft
 from engine.drafts.base import DraftSource
 from engine.errors import ConfigError
@@ -30,7 +30,7 @@ def preflight(config: EngineConfig) -> Sources:
             f"draft trees do not work with the Gated DeltaNet layers of {config.model}, whose state follows one line "
             "of tokens; drop --speculative-eagle-topk"
         )
-    draft, steps = find_draft(config, target), config.speculative_num_steps or DEFAULT_DEPTH
+    draft, steps = find_draft(config, target), config.speculative_num_steps or DEFAULT_DRAFT_LENGTH
     # A tree's mask takes the place of the window among its own rows, so every node must have the root in view.
     if config.speculative_eagle_topk > 1 and (narrow := [each for each in target.spec.windows if 0 < each <= steps]):
         raise ConfigError(

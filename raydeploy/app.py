@@ -7,9 +7,9 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 
 from engine.config import EngineConfig
-from raydeploy.api.key import digest_of
+from raydeploy.api.http.key import digest_of
+from raydeploy.api.http.router import ApiRouter
 from raydeploy.api.replica import ApiReplica
-from raydeploy.api.router import ApiRouter
 from raydeploy.cluster.placement import API_CPUS, REPLICA_CPUS, engine_bundles
 from raydeploy.cluster.replica import EngineReplica
 from raydeploy.cluster.router import EngineRouter

@@ -16,8 +16,8 @@ from engine.config import EngineConfig
 from engine.errors import ConfigError, OutriderError
 from engine.preflight import preflight
 from engine.text import Tokenizer
-from raydeploy.api.defaults import read_sampling_defaults
-from raydeploy.api.listener import open_port
+from raydeploy.api.dialects.defaults import read_sampling_defaults
+from raydeploy.api.http.listener import open_port
 from raydeploy.cluster.logs import Warnings
 from raydeploy.embedded import Terminated, count_gpus, embedded_ray, ignore_signals, interrupt_on_signals
 from raydeploy.settings import API_KEY_VARIABLE, ListenConfig, ServeConfig, find_api_key, settle
@@ -176,7 +176,7 @@ def _deploy(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig,
 
 def _describe(engines: list[Any]) -> str:
     report = engines[0].report
-    draft = "no draft" if report.algorithm == "none" else f"{report.algorithm} draft of depth {report.depth}"
+    draft = "no draft" if report.algorithm == "none" else f"{report.algorithm} draft of depth {report.draft_length}"
     count = "1 engine" if len(engines) == 1 else f"{len(engines)} engines"
     return (
         f"{count}: {report.device}, {report.dtype}, {draft}, context {report.context_length}, {report.pages} KV pages"

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from engine.config import EngineConfig, Settings, flag, setting
 from engine.errors import ConfigError
-from engine.protocol import SamplingParams
+from engine.sampling_params import SamplingParams
 
 S = TypeVar("S", bound=Settings)
 

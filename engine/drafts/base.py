@@ -4,9 +4,9 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from engine.kernels.accept import Accepted
-from engine.kernels.rows import Paging, Rows
+from engine.kernels.speculation.accept import Accepted
 from engine.layers.attention import Attend
+from engine.metadata import BatchMetadata, PageTables
 from engine.models.base import Target
 from engine.sampling import Sampler
 
@@ -30,13 +30,15 @@ class Drafter(Protocol):
     @property
     def pool(self) -> PagedMemory: ...
 
-    state_width: int
+    state_size: int
     """Size of the vector that `extend` leaves for the next `propose`."""
 
-    def propose(self, slots: Tensor, paging: Paging, roots: Tensor, state: Tensor, depth: int) -> Proposal:
-        """Guess at `depth` tokens to follow each root, likeliest first. May overwrite `state`."""
+    def propose(
+        self, slots: Tensor, page_tables: PageTables, roots: Tensor, state: Tensor, draft_length: int
+    ) -> Proposal:
+        """Guess at `draft_length` tokens to follow each root, likeliest first. May overwrite `state`."""
 
-    def extend(self, rows: Rows, taps: Tensor, accepted: Accepted) -> Tensor | None:
+    def extend(self, rows: BatchMetadata, taps: Tensor, accepted: Accepted) -> Tensor | None:
         """Catch up with the rows that the target has just run, and return the new state, [segments, state_width]."""
 
 
@@ -44,10 +46,10 @@ class DraftSource(Protocol):
     """A draft that has been checked against its target and the settings, but not loaded."""
 
     algorithm: str
-    lookahead: int
+    kv_lookahead: int
     """How many later tokens a row's draft KV depends on."""
     taps: tuple[int, ...]
-    depth: int
+    draft_length: int
     """The most drafts that a round verifies."""
     scratch_rows: int
     """How many rows past a request's length `propose` may write."""

@@ -12,17 +12,18 @@ from torch import Tensor
 
 from engine.checkpoints.spec import DecoderSpec, check_positive
 from engine.checkpoints.weights import Weights
-from engine.config import MOST_ROWS, EngineConfig
+from engine.config import MAX_VERIFY_ROWS, EngineConfig
 from engine.drafts.base import Proposal
 from engine.drafts.checkpoint import DraftFiles
 from engine.errors import ConfigError
-from engine.kernels.accept import Accepted
-from engine.kernels.rope import rope_store
-from engine.kernels.rows import Paging, Rows, locate
+from engine.kernels.attention.rope import rope_store
+from engine.kernels.attention.slot_mapping import build_metadata
+from engine.kernels.speculation.accept import Accepted
 from engine.layers.attention import Attention
 from engine.layers.pool import KVPool
 from engine.layers.projection import MLP, Head, Projection
 from engine.layers.rotary import rope_table
+from engine.metadata import BatchMetadata, PageTables
 from engine.models.base import Target
 from engine.sampling import Sampler
 
@@ -35,7 +36,7 @@ def default_taps(layers: int, count: int) -> tuple[int, ...]:
 
 class DFlashSource:
     algorithm = "dflash"
-    lookahead = 0
+    kv_lookahead = 0
 
     def __init__(self, files: DraftFiles, target: DecoderSpec, config: EngineConfig) -> None:
         # The layers are Qwen3's, even where `speculators` describes them with a Llama config.
@@ -49,18 +50,18 @@ class DFlashSource:
         self.mask_token, self.scratch_rows = self.option("mask_token_id"), self.option("block_size", 16)
         if type(self.mask_token) is not int or not 0 <= self.mask_token < target.vocab_size:
             raise ConfigError(f"{files.name} needs a mask_token_id in the vocabulary, not {self.mask_token!r}")
-        most = min([MOST_ROWS, *filter(None, self.spec.windows)])
+        most = min([MAX_VERIFY_ROWS, *filter(None, self.spec.windows)])
         if type(self.scratch_rows) is not int or not 2 <= self.scratch_rows <= most:
             raise ConfigError(f"{files.name} has a block_size of {self.scratch_rows!r}; it must be from 2 to {most}")
         if self.option("sample_from_anchor"):
             raise ConfigError(f"{files.name} sets sample_from_anchor, which is not supported")
         self.embedding_scale, self.logit_scale = self.scale("input_embedding_scale"), self.scale("output_multiplier")
         self.logit_cap = self.scale("final_logit_softcapping") if self.option("final_logit_softcapping") else None
-        self.depth = config.chain_depth(self.scratch_rows - 1)
-        if self.depth >= self.scratch_rows:
+        self.draft_length = config.chain_length(self.scratch_rows - 1)
+        if self.draft_length >= self.scratch_rows:
             raise ConfigError(
                 f"{files.name} has a block of {self.scratch_rows}, so it drafts at most {self.scratch_rows - 1} "
-                f"tokens, not {self.depth}; lower --speculative-num-steps or --speculative-num-draft-tokens"
+                f"tokens, not {self.draft_length}; lower --speculative-num-steps or --speculative-num-draft-tokens"
             )
 
     def option(self, key: str, default: Any = None) -> Any:
@@ -81,7 +82,7 @@ class DFlashSource:
 
 
 class DFlash:
-    state_width = 0
+    state_size = 0
 
     def __init__(
         self, source: DFlashSource, weights: Weights, target: Target, sampler: Sampler, positions: int
@@ -108,16 +109,18 @@ class DFlash:
         self.head = Head(weights.take("norm.weight", spec.width), matrix, spec.eps)
         self.pool = KVPool(self.attentions)
 
-    def extend(self, rows: Rows, taps: Tensor, accepted: Accepted) -> None:
+    def extend(self, rows: BatchMetadata, taps: Tensor, accepted: Accepted) -> None:
         context = self.context_kv(self.fuse(taps), norm_eps=self.eps)
         for layer, kv in zip(self.attentions, context.chunk(len(self.attentions), dim=1), strict=True):
             rope_store(kv, rows, layer.rope, layer.kv, layer.qk_norms, self.eps)
 
-    def propose(self, slots: Tensor, paging: Paging, roots: Tensor, state: Tensor, depth: int) -> Proposal:
+    def propose(
+        self, slots: Tensor, page_tables: PageTables, roots: Tensor, state: Tensor, draft_length: int
+    ) -> Proposal:
         """The block is always whole, as it was in training, however few of its drafts are verified."""
         tokens = torch.cat([roots[:, None], self.masks.expand(len(slots), -1)], dim=1)
-        causal_rows = locate(slots, paging, tokens.numel())
-        open_rows = replace(causal_rows, span=causal_rows.width, memo={})
+        causal_rows = build_metadata(slots, page_tables, tokens.numel())
+        open_rows = replace(causal_rows, span=causal_rows.query_len, scratch={})
         hidden = self.embedding.index_select(0, tokens.flatten())
         if self.embedding_scale != 1:
             hidden *= self.embedding_scale
@@ -125,10 +128,10 @@ class DFlash:
             attention.mix(hidden, causal_rows if causal else open_rows)
             mlp(hidden, residual=hidden)
 
-        logits = self.head(hidden.view(*tokens.shape, -1)[:, 1 : 1 + depth].flatten(0, 1))
+        logits = self.head(hidden.view(*tokens.shape, -1)[:, 1 : 1 + draft_length].flatten(0, 1))
         if self.logit_scale != 1:
             logits *= self.logit_scale
         if self.logit_cap:
             logits = (logits / self.logit_cap).tanh() * self.logit_cap
-        drafted = locate(slots, paging, len(logits), offset=1)
-        return Proposal(self.sampler.guess(logits, drafted, 0, self.vocabulary).view(-1, depth))
+        drafted = build_metadata(slots, page_tables, len(logits), offset=1)
+        return Proposal(self.sampler.guess(logits, drafted, 0, self.vocabulary).view(-1, draft_length))

@@ -11,17 +11,17 @@ from engine.config import EngineConfig
 from engine.drafts.checkpoint import DraftFiles
 from engine.drafts.stepwise import StepwiseDrafter, TreeSize
 from engine.errors import ConfigError
-from engine.kernels.rows import Rows
 from engine.layers.attention import Attention
 from engine.layers.projection import MLP, Head, Projection
 from engine.layers.rotary import rope_table
+from engine.metadata import BatchMetadata
 from engine.models.base import Target
 from engine.sampling import Sampler
 
 
 class EagleSource:
     algorithm = "eagle"
-    lookahead = 1
+    kv_lookahead = 1
     taps: tuple[int, ...]
 
     def __init__(self, files: DraftFiles, target: DecoderSpec, config: EngineConfig) -> None:
@@ -33,7 +33,7 @@ class EagleSource:
         files.check_fit("hidden size", spec.width, target.width)
         self.files, self.size, self.taps = files, TreeSize.of(config), (target.layers,)
         self.spec = replace(spec, qkv_bias=files.config.get("qkv_bias", spec.qkv_bias))
-        self.depth, self.scratch_rows = self.size.depth, self.size.scratch_rows
+        self.draft_length, self.scratch_rows = self.size.draft_length, self.size.scratch_rows
 
     def load(self, target: Target, sampler: Sampler, positions: int) -> "Eagle":
         with self.files.open(target.embedding) as weights:
@@ -55,7 +55,7 @@ class Eagle(StepwiseDrafter):
     def features(self, taps: Tensor) -> Tensor:
         return self.head.features(taps)
 
-    def enter(self, tokens: Tensor, features: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    def enter(self, tokens: Tensor, features: Tensor, rows: BatchMetadata) -> tuple[Tensor, Tensor]:
         hidden = self.fuse(torch.cat([self.embedding.index_select(0, tokens), features], dim=1))
         return hidden, self.attention.store(hidden, rows, normed=True)
 

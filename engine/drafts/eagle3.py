@@ -10,10 +10,10 @@ from engine.drafts.checkpoint import DraftFiles
 from engine.drafts.stepwise import StepwiseDrafter, TreeSize
 from engine.errors import ConfigError
 from engine.kernels.norm import rms_norm
-from engine.kernels.rows import Rows
 from engine.layers.attention import Attention
 from engine.layers.projection import MLP, Head, Projection
 from engine.layers.rotary import rope_table
+from engine.metadata import BatchMetadata
 from engine.models.base import Target
 from engine.sampling import Sampler
 
@@ -26,11 +26,11 @@ def default_taps(layers: int) -> tuple[int, ...]:
 
 class Eagle3Source:
     algorithm = "eagle3"
-    lookahead = 1
+    kv_lookahead = 1
 
     def __init__(self, files: DraftFiles, target: DecoderSpec, config: EngineConfig) -> None:
         self.files, self.spec, self.size = files, files.read_spec(target), TreeSize.of(config)
-        self.depth, self.scratch_rows = self.size.depth, self.size.scratch_rows
+        self.draft_length, self.scratch_rows = self.size.draft_length, self.size.scratch_rows
         nested = files.section("eagle_config")
         if self.spec.layers != 1:
             raise ConfigError(
@@ -79,7 +79,7 @@ class Eagle3(StepwiseDrafter):
             taps = rms_norm(taps.view(-1, self.normed_tap_width), self.eps).view(taps.shape)
         return self.fuse(taps)
 
-    def enter(self, tokens: Tensor, features: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    def enter(self, tokens: Tensor, features: Tensor, rows: BatchMetadata) -> tuple[Tensor, Tensor]:
         both = features.new_empty(len(features), 2, features.shape[1])
         rms_norm(self.embedding, self.eps, index=tokens, out=both[:, 0])
         rms_norm(features, self.eps, out=both[:, 1])

@@ -8,11 +8,11 @@ from engine.config import EngineConfig
 from engine.drafts.stepwise import StepwiseDrafter, TreeSize
 from engine.errors import ConfigError
 from engine.kernels.norm import rms_norm
-from engine.kernels.rows import Rows
 from engine.layers.experts import Experts
 from engine.layers.gated_attention import GatedAttention
 from engine.layers.projection import MLP, Head, Projection
 from engine.layers.rotary import rope_table
+from engine.metadata import BatchMetadata
 from engine.models import TargetSource
 from engine.models.base import Target
 from engine.parallel import ONE_RANK
@@ -28,7 +28,7 @@ def has_mtp(target: TargetSource) -> bool:
 
 class MtpSource:
     algorithm = "mtp"
-    lookahead = 1
+    kv_lookahead = 1
     taps: tuple[int, ...]
 
     def __init__(self, target: TargetSource, config: EngineConfig) -> None:
@@ -42,7 +42,7 @@ class MtpSource:
             raise ConfigError("an MTP head always reads the target's last state; drop --speculative-taps")
         self._folder, self._reader = target.folder, DummyWeights if dummy else Weights
         self.size, self.taps = TreeSize.of(config), (target.spec.layers,)
-        self.depth, self.scratch_rows = self.size.depth, self.size.scratch_rows
+        self.draft_length, self.scratch_rows = self.size.draft_length, self.size.scratch_rows
 
     def load(self, target: Target, sampler: Sampler, positions: int) -> "Mtp":
         with self._reader(self._folder, target.embedding.dtype, target.embedding.device).exactly("mtp.") as weights:
@@ -71,7 +71,7 @@ class Mtp(StepwiseDrafter):
     def features(self, taps: Tensor) -> Tensor:
         return self._target_head.features(taps)
 
-    def enter(self, tokens: Tensor, features: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    def enter(self, tokens: Tensor, features: Tensor, rows: BatchMetadata) -> tuple[Tensor, Tensor]:
         both = features.new_empty(len(features), 2, features.shape[1])
         rms_norm(self.embedding, self.head.eps, index=tokens, out=both[:, 0])
         rms_norm(features, self.head.eps, out=both[:, 1])

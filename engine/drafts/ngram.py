@@ -6,27 +6,27 @@ from torch import Tensor
 from engine.config import EngineConfig
 from engine.drafts.base import Proposal
 from engine.errors import ConfigError
-from engine.kernels.accept import Accepted
-from engine.kernels.lookup import lookup
-from engine.kernels.rows import Paging, Rows
+from engine.kernels.speculation.accept import Accepted
+from engine.kernels.speculation.ngram import ngram_lookup
 from engine.layers.attention import Attend
+from engine.metadata import BatchMetadata, PageTables
 from engine.models.base import Target
 from engine.sampling import Sampler
 
-_DEFAULT_DEPTH = 7
+_DEFAULT_DRAFT_LENGTH = 7
 _LONGEST_MATCH = 6
 
 
 class NgramSource:
     algorithm = "ngram"
-    lookahead = 1
+    kv_lookahead = 1
     taps: tuple[int, ...] = ()
     scratch_rows = 0
 
     def __init__(self, config: EngineConfig) -> None:
         if config.speculative_taps is not None:
             raise ConfigError("ngram reads no layers; drop --speculative-taps")
-        self.depth = config.chain_depth(_DEFAULT_DEPTH)
+        self.draft_length = config.chain_length(_DEFAULT_DRAFT_LENGTH)
 
     def load(self, target: Target, sampler: Sampler, positions: int) -> "Ngram":
         return Ngram(History(target.embedding.device))
@@ -45,13 +45,15 @@ class History:
 
 
 class Ngram:
-    state_width = 0
+    state_size = 0
 
     def __init__(self, pool: History) -> None:
         self.pool = pool
 
-    def extend(self, rows: Rows, taps: Tensor, accepted: Accepted) -> None:
-        self.pool.tokens[rows.cells] = accepted.following
+    def extend(self, rows: BatchMetadata, taps: Tensor, accepted: Accepted) -> None:
+        self.pool.tokens[rows.slot_mapping] = accepted.next_tokens
 
-    def propose(self, slots: Tensor, paging: Paging, roots: Tensor, state: Tensor, depth: int) -> Proposal:
-        return Proposal(lookup(self.pool.tokens, slots, paging, depth, _LONGEST_MATCH))
+    def propose(
+        self, slots: Tensor, page_tables: PageTables, roots: Tensor, state: Tensor, draft_length: int
+    ) -> Proposal:
+        return Proposal(ngram_lookup(self.pool.tokens, slots, page_tables, draft_length, _LONGEST_MATCH))

@@ -11,16 +11,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine.config import DEFAULT_DEPTH, MOST_ROWS, EngineConfig
+from engine.config import DEFAULT_DRAFT_LENGTH, MAX_VERIFY_ROWS, EngineConfig
 from engine.drafts.base import Proposal
 from engine.errors import ConfigError
-from engine.kernels.accept import Accepted
-from engine.kernels.rows import Paging, Rows, locate
-from engine.kernels.tree import branch
+from engine.kernels.attention.slot_mapping import build_metadata
+from engine.kernels.speculation.accept import Accepted
+from engine.kernels.speculation.tree import tree_metadata
 from engine.layers.attention import Attention
 from engine.layers.experts import Experts
 from engine.layers.pool import KVPool
 from engine.layers.projection import MLP
+from engine.metadata import BatchMetadata, PageTables
 from engine.sampling import Sampler
 
 
@@ -28,20 +29,20 @@ from engine.sampling import Sampler
 class TreeSize:
     steps: int
     branching: int
-    depth: int  # nodes verified, without the root
+    draft_length: int  # nodes verified, without the root
 
     @classmethod
     def of(cls, config: EngineConfig) -> "TreeSize":
         branching, rows = config.speculative_eagle_topk, config.speculative_num_draft_tokens
         if branching == 1:
-            depth = config.chain_depth(DEFAULT_DEPTH)
-            return cls(depth, 1, depth)
-        steps = config.speculative_num_steps or DEFAULT_DEPTH
-        size = cls(steps, branching, (rows or min(steps * branching, MOST_ROWS)) - 1)
+            draft_length = config.chain_length(DEFAULT_DRAFT_LENGTH)
+            return cls(draft_length, 1, draft_length)
+        steps = config.speculative_num_steps or DEFAULT_DRAFT_LENGTH
+        size = cls(steps, branching, (rows or min(steps * branching, MAX_VERIFY_ROWS)) - 1)
         asked = f"--speculative-num-steps {steps} with --speculative-eagle-topk {branching}"
-        if size.scratch_rows > MOST_ROWS:
-            raise ConfigError(f"{asked} expands {size.scratch_rows} nodes, and the limit is {MOST_ROWS}")
-        if size.depth > (grown := branching + size.scratch_rows * branching):
+        if size.scratch_rows > MAX_VERIFY_ROWS:
+            raise ConfigError(f"{asked} expands {size.scratch_rows} nodes, and the limit is {MAX_VERIFY_ROWS}")
+        if size.draft_length > (grown := branching + size.scratch_rows * branching):
             raise ConfigError(f"{asked} fills at most {1 + grown} rows, not --speculative-num-draft-tokens {rows}")
         return size
 
@@ -56,7 +57,7 @@ class StepwiseDrafter(ABC):
     ) -> None:
         self.attention, self.mlp, self.vocabulary, self.sampler, self.size = attention, mlp, vocabulary, sampler, size
         self.pool, spec = KVPool([attention]), attention.spec
-        self.state_width = spec.width + attention.query_width
+        self.state_size = spec.width + attention.query_width
         if size.branching > (choices := spec.vocab_size if vocabulary is None else len(vocabulary)):
             raise ConfigError(f"--speculative-eagle-topk {size.branching} is more than the draft's {choices} tokens")
 
@@ -65,41 +66,43 @@ class StepwiseDrafter(ABC):
         """The target's taps, in the form that `enter` takes."""
 
     @abstractmethod
-    def enter(self, tokens: Tensor, features: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    def enter(self, tokens: Tensor, features: Tensor, rows: BatchMetadata) -> tuple[Tensor, Tensor]:
         """Write the rows' KV. Returns their residual stream and their queries."""
 
     @abstractmethod
     def leave(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """From the layer's output: the logits, and the features for the next step."""
 
-    def extend(self, rows: Rows, taps: Tensor, accepted: Accepted) -> Tensor:
-        parts = self.enter(accepted.following, self.features(taps), rows)
+    def extend(self, rows: BatchMetadata, taps: Tensor, accepted: Accepted) -> Tensor:
+        parts = self.enter(accepted.next_tokens, self.features(taps), rows)
         return torch.cat([part.index_select(0, accepted.last_rows) for part in parts], dim=1)
 
-    def propose(self, slots: Tensor, paging: Paging, roots: Tensor, state: Tensor, depth: int) -> Proposal:
+    def propose(
+        self, slots: Tensor, page_tables: PageTables, roots: Tensor, state: Tensor, draft_length: int
+    ) -> Proposal:
         hidden, queries = (part.contiguous() for part in state.tensor_split([self.attention.spec.width], dim=1))
-        rows = locate(slots, paging, len(slots), offset=-1)
+        rows = build_metadata(slots, page_tables, len(slots), offset=-1)
         logits, features = self._finish(hidden, queries, rows)
-        if self.size.branching > 1 and depth > 1:
-            return self._grow_tree(logits, features, rows, depth)
+        if self.size.branching > 1 and draft_length > 1:
+            return self._grow_tree(logits, features, rows, draft_length)
         drafts = [self.sampler.guess(logits, rows, 2, self.vocabulary)]
-        for step in range(depth - 1):
-            rows = locate(slots, paging, len(slots), offset=step)
+        for step in range(draft_length - 1):
+            rows = build_metadata(slots, page_tables, len(slots), offset=step)
             logits, features = self._finish(*self.enter(drafts[-1], features, rows), rows)
             drafts.append(self.sampler.guess(logits, rows, 2, self.vocabulary))
         return Proposal(torch.stack(drafts, dim=1))
 
-    def _finish(self, hidden: Tensor, queries: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    def _finish(self, hidden: Tensor, queries: Tensor, rows: BatchMetadata) -> tuple[Tensor, Tensor]:
         self.attention.add_to(hidden, queries, rows)
-        self.mlp(hidden, hidden, rows.row_slots)
+        self.mlp(hidden, hidden, rows.token_slots)
         return self.leave(hidden)
 
-    def _grow_tree(self, logits: Tensor, features: Tensor, rows: Rows, depth: int) -> Proposal:
+    def _grow_tree(self, logits: Tensor, features: Tensor, rows: BatchMetadata, draft_length: int) -> Proposal:
         """Each step gives k children to the k best children of the step before. The best nodes of all are verified.
 
         A node's score is the log-probability of its path. Tensors are [segments, nodes].
         """
-        slots, k, steps = rows.slots, self.size.branching, min(self.size.steps, depth)
+        slots, k, steps = rows.slots, self.size.branching, min(self.size.steps, draft_length)
         count = len(slots)
         frontier_scores = logits.new_zeros(count, 1)
         frontier = slots.new_full((count, 1), -1, dtype=torch.int64)  # as indices among all nodes; the root is -1
@@ -117,14 +120,17 @@ class StepwiseDrafter(ABC):
             frontier_scores, best = scores.topk(k)
             frontier, above = earlier + best, best // k
             cell_parents.append(above + ((step - 1) * k if step else -1))
-            rows = branch(torch.cat(cell_parents, dim=1).int(), locate(slots, rows.paging, count * k, offset=step * k))
+            rows = tree_metadata(
+                torch.cat(cell_parents, dim=1).int(),
+                build_metadata(slots, rows.page_tables, count * k, offset=step * k),
+            )
             inherited = features.unflatten(0, (count, -1)).take_along_dim(above[:, :, None], dim=1).flatten(0, 1)
             logits, features = self._finish(*self.enter(tokens.gather(1, best).flatten(), inherited, rows), rows)
 
         # No child outscores its parent, and the sort is stable, so each node follows its parent.
         scores = torch.cat(all_scores, dim=1).nan_to_num(-torch.inf)
-        order = scores.argsort(dim=1, descending=True, stable=True)[:, :depth]
-        places = torch.arange(1, 1 + depth, device=slots.device).expand(count, -1)
+        order = scores.argsort(dim=1, descending=True, stable=True)[:, :draft_length]
+        places = torch.arange(1, 1 + draft_length, device=slots.device).expand(count, -1)
         row_of = order.new_zeros(count, 1 + scores.shape[1]).scatter_(1, 1 + order, places)
         parents = row_of.gather(1, 1 + torch.cat(all_parents, dim=1).gather(1, order)).minimum(places - 1)
         parents = torch.nn.functional.pad(parents.int(), (1, 0), value=-1)

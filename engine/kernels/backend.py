@@ -101,21 +101,3 @@ def await_product(total: Value, HOPPER: tl.constexpr) -> Value:
     if HOPPER:
         total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], dtype=tl.float32, is_pure=False, pack=1)
     return total
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def power_of_two(n: int) -> int:
-    """The least power of two that is at least `n`."""
-    return 1 << max(n - 1, 0).bit_length()
-
-
-def stage(values: Any, device: torch.device, dtype: torch.dtype = torch.int32) -> torch.Tensor:
-    """Host values, pinned so that their copy does not wait for the device. torch keeps the memory until it is done."""
-    return torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda")
-
-
-def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int32) -> torch.Tensor:
-    return stage(values, device, dtype).to(device, non_blocking=True)

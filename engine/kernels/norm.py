@@ -5,7 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
-from engine.kernels.backend import Value, follow, launch, power_of_two, tl, triton, twins
+from engine.integers import next_power_of_2
+from engine.kernels.backend import Value, follow, launch, tl, triton, twins
 
 
 @functools.cache
@@ -56,7 +57,7 @@ def rms_norm_triton(
 ) -> Tensor:
     count, width = len(x if index is None else index), x.shape[1]
     out = x.new_empty(count, width) if out is None else out
-    block = power_of_two(width)
+    block = next_power_of_2(width)
     launch(
         _rms_norm, (count,), x, weight, index, out, x.stride(0), out.stride(0), eps,
         WIDTH=width, BLOCK=block, num_warps=min(max(block // 512, 1), 8),

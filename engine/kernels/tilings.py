@@ -6,7 +6,8 @@ import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from engine.kernels.backend import ceil_div, is_hopper, power_of_two, processor_count
+from engine.integers import ceil_div, next_power_of_2
+from engine.kernels.backend import is_hopper, processor_count
 
 TABLE = Path(__file__).with_suffix(".json")
 
@@ -57,7 +58,7 @@ def expert_tiling(pairs_an_expert: int, itemsize: int) -> Tiling:
     """Tiles about as tall as an expert's share of the rows, so that its weights are read once."""
     if itemsize == 4 or not is_hopper():
         return Tiling(16, 32, 64, 4, 3)
-    rows = min(max(power_of_two(2 * pairs_an_expert), 16), 128)
+    rows = min(max(next_power_of_2(2 * pairs_an_expert), 16), 128)
     return Tiling(rows, 64, 128, 4, 4) if rows <= 32 else Tiling(rows, 128, 64, 8, 3)
 
 
@@ -78,11 +79,11 @@ def attention_tiling(streams: int, packed: int, dim: int, itemsize: int) -> Atte
         if wide:
             return AttentionTiling(128, 64, 1, 8, 3)
         return AttentionTiling(64, 64, 1, 4, 3) if roomy else AttentionTiling(32, 32, 1, 4, 2)
-    rows = min(max(power_of_two(packed), 16), 64 if roomy else 32)
+    rows = min(max(next_power_of_2(packed), 16), 64 if roomy else 32)
     # Split until each processor has several programs, which then hide each other's waits for memory.
     # Each split writes a whole tile for the merge, so tall tiles get fewer.
     programs = processor_count() * max(4096 // (rows * dim), 2)
-    splits = power_of_two(min(programs // streams, 2048 // dim) + 1) // 2 or 1
+    splits = next_power_of_2(min(programs // streams, 2048 // dim) + 1) // 2 or 1
     if not roomy:
         return AttentionTiling(rows, 64, splits, 4, 3) if wide else AttentionTiling(rows, 32, splits, 4, 2)
     if rows > 16 or streams <= programs:

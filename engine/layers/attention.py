@@ -8,19 +8,19 @@ from torch import Tensor
 
 from engine.checkpoints.spec import DecoderSpec
 from engine.checkpoints.weights import Weights
-from engine.kernels.rope import KV, rope_store
-from engine.kernels.rows import Rows
+from engine.kernels.attention.rope import KVCache, rope_store
 from engine.layers.projection import Projection
-from engine.parallel import ALONE, Team
+from engine.metadata import BatchMetadata
+from engine.parallel import SOLO_GROUP, ProcessGroup
 
-Attend = Callable[[Tensor, Rows, KV, int], Tensor]
+Attend = Callable[[Tensor, BatchMetadata, KVCache, int], Tensor]
 
 
 class Attention:
     """`norm` is the weight of the norm ahead of the layer, and its length is the input's width."""
 
     # Set when the pool is allocated.
-    kv: KV
+    kv: KVCache
     attend: Attend
 
     def __init__(
@@ -31,7 +31,7 @@ class Attention:
         norm: Tensor,
         rope: Tensor,
         window: int = 0,
-        team: Team = ALONE,
+        team: ProcessGroup = SOLO_GROUP,
     ) -> None:
         self.rope, self.window, self.team = rope, window, team
         heads, kv_heads = (own.stop - own.start for own in (team.share(spec.heads), team.share(spec.kv_heads)))
@@ -59,14 +59,14 @@ class Attention:
         """Of what `store` returns."""
         return self.spec.heads * self.spec.head_dim
 
-    def mix(self, hidden: Tensor, rows: Rows) -> None:
+    def mix(self, hidden: Tensor, rows: BatchMetadata) -> None:
         """Add the layer's output to `hidden`."""
         self.add_to(hidden, self.store(hidden, rows), rows)
 
-    def store(self, x: Tensor, rows: Rows, normed: bool = False) -> Tensor:
+    def store(self, x: Tensor, rows: BatchMetadata, normed: bool = False) -> Tensor:
         """Write the rows' KV and return their queries."""
         qkv = self.qkv(x, norm_eps=None if normed else self.spec.eps)
         return rope_store(qkv, rows, self.rope, self.kv, self.qk_norms, self.spec.eps)
 
-    def add_to(self, hidden: Tensor, queries: Tensor, rows: Rows) -> None:
+    def add_to(self, hidden: Tensor, queries: Tensor, rows: BatchMetadata) -> None:
         self.output.add_to(hidden, self.attend(queries, rows, self.kv, self.window), self.team)

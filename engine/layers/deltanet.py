@@ -7,22 +7,22 @@ from torch import Tensor
 
 from engine.checkpoints.spec import DecoderSpec, DeltaSpec
 from engine.checkpoints.weights import ALL, Weights
-from engine.kernels.convolution import convolve
-from engine.kernels.delta import delta_rule
-from engine.kernels.gate import gate
-from engine.kernels.packing import pack
-from engine.kernels.recurrent import Memory
-from engine.kernels.rows import Rows
+from engine.kernels.gemm.cpu import pack
+from engine.kernels.recurrent.convolution import causal_conv1d
+from engine.kernels.recurrent.delta import delta_rule
+from engine.kernels.recurrent.gate import gate
+from engine.kernels.recurrent.state import RecurrentState
 from engine.layers.projection import Projection, when_to_fold
-from engine.parallel import Team
+from engine.metadata import BatchMetadata
+from engine.parallel import ProcessGroup
 
 
 class DeltaNet:
     """A rank holds some key heads, with the value heads that share them."""
 
-    memory: Memory  # set when the states are allocated
+    memory: RecurrentState  # set when the states are allocated
 
-    def __init__(self, weights: Weights, layer: str, spec: DecoderSpec, norm: Tensor, team: Team) -> None:
+    def __init__(self, weights: Weights, layer: str, spec: DecoderSpec, norm: Tensor, team: ProcessGroup) -> None:
         whole, name = spec.delta, f"{layer}.linear_attn"
         self.spec = replace(whole, key_heads=whole.key_heads // team.size, value_heads=whole.value_heads // team.size)
         self.eps, self.team = spec.eps, team
@@ -53,21 +53,21 @@ class DeltaNet:
         output = weights.take(f"{name}.out_proj.weight", spec.width, whole.values, scale=early, part=(ALL, values))
         self.output = Projection(pack(output, late), None)
 
-    def mix(self, hidden: Tensor, rows: Rows) -> None:
+    def mix(self, hidden: Tensor, rows: BatchMetadata) -> None:
         """Add the layer's output to `hidden`. Rows with drafts leave the state alone, until `commit`."""
         spec = self.spec
         sizes = [spec.channels, spec.values, 2 * spec.value_heads]
         qkv, out_gates, gates = self.input(hidden, norm_eps=self.eps).split(sizes, dim=1)
-        qkv, certain = convolve(qkv, self.taps, rows, self.memory), rows.width <= 1
+        qkv, certain = causal_conv1d(qkv, self.taps, rows, self.memory), rows.query_len <= 1
         if not certain:
-            rows.memo[self] = qkv, gates
+            rows.scratch[self] = qkv, gates
         mixed = delta_rule(qkv, gates, self.decays, rows, self.memory, keep=certain)
         self.output.add_to(hidden, gate(mixed, out_gates, spec.value_dim, self.eps), self.team)
 
-    def commit(self, rows: Rows, kept: Tensor) -> None:
+    def commit(self, rows: BatchMetadata, kept: Tensor) -> None:
         """Run each segment's accepted rows again, which costs less than a state for every row would."""
-        if self in rows.memo:
-            qkv, gates = rows.memo.pop(self)
+        if self in rows.scratch:
+            qkv, gates = rows.scratch.pop(self)
             delta_rule(qkv, gates, self.decays, rows, self.memory, keep=True, counts=kept)
 
 

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from engine.checkpoints.spec import DecoderSpec
 from engine.checkpoints.weights import ALL, Weights
-from engine.kernels.experts import mix_experts, route
-from engine.kernels.linear import linear
+from engine.kernels.gemm.experts import fused_experts, route
+from engine.kernels.gemm.linear import linear
 from engine.kernels.norm import rms_norm
 from engine.layers.projection import load_swiglu
 from engine.parallel import Ranks
@@ -56,7 +56,7 @@ class Experts:
         spec, x = self.spec, rms_norm(hidden, self.spec.eps, self.norm)
         logits = linear(x, self.router, float_out=True)
         routes = route(logits, owners, spec.active_experts, spec.renormalised, self.held)
-        out = mix_experts(x, routes, self.gate_up, self.down, residual)
+        out = fused_experts(x, routes, self.gate_up, self.down, residual)
         if spec.shared_width:
             gate_up, down = self.shared
             out.addcmul_(down(gate_up(x, gated=True)), (x @ self.shared_gate).sigmoid_())

@@ -5,12 +5,12 @@ from torch import Tensor
 
 from engine.checkpoints.spec import DecoderSpec
 from engine.checkpoints.weights import Weights
-from engine.kernels.gate import gate
-from engine.kernels.rope import rope_store
-from engine.kernels.rows import Rows
+from engine.kernels.attention.rope import rope_store
+from engine.kernels.recurrent.gate import gate
 from engine.layers.attention import Attention
 from engine.layers.projection import Projection
 from engine.layers.rotary import lane_order
+from engine.metadata import BatchMetadata
 
 
 class GatedAttention(Attention):
@@ -31,12 +31,12 @@ class GatedAttention(Attention):
     def query_width(self) -> int:
         return 2 * super().query_width
 
-    def store(self, x: Tensor, rows: Rows, normed: bool = False) -> Tensor:
+    def store(self, x: Tensor, rows: BatchMetadata, normed: bool = False) -> Tensor:
         projected = self.qkv(x, norm_eps=None if normed else self.spec.eps)
         qkv, gates = projected.tensor_split([-self.spec.heads * self.spec.head_dim], dim=1)
         return torch.cat([rope_store(qkv, rows, self.rope, self.kv, self.qk_norms, self.spec.eps), gates], dim=1)
 
-    def add_to(self, hidden: Tensor, queries: Tensor, rows: Rows) -> None:
+    def add_to(self, hidden: Tensor, queries: Tensor, rows: BatchMetadata) -> None:
         queries, gates = queries.chunk(2, dim=1)
         mixed = self.attend(queries.contiguous(), rows, self.kv, self.window)
         self.output.add_to(hidden, gate(mixed, gates, self.spec.head_dim), self.team)

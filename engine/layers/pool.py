@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from engine.kernels.attention import attention
-from engine.kernels.rope import KV
+from engine.kernels.attention.paged import attention
+from engine.kernels.attention.rope import KVCache
 from engine.layers.attention import Attend, Attention
 from engine.protocol import SCRATCH_PAGE
 
@@ -27,4 +27,4 @@ class KVPool:
         # Our kernels read only written cells, so a host need not commit the memory yet. FlashAttention may read more.
         (self.tensor if self.tensor.is_cuda else self.tensor[:, :, SCRATCH_PAGE]).zero_()
         for layer, kv in zip(self._layers, self.tensor, strict=True):
-            layer.kv, layer.attend = KV(*kv), attend
+            layer.kv, layer.attend = KVCache(*kv), attend

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from engine.checkpoints.spec import DecoderSpec
 from engine.checkpoints.weights import ALL, Weights
-from engine.kernels.linear import linear
+from engine.kernels.gemm.cpu import Packed, pack
+from engine.kernels.gemm.linear import linear
 from engine.kernels.norm import rms_norm
-from engine.kernels.packing import Packed, pack
 from engine.layers.vocabulary import Vocabulary
-from engine.parallel import ALONE, Team
+from engine.parallel import SOLO_GROUP, ProcessGroup
 
 
 def when_to_fold(norm: Tensor | None, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
@@ -54,7 +54,7 @@ class Projection:
     ) -> Tensor:
         return linear(x, self.weight, self.bias, norm_eps, gated, residual)
 
-    def add_to(self, hidden: Tensor, x: Tensor, team: Team) -> None:
+    def add_to(self, hidden: Tensor, x: Tensor, team: ProcessGroup) -> None:
         """For a layer whose columns are split over `team`."""
         if team.size == 1:
             self(x, residual=hidden)
@@ -63,7 +63,7 @@ class Projection:
 
 
 def load_swiglu(
-    weights: Weights, name: str, spec: DecoderSpec, inner: int, team: Team, norm: Tensor | None = None
+    weights: Weights, name: str, spec: DecoderSpec, inner: int, team: ProcessGroup, norm: Tensor | None = None
 ) -> tuple[Projection, Projection]:
     """This rank's part of the gate and the value together, and of the way down."""
     own, both = team.share(inner), {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
@@ -74,7 +74,7 @@ def load_swiglu(
 class MLP:
     """A layer's second norm and its SwiGLU."""
 
-    def __init__(self, weights: Weights, layer: str, spec: DecoderSpec, team: Team = ALONE) -> None:
+    def __init__(self, weights: Weights, layer: str, spec: DecoderSpec, team: ProcessGroup = SOLO_GROUP) -> None:
         norm = weights.norm(f"{layer}.post_attention_layernorm.weight", spec.width, spec.norm_offset, folded=True)
         self.gate_up, self.down = load_swiglu(weights, f"{layer}.mlp", spec, spec.mlp_width, team, norm)
         self.eps = spec.eps

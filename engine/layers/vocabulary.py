@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from engine.checkpoints.weights import Weights
-from engine.kernels.backend import ceil_div
-from engine.parallel import Team
+from engine.integers import ceil_div
+from engine.parallel import ProcessGroup
 
 
 class Vocabulary:
     """Every rank holds as many rows, so the last rank's end in zeros if the size does not divide."""
 
-    def __init__(self, size: int, team: Team) -> None:
+    def __init__(self, size: int, team: ProcessGroup) -> None:
         self._size, self._team, self._rows = size, team, ceil_div(size, team.size)
         self._start = team.index * self._rows
 

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from engine.checkpoints.spec import DecoderSpec
 from engine.checkpoints.weights import Weights
-from engine.kernels.rows import Rows
 from engine.layers.pool import KVPool
 from engine.layers.projection import Head
 from engine.layers.states import StatePool
 from engine.layers.vocabulary import Vocabulary
+from engine.metadata import BatchMetadata
 from engine.parallel import Ranks
 from engine.protocol import Padding
 
@@ -28,5 +28,5 @@ class Target(Protocol):
     ) -> None:
         """Tap j is the residual stream entering layer j. Taps are fixed here, so no graph can lack them (I4)."""
 
-    def __call__(self, tokens: Tensor, rows: Rows, padding: Padding | None = None) -> tuple[Tensor, Tensor]:
+    def __call__(self, tokens: Tensor, rows: BatchMetadata, padding: Padding | None = None) -> tuple[Tensor, Tensor]:
         """The last layer's output, [rows, width], and the taps side by side, [rows, taps * width]."""

@@ -9,7 +9,6 @@ from tqdm import tqdm
 
 from engine.checkpoints.spec import DecoderSpec
 from engine.checkpoints.weights import Weights
-from engine.kernels.rows import Rows
 from engine.layers.attention import Attention
 from engine.layers.deltanet import DeltaNet
 from engine.layers.experts import Experts
@@ -19,6 +18,7 @@ from engine.layers.projection import MLP, Head
 from engine.layers.rotary import rope_table
 from engine.layers.states import StatePool
 from engine.layers.vocabulary import Vocabulary
+from engine.metadata import BatchMetadata
 from engine.parallel import Exchange, Ranks
 from engine.protocol import Padding
 
@@ -58,9 +58,9 @@ class Decoder:
         self.pool = KVPool([each for each in self.mixers if isinstance(each, Attention)])
         self.states = StatePool([each for each in self.mixers if isinstance(each, DeltaNet)])
 
-    def __call__(self, tokens: Tensor, rows: Rows, padding: Padding | None = None) -> tuple[Tensor, Tensor]:
+    def __call__(self, tokens: Tensor, rows: BatchMetadata, padding: Padding | None = None) -> tuple[Tensor, Tensor]:
         exchange = Exchange(self.ranks, padding, len(tokens))
-        owners = exchange.gather(rows.row_slots) if self.spec.expert_layers else rows.row_slots
+        owners = exchange.gather(rows.token_slots) if self.spec.expert_layers else rows.token_slots
         hidden = self.vocabulary.embed(self.embedding, tokens)
         taps = hidden.new_empty(len(tokens), len(self.taps), self.spec.width)
         for index, (mixer, mlp) in enumerate(zip(self.mixers, self.mlps, strict=True)):

@@ -1,7 +1,7 @@
 """The ranks of one engine, and the tensors that pass between them."""
 
 from engine.parallel.exchange import Exchange
+from engine.parallel.process_group import SOLO_GROUP, ProcessGroup
 from engine.parallel.ranks import ONE_RANK, Ranks
-from engine.parallel.team import ALONE, Team
 
-__all__ = ["ALONE", "ONE_RANK", "Exchange", "Ranks", "Team"]
+__all__ = ["ONE_RANK", "SOLO_GROUP", "Exchange", "ProcessGroup", "Ranks"]

@@ -1,7 +1,7 @@
 """From logits to tokens."""
 
-from engine.sampling.editor import Editor
+from engine.sampling.logits_processor import LogitsProcessor
+from engine.sampling.logprobs import LogprobsComputer
 from engine.sampling.sampler import Sampler
-from engine.sampling.scorer import Scorer
 
-__all__ = ["Editor", "Sampler", "Scorer"]
+__all__ = ["LogitsProcessor", "LogprobsComputer", "Sampler"]

@@ -9,34 +9,37 @@ from typing import NamedTuple
 
 from engine.config import EngineConfig
 from engine.protocol import (
+    FROM_DEVICE,
     SCRATCH_SLOT,
     STEPS_IN_FLIGHT,
-    Chunk,
     FinishReason,
     Output,
+    Segment,
+    SegmentKind,
     ShardReport,
     StepPlan,
     StepResult,
-    lookahead_rows,
+    reserved_rows,
 )
 from engine.scheduler.deadlines import Deadlines
 from engine.scheduler.pages import PagePool
 from engine.scheduler.saved import SavedStates
-from engine.scheduler.state import RequestState, Residence
+from engine.scheduler.state import Allocation, RequestState
 
-_Segment = tuple[RequestState, Residence]
+_Segment = tuple[RequestState, Allocation]
 
 _TEMPLATE_TAIL = 8
 """A chat's next turn may lack a prompt's last few tokens, such as the opening of a reasoning block."""
 
 
-class Turn(NamedTuple):
+class ScheduledBatch(NamedTuple):
     """A group's part in a step."""
 
     plan: StepPlan
-    segments: dict[RequestState, Residence]  # those that draw a token, in the plan's order
+    segments: dict[RequestState, Allocation]  # those that draw a token, in the plan's order
     unfinished: _Segment | None  # a last chunk, which leaves some of its prompt for later
     speculating: int
+    decode_slots: list[int]  # they join the plan's segments once the step's draft length is chosen
 
 
 class Group:
@@ -45,7 +48,7 @@ class Group:
         self.pool = PagePool(report.pages)
         self.states = SavedStates(SCRATCH_SLOT + config.group_requests + 1, report.saved_states)
         self.requests: dict[str, RequestState] = {}
-        self.running: dict[RequestState, Residence] = {}  # oldest first
+        self.running: dict[RequestState, Allocation] = {}  # oldest first
         self.outputs: list[Output] = []
         self.suspects: dict[str, RequestState] = {}  # until their trials
         self.preemptions = 0
@@ -54,7 +57,7 @@ class Group:
         self._new_grammars: list[tuple[str, str]] = []
         self._waiting: deque[RequestState] = deque()
         self._unusual: set[RequestState] = set()  # those that have options, or take no drafts
-        self._lookahead = lookahead_rows(report.reach)
+        self._reserved_rows = reserved_rows(report.max_round_rows)
 
     @property
     def has_work(self) -> bool:
@@ -99,86 +102,88 @@ class Group:
         page_size = self.config.page_size
         # The last token is always run, for its logits, and so is every token of a prompt that is still to be scored.
         while state.prompt_logprobs is None and len(found) < (len(state.tokens) - 1) // page_size:
-            if (page := self.pool.find(state.key(len(found), page_size, self.report.lookahead))) is None:
+            if (page := self.pool.find(state.key(len(found), page_size, self.report.kv_lookahead))) is None:
                 break
             found.append(page)
         return found
 
-    def propose(self, step: int, ahead: Sequence[Turn], wait_for_grammar: bool, only: RequestState | None) -> Turn:
+    def propose(
+        self, step: int, ahead: Sequence[ScheduledBatch], wait_for_grammar: bool, only: RequestState | None
+    ) -> ScheduledBatch:
         """The group's segments, which may be none. The depth, the bucket and the padding are left open.
 
         `ahead` are its turns in flight. With `only`, no other request is admitted.
         """
         if wait_for_grammar and self._compiling:
             self._take_compiled([next(iter(self._compiling))])
-        plan = StepPlan(step, slots=[], depth=0, chunks=[], bucket=0, admissions=[], new_pages=[])
+        plan = StepPlan(step)
         preemptions = self.preemptions
         segments = self._reserve_round(plan, ahead)
-        plan.slots = [residence.slot for residence in segments.values()]
+        decode_slots = [allocation.slot for allocation in segments.values()]
         # Running requests get a row in every prefill step, so a long prompt never starves them.
         segments.update(self._plan_chunks(plan, self.preemptions == preemptions, only))
-        unfinished = self._prefilling() if len(segments) < len(plan.slots) + len(plan.chunks) else None
+        unfinished = self._prefilling() if len(segments) < len(decode_slots) + len(plan.segments) else None
         speculating = len(segments)
         if self._unusual:
-            self._plan_options(plan, [*segments, unfinished[0]] if unfinished else segments)
+            self._plan_options(plan, [*segments, unfinished[0]] if unfinished else segments, len(decode_slots))
             speculating = sum([state.speculates for state in segments])
-        return Turn(plan, segments, unfinished, 0 if plan.chunks else speculating)
+        return ScheduledBatch(plan, segments, unfinished, 0 if plan.prefills else speculating, decode_slots)
 
     def take_grammars(self) -> list[tuple[str, str]]:
         """Those that the shards have yet to be sent."""
         grammars, self._new_grammars = self._new_grammars, []
         return grammars
 
-    def commit(self, turn: Turn, result: StepResult) -> None:
-        plan, segments, unfinished, _ = turn
+    def commit(self, turn: ScheduledBatch, result: StepResult) -> None:
+        plan, segments, unfinished, *_ = turn
         if result.step != plan.step:
             raise RuntimeError(f"a shard answered step {result.step} when step {plan.step} was due")
         self._take_compiled(result.compiled)
-        depth, errors = plan.depth, result.errors
-        for segment, ((state, residence), tokens) in enumerate(zip(segments.items(), result.tokens, strict=False)):
-            if state.residence is not residence:
+        errors = result.errors
+        for segment, ((state, allocation), tokens) in enumerate(zip(segments.items(), result.tokens, strict=False)):
+            if state.allocation is not allocation:
                 continue
             if segment in errors:
                 output = state.ending("error", errors[segment])
             else:
-                output = state.extend(tokens, depth)
+                output = state.extend(tokens, plan.segments[segment].draft_length)
                 if state.scored:
                     state.take_scores(result.logprobs[segment], output)
             self.outputs.append(output)
             if output.finish_reason:
                 self._retire(state)
-        if unfinished and unfinished[0].scored and unfinished[0].residence is unfinished[1]:
+        if unfinished and unfinished[0].scored and unfinished[0].allocation is unfinished[1]:
             unfinished[0].take_scores(result.logprobs[len(segments)], None)
 
-    def _reserve_round(self, plan: StepPlan, ahead: Sequence[Turn]) -> dict[RequestState, Residence]:
+    def _reserve_round(self, plan: StepPlan, ahead: Sequence[ScheduledBatch]) -> dict[RequestState, Allocation]:
         """The requests that decode in this step, with pages for it."""
-        due = [state for state, residence in self.running.items() if len(state.tokens) >= residence.review_at]
+        due = [state for state, allocation in self.running.items() if len(state.tokens) >= allocation.review_at]
         resting = [state for state in due if not self._reserve(state, plan, ahead)]
         segments = self.running.copy()
         for state in resting:
             segments.pop(state, None)
         return segments
 
-    def _reserve(self, state: RequestState, plan: StepPlan, ahead: Sequence[Turn]) -> bool:
+    def _reserve(self, state: RequestState, plan: StepPlan, ahead: Sequence[ScheduledBatch]) -> bool:
         """Whether the request decodes in this step. The youngest give way when pages run short."""
-        residence, length, page_size = state.residence, len(state.tokens), self.config.page_size
-        if residence is None or residence.prefilling:
+        allocation, length, page_size = state.allocation, len(state.tokens), self.config.page_size
+        if allocation is None or allocation.prefilling:
             return False
-        self._share(state, residence, length)
+        self._share(state, allocation, length)
         near_end = state.limit - (STEPS_IN_FLIGHT - 1)
         if length >= near_end:
-            draws = sum(turn.segments.get(state) is residence for turn in ahead)
+            draws = sum(turn.segments.get(state) is allocation for turn in ahead)
             if length + draws >= state.limit:
                 return False
         # The first length at which the `length - 1` rows written, and those of the steps in flight, do not fit.
-        while (outgrown := len(residence.pages) * page_size + 2 - self._lookahead) <= length:
+        while (outgrown := len(allocation.pages) * page_size + 2 - self._reserved_rows) <= length:
             if self.pool.available:
-                self._grow(residence, self.pool.allocate(), plan)
+                self._grow(allocation, self.pool.allocate(), plan)
             else:
                 self._retire(next(reversed(self.running)), requeue=True)
-                if state.residence is None:
+                if state.allocation is None:
                     return False
-        residence.review_at = min(outgrown, near_end)
+        allocation.review_at = min(outgrown, near_end)
         return True
 
     def _plan_chunks(self, plan: StepPlan, admit: bool, only: RequestState | None) -> list[_Segment]:
@@ -186,20 +191,23 @@ class Group:
         completed, budget, reached = [], self.report.chunk_size, []
         segment = self._prefilling()
         while budget and (segment := segment or (self._admit(plan, only) if admit else None)):
-            state, residence = segment
-            start = residence.planned
-            end = residence.planned = min(start + budget, residence.prefill_end)
-            following = state.tokens[end] if residence.prefilling else -1
-            plan.chunks.append(Chunk(residence.slot, state.tokens[start:end].tolist(), following))
+            state, allocation = segment
+            start = allocation.planned
+            end = allocation.planned = min(start + budget, allocation.prefill_end)
+            next_token = state.tokens[end] if allocation.prefilling else FROM_DEVICE
+            tokens = state.tokens[start:end].tolist()
+            plan.segments.append(Segment(SegmentKind.PREFILL, allocation.slot, len(tokens), tokens, next_token))
             # Whoever finds these pages runs in this step or a later one, and so after they are written.
-            self._share(state, residence, end + residence.prefilling)
-            reached += [mark for mark in residence.marks if mark.length <= end]
-            residence.marks = tuple(mark for mark in residence.marks if mark.length > end)
-            if not residence.prefilling:
+            self._share(state, allocation, end + allocation.prefilling)
+            reached += [save_point for save_point in allocation.save_points if save_point.length <= end]
+            allocation.save_points = tuple(
+                save_point for save_point in allocation.save_points if save_point.length > end
+            )
+            if not allocation.prefilling:
                 completed.append(segment)
             budget, segment = budget - (end - start), None
-        for mark in reached:
-            self.states.keep(mark)
+        for save_point in reached:
+            self.states.keep(save_point)
         return completed
 
     def _prefilling(self) -> _Segment | None:
@@ -207,14 +215,14 @@ class Group:
         youngest = next(reversed(self.running.items()), None)
         return youngest if youngest and youngest[1].prefilling else None
 
-    def _plan_options(self, plan: StepPlan, states: Iterable[RequestState]) -> None:
+    def _plan_options(self, plan: StepPlan, states: Iterable[RequestState], num_decoding: int) -> None:
         for segment, state in enumerate(states):
             if state.scored:
-                params, whole = state.request.params, segment >= len(plan.slots) and state.prompt_logprobs is not None
-                plan.scored[segment] = whole
-                plan.top = max(plan.top, params.logprobs or 0, params.prompt_logprobs or 0)
+                params, whole = state.request.params, segment >= num_decoding and state.prompt_logprobs is not None
+                plan.logprob_segments[segment] = whole
+                plan.top_logprobs = max(plan.top_logprobs, params.logprobs or 0, params.prompt_logprobs or 0)
             if state.scored or state.edited:
-                plan.options = True
+                plan.needs_logits_processing = True
 
     def _take_compiled(self, request_ids: list[str]) -> None:
         self._waiting += (self._compiling.pop(each) for each in request_ids if each in self._compiling)
@@ -230,68 +238,70 @@ class Group:
         needed = -(-len(state.tokens) // page_size)
         taken = needed - sum(map(pool.is_held, found))
         # Room for everyone's next rounds, so that an admission does not force a preemption at once.
-        headroom = -(-self._lookahead // page_size) * (1 + len(self.running))
+        headroom = -(-self._reserved_rows // page_size) * (1 + len(self.running))
         if self.running and taken + headroom > pool.available:
             return None
 
         self._waiting.popleft()
-        residence = Residence(self._free_slots.pop(), [], len(found), len(found) * page_size, len(state.tokens))
-        state.residence = self.running[state] = residence
+        allocation = Allocation(self._free_slots.pop(), [], len(found), len(found) * page_size, len(state.tokens))
+        state.allocation = self.running[state] = allocation
         if self.report.saved_states:
-            self._plan_states(state, residence)
+            self._plan_states(state, allocation)
         for page in found:
             pool.hold(page)
-            self._grow(residence, page, plan)
-        while len(residence.pages) < needed:
-            self._grow(residence, pool.allocate(), plan)
+            self._grow(allocation, page, plan)
+        while len(allocation.pages) < needed:
+            self._grow(allocation, pool.allocate(), plan)
         if state.prompt_logprobs:
             state.prompt_logprobs.clear()
         if state.cached_tokens is None:
-            state.cached_tokens = residence.planned
+            state.cached_tokens = allocation.planned
             self._deadlines.start(state)
-        plan.admissions.append(state.admission(residence))
-        return state, residence
+        plan.admissions.append(state.admission(allocation))
+        return state, allocation
 
-    def _plan_states(self, state: RequestState, residence: Residence) -> None:
+    def _plan_states(self, state: RequestState, allocation: Allocation) -> None:
         """Save where others are likely to go on from: where this prompt parts from the cache, and near its end."""
-        page_size, cached = self.config.page_size, residence.shared
+        page_size, cached = self.config.page_size, allocation.shared
         if cached:
-            residence.saved_state = self.states.use(state.keys[cached - 1])
+            allocation.saved_state = self.states.use(state.keys[cached - 1])
         near_end = (len(state.tokens) - _TEMPLATE_TAIL) // page_size
         for pages in sorted({min(len(self._matching_pages(state)), near_end), near_end}):
             if pages > cached:
-                mark = self.states.promise(pages * page_size, state.key(pages - 1, page_size, self.report.lookahead))
-                residence.marks += (mark,) if mark else ()
+                save_point = self.states.promise(
+                    pages * page_size, state.key(pages - 1, page_size, self.report.kv_lookahead)
+                )
+                allocation.save_points += (save_point,) if save_point else ()
 
-    def _grow(self, residence: Residence, page: int, plan: StepPlan) -> None:
-        plan.new_pages.append((residence.slot, len(residence.pages), page))
-        residence.pages.append(page)
+    def _grow(self, allocation: Allocation, page: int, plan: StepPlan) -> None:
+        plan.new_pages.append((allocation.slot, len(allocation.pages), page))
+        allocation.pages.append(page)
 
-    def _share(self, state: RequestState, residence: Residence, known: int) -> None:
+    def _share(self, state: RequestState, allocation: Allocation, known: int) -> None:
         """Offer the cache each full page among the first `known` tokens, the last of which has no KV yet."""
         page_size = self.config.page_size
-        while residence.shared < (known - 1) // page_size:
-            key = state.key(residence.shared, page_size, self.report.lookahead)
-            self.pool.share(residence.pages[residence.shared], key)
-            residence.shared += 1
+        while allocation.shared < (known - 1) // page_size:
+            key = state.key(allocation.shared, page_size, self.report.kv_lookahead)
+            self.pool.share(allocation.pages[allocation.shared], key)
+            allocation.shared += 1
 
     def _retire(self, state: RequestState, requeue: bool = False) -> None:
         """The one place where a request gives up its slot and pages (I3).
 
         A step in flight may still write them, but their next owner's steps come after it on the same stream.
         """
-        if state.residence is None:
+        if state.allocation is None:
             if not (self._compiling.pop(state.id, None) or self.suspects.pop(state.id, None)):
                 self._waiting.remove(state)
         else:
-            if not state.residence.prefilling:
-                self._share(state, state.residence, len(state.tokens))
-            self.pool.release(state.residence.pages)
-            for mark in state.residence.marks:
-                self.states.cancel(mark)
-            self._free_slots.append(state.residence.slot)
+            if not state.allocation.prefilling:
+                self._share(state, state.allocation, len(state.tokens))
+            self.pool.release(state.allocation.pages)
+            for save_point in state.allocation.save_points:
+                self.states.cancel(save_point)
+            self._free_slots.append(state.allocation.slot)
             del self.running[state]
-            state.residence = None
+            state.allocation = None
         if requeue:
             self._waiting.appendleft(state)
             self.preemptions += 1

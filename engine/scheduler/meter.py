@@ -36,15 +36,15 @@ class Meter(Struct):
 
     @classmethod
     def of(cls, report: ShardReport) -> "Meter":
-        return cls(dict.fromkeys(report.depths, 0), [0] * report.depth, [0] * report.depth)
+        return cls(dict.fromkeys(report.draft_lengths, 0), [0] * report.draft_length, [0] * report.draft_length)
 
     def add_drafts(self, speculating: int, hits: Sequence[int]) -> None:
         for index, count in enumerate(hits):
             self.verified[index] += speculating
             self.accepted[index] += count
 
-    def add_round(self, depth: int, results: Sequence[StepResult], seconds: float) -> None:
-        self.rounds[depth] += 1
+    def add_round(self, draft_length: int, results: Sequence[StepResult], seconds: float) -> None:
+        self.rounds[draft_length] += 1
         self.round.add(seconds)
         for result in results:
             self.round_requests += len(result.tokens)

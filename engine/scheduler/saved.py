@@ -4,7 +4,7 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 
-class Mark(NamedTuple):
+class SavePoint(NamedTuple):
     """A length at which a prefill will save its state."""
 
     length: int
@@ -28,17 +28,17 @@ class SavedStates:
         self._saved.move_to_end(key)
         return self._saved[key]
 
-    def promise(self, length: int, key: bytes) -> Mark | None:
+    def promise(self, length: int, key: bytes) -> SavePoint | None:
         if key in self._saved or key in self.promised or not (self._free or self._saved):
             return None
         self.promised.add(key)
-        return Mark(length, self._free.pop() if self._free else self._saved.popitem(last=False)[1], key)
+        return SavePoint(length, self._free.pop() if self._free else self._saved.popitem(last=False)[1], key)
 
-    def keep(self, mark: Mark) -> None:
+    def keep(self, save_point: SavePoint) -> None:
         """The step that writes it has been planned, so later steps may read it."""
-        self.promised.remove(mark.key)
-        self._saved[mark.key] = mark.entry
+        self.promised.remove(save_point.key)
+        self._saved[save_point.key] = save_point.entry
 
-    def cancel(self, mark: Mark) -> None:
-        self.promised.remove(mark.key)
-        self._free.append(mark.entry)
+    def cancel(self, save_point: SavePoint) -> None:
+        self.promised.remove(save_point.key)
+        self._free.append(save_point.entry)

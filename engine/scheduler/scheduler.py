@@ -17,12 +17,14 @@ from engine.protocol import (
     PaddingMode,
     Request,
     SchedulerStats,
+    Segment,
+    SegmentKind,
     ShardReport,
     StepPlan,
     StepResult,
 )
 from engine.scheduler.deadlines import Deadlines
-from engine.scheduler.group import Group, Turn
+from engine.scheduler.group import Group, ScheduledBatch
 from engine.scheduler.meter import Meter
 from engine.scheduler.padding import choose_padding, padded_rows
 from engine.scheduler.state import RequestState
@@ -32,8 +34,8 @@ _TOKENS_A_REQUEST = 256  # a cached prefix this long is worth going to a group w
 
 
 class _Flight(NamedTuple):
-    turns: list[Turn]
-    depth: int | None  # `None` if any group prefills
+    turns: list[ScheduledBatch]
+    draft_length: int | None  # `None` if any group prefills
     follows_its_like: bool  # queued behind a round of the same depth, so the gap between their results is its cost
     planned: float
     awaited: bool  # by running requests, so a shard that waited for it was kept from work
@@ -102,34 +104,36 @@ class Scheduler:
             for index, group in enumerate(self._groups)
         ]
         plans = [turn.plan for turn in turns]
-        if not any(plan.slots or plan.chunks for plan in plans):
+        if not any(turn.decode_slots or turn.plan.segments for turn in turns):
             return []
 
-        depth = self._settle(plans, sum(turn.speculating for turn in turns))
+        draft_length = self._settle(turns)
         if self._trial is None:
             for group, plan in zip(self._groups, plans, strict=True):
                 plan.grammars = group.take_grammars()
-        follows_its_like = any(ahead.depth == depth for ahead in self._in_flight)
-        self._in_flight.append(_Flight(turns, depth, follows_its_like, self._clock(), awaited))
+        follows_its_like = any(ahead.draft_length == draft_length for ahead in self._in_flight)
+        self._in_flight.append(_Flight(turns, draft_length, follows_its_like, self._clock(), awaited))
         self._steps += 1
-        self._largest_round = max(self._largest_round, sum(len(plan.slots) for plan in plans))
+        self._largest_round = max(self._largest_round, sum(len(turn.decode_slots) for turn in turns))
         return plans
 
     def commit(self, results: Sequence[StepResult]) -> None:
         """Take each group's result of the oldest step in flight."""
-        turns, depth, follows_its_like, planned, awaited = self._in_flight.popleft()
+        turns, draft_length, follows_its_like, planned, awaited = self._in_flight.popleft()
         previous, self._last_commit = self._last_commit, self._clock()
-        if depth is not None or any(turn.speculating for turn in turns):
+        if draft_length is not None or any(turn.speculating for turn in turns):
             hits = [sum(each) for each in zip_longest(*(result.hits for result in results), fillvalue=0)]
             speculating = sum(turn.speculating for turn in turns)
             self.tuner.observe(speculating, hits)
             self.meter.add_drafts(speculating, hits)
-        if depth is not None:
-            self.meter.add_round(depth, results, self._last_commit - max(previous, planned))
+        if draft_length is not None:
+            self.meter.add_round(draft_length, results, self._last_commit - max(previous, planned))
         if awaited:
             self.meter.idle_seconds += max(result.idle_seconds for result in results)
-        if depth is not None and follows_its_like:
-            self.tuner.observe_time(max(len(turn.segments) for turn in turns), depth, self._last_commit - previous)
+        if draft_length is not None and follows_its_like:
+            self.tuner.observe_time(
+                max(len(turn.segments) for turn in turns), draft_length, self._last_commit - previous
+            )
         for group, turn, result in zip(self._groups, turns, results, strict=True):
             group.commit(turn, result)
 
@@ -178,21 +182,30 @@ class Scheduler:
 
         return min(self._groups, key=cost)
 
-    def _settle(self, plans: list[StepPlan], speculating: int) -> int | None:
-        """Fill in what the groups must agree on. Returns the depth, unless a group prefills."""
-        prefilling, options = any(plan.chunks for plan in plans), any(plan.options for plan in plans)
-        sizes, depth = [len(plan.slots) for plan in plans if plan.slots and not plan.chunks], 0
+    def _settle(self, turns: list[ScheduledBatch]) -> int | None:
+        """Fill in what the groups must agree on. Returns the draft length, unless a group prefills."""
+        plans = [turn.plan for turn in turns]
+        prefilling = any(plan.prefills for plan in plans)
+        needs_logits_processing = any(plan.needs_logits_processing for plan in plans)
+        sizes = [len(turn.decode_slots) for turn in turns if turn.decode_slots and not turn.plan.prefills]
+        draft_length = 0
         if sizes:
             # The fullest group sets a round's cost.
-            depth = self.tuner.choose(max(sizes), speculating * max(sizes) / sum(sizes))
+            speculating = sum(turn.speculating for turn in turns)
+            draft_length = self.tuner.choose(max(sizes), speculating * max(sizes) / sum(sizes))
         buckets = self.report.prefill_buckets if prefilling else self.report.decode_buckets
-        index = bisect_left(buckets, max(plan.rows for plan in plans))
+        index = bisect_left(buckets, max(len(turn.decode_slots) + turn.plan.rows for turn in turns))
         bucket = buckets[index] if index < len(buckets) else 0
-        for plan in plans:
-            plan.bucket, plan.options = bucket, options
-            plan.depth = depth if bucket or (plan.slots and not plan.chunks) else 0
+        for turn, plan in zip(turns, plans, strict=True):
+            plan.bucket = bucket
+            plan.needs_logits_processing = needs_logits_processing
+            if bucket or (turn.decode_slots and not plan.prefills):
+                plan.draft_length = draft_length
+            kind = SegmentKind.VERIFY if plan.draft_length else SegmentKind.DECODE
+            length = 1 + plan.draft_length
+            plan.segments[:0] = [Segment(kind, slot, length) for slot in turn.decode_slots]
 
-        counts, captured_rows = [plan.rows for plan in plans], bucket * (1 + depth)
+        counts, captured_rows = [plan.rows for plan in plans], bucket * (1 + draft_length)
         if len(plans) > 1 and (padding := choose_padding(counts, prefilling, captured_rows)):
             for plan in plans:
                 plan.padding = padding
@@ -201,4 +214,4 @@ class Scheduler:
             self._idle_steps += counts.count(0)
         elif bucket:
             self._pad_rows += captured_rows - counts[0]
-        return None if prefilling else depth
+        return None if prefilling else draft_length

@@ -7,15 +7,15 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from engine.protocol import Admission, Edits, FinishReason, Logprobs, Output, Request, ShardReport
+from engine.protocol import Admission, FinishReason, LogitsParams, Logprobs, Output, Request, ShardReport
 from engine.scheduler.pages import page_key
-from engine.scheduler.saved import Mark
+from engine.scheduler.saved import SavePoint
 
 _CHOICE_STRIDE = 0x9E3779B97F4A7C15  # odd and large, so that one seed's choices are not the next seeds
 
 
 @dataclass(slots=True, eq=False)
-class Residence:
+class Allocation:
     """One stay on the device. Results of an earlier stay, or of one that has ended, are dropped."""
 
     slot: int
@@ -25,7 +25,7 @@ class Residence:
     prefill_end: int
     review_at: int = 0  # below this length, a round needs no new page and cannot be one too many
     saved_state: int = 0  # the entry that it starts from
-    marks: tuple[Mark, ...] = ()  # those that its prefill has yet to reach
+    save_points: tuple[SavePoint, ...] = ()  # those that its prefill has yet to reach
 
     @property
     def prefilling(self) -> bool:
@@ -46,7 +46,7 @@ class RequestState:
     edited: bool
     scored: bool
     prompt_logprobs: list[Logprobs] | None  # those so far, until they are sent
-    residence: Residence | None = None
+    allocation: Allocation | None = None
     keys: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None  # set at the first admission
     rounds: int = 0
@@ -79,26 +79,31 @@ class RequestState:
             state.rounds, state.drafted, state.accepted = earlier.rounds, earlier.drafted, earlier.accepted
         return state
 
-    def key(self, index: int, page_size: int, lookahead: int) -> bytes:
+    def key(self, index: int, page_size: int, kv_lookahead: int) -> bytes:
         while (known := len(self.keys)) <= index:
-            covered = self.tokens[known * page_size : (known + 1) * page_size + lookahead]
+            covered = self.tokens[known * page_size : (known + 1) * page_size + kv_lookahead]
             self.keys.append(page_key(self.keys[-1] if known else b"", covered))
         return self.keys[index]
 
-    def admission(self, residence: Residence) -> Admission:
+    def admission(self, allocation: Allocation) -> Admission:
         params = self.request.params
         knobs = params.temperature, params.top_k, params.top_p, params.min_p
-        states = residence.saved_state, [(mark.length, mark.entry) for mark in residence.marks]
-        return Admission(residence.slot, residence.planned, self.seed, *knobs, params.speculate, self._edits(), *states)
+        states = (
+            allocation.saved_state,
+            [(save_point.length, save_point.entry) for save_point in allocation.save_points],
+        )
+        return Admission(
+            allocation.slot, allocation.planned, self.seed, *knobs, params.speculate, self._logits_params(), *states
+        )
 
-    def _edits(self) -> Edits | None:
+    def _logits_params(self) -> LogitsParams | None:
         if not self.edited:
             return None
         params, prompt = self.request.params, self.request.prompt
-        return Edits(
+        return LogitsParams(
             penalties=(params.frequency_penalty, params.presence_penalty, params.repetition_penalty),
             biases=params.logit_bias,
-            least_length=len(prompt) + params.min_tokens,
+            min_length=len(prompt) + params.min_tokens,
             stop_tokens=list(self.stop_tokens),
             grammar=params.grammar,
             in_prompt=list(set(prompt)) if params.repetition_penalty != 1 else [],
@@ -117,7 +122,7 @@ class RequestState:
             if params.logprobs is not None:
                 output.logprobs = _trim(scores[: len(output.tokens)], params.logprobs)
 
-    def extend(self, tokens: list[int], depth: int) -> Output:
+    def extend(self, tokens: list[int], draft_length: int) -> Output:
         """Take a step's tokens as if they came one at a time (I7)."""
         reason: FinishReason | None = None
         length = len(self.tokens)
@@ -126,9 +131,9 @@ class RequestState:
         if not self.stop_tokens.isdisjoint(tokens):
             first = next(index for index, token in enumerate(tokens) if token in self.stop_tokens)
             tokens, reason = tokens[: first + 1], "stop"
-        if depth and self.speculates:
+        if draft_length and self.speculates:
             self.rounds += 1
-            self.drafted += depth
+            self.drafted += draft_length
             self.accepted += len(tokens) - 1
         self.tokens.fromlist(tokens)
         offset, cached = length - self.prompt_length, self.cached_tokens or 0

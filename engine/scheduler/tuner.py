@@ -25,16 +25,16 @@ class Tuner:
 
     def __init__(self, report: ShardReport) -> None:
         self._report = report
-        self._hits, self._trials = [0.0] * report.depth, [0.0] * report.depth
+        self._hits, self._trials = [0.0] * report.draft_length, [0.0] * report.draft_length
         self._overhead = 0.0
         self._rounds = self._verifies = self._accepted = 0
         self._judged = False
 
     def choose(self, requests: int, speculating: float) -> int:
         """The depth for a round of `requests`, of which `speculating` take drafts."""
-        depths = self._report.depths
-        if len(depths) == 1:
-            return depths[0]
+        draft_lengths = self._report.draft_lengths
+        if len(draft_lengths) == 1:
+            return draft_lengths[0]
         if not speculating:
             return 0
         chance, gains = 1.0, [0.0]
@@ -42,10 +42,10 @@ class Tuner:
             chance = (hits + _HOPE_WEIGHT * _HOPE * chance) / (trials + _HOPE_WEIGHT)
             gains.append(gains[-1] + chance)
         rates = [
-            (requests + speculating * gains[depth]) / (cost + self._overhead)
-            for depth, cost in zip(depths, self._costs(requests), strict=True)
+            (requests + speculating * gains[draft_length]) / (cost + self._overhead)
+            for draft_length, cost in zip(draft_lengths, self._costs(requests), strict=True)
         ]
-        return depths[rates.index(max(rates))]
+        return draft_lengths[rates.index(max(rates))]
 
     def observe(self, speculating: int, hits: list[int]) -> None:
         """`hits` counts, for each draft of a round, the requests that accepted it."""
@@ -60,10 +60,10 @@ class Tuner:
         if not self._judged:
             self._judge(speculating if hits else 0, sum(hits))
 
-    def observe_time(self, requests: int, depth: int, seconds: float) -> None:
+    def observe_time(self, requests: int, draft_length: int, seconds: float) -> None:
         """Learn what the measured costs leave out at any depth: attention over real contexts, and the host."""
-        if len(self._report.depths) > 1:
-            cost = self._costs(requests)[self._report.depths.index(depth)]
+        if len(self._report.draft_lengths) > 1:
+            cost = self._costs(requests)[self._report.draft_lengths.index(draft_length)]
             # One stall must not pass for the norm.
             self._overhead += 0.05 * (min(max(seconds - cost, 0), cost + 2 * self._overhead) - self._overhead)
 
@@ -83,12 +83,12 @@ class Tuner:
         self._accepted += accepted
         hopeless = self._rounds >= _MEMORY_ROUNDS and self._verifies >= _HOPELESS_AFTER and not self._accepted
         self._judged = hopeless or self._verifies >= _POOR_AFTER
-        if self._judged and self._accepted < _POOR_BELOW * self._verifies and self._report.taps:
+        if self._judged and self._accepted < _POOR_BELOW * self._verifies and self._report.aux_layers:
             logger.warning(
                 "the draft is accepted almost never (%d tokens in %d rounds). Output is unaffected, but speed gains "
                 "nothing. Likely causes: it was trained for another model or revision; its layer ids follow another "
                 "convention (it taps %s; see --speculative-taps); or the text is unlike what it was trained on",
                 self._accepted,
                 self._verifies,
-                list(self._report.taps),
+                list(self._report.aux_layers),
             )

@@ -7,8 +7,8 @@ import torch
 from engine.checkpoints.spec import DecoderSpec
 from engine.config import EngineConfig
 from engine.errors import ConfigError
-from engine.kernels import flash
-from engine.kernels.attention import attention
+from engine.kernels.attention import flash
+from engine.kernels.attention.paged import attention
 from engine.layers.attention import Attend
 
 logger = logging.getLogger(__name__)

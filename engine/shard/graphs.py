@@ -4,9 +4,9 @@ from typing import Any, Protocol
 
 import torch
 
-from engine.kernels.backend import stage, upload
 from engine.shard.batch import Batch, Shape
 from engine.shard.step import Stages, Step
+from engine.transfer import pinned, upload
 
 
 class Launcher(Protocol):
@@ -38,7 +38,7 @@ class Captured:
     def launch(self, packed: list[int]) -> Stages:
         if packed != self._packed:
             self._packed = packed
-            self._inputs.copy_(stage(packed, self._inputs.device), non_blocking=True)
+            self._inputs.copy_(pinned(packed, self._inputs.device), non_blocking=True)
         for graph, outputs in zip(self._graphs, self._outputs, strict=True):
             graph.replay()
             yield outputs

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 
 from engine.errors import ConfigError
-from engine.protocol import Edits, StepPlan
-from engine.sampling.editor import Editor
+from engine.protocol import LogitsParams, StepPlan
 from engine.sampling.grammar import Compiler, Matcher
-from engine.shard.download import Download
+from engine.sampling.logits_processor import LogitsProcessor
 from engine.shard.results import Pending
+from engine.transfer import Download
 
 
 class Masks:
-    def __init__(self, compiler: Compiler, editor: Editor) -> None:
-        self.compiler, self._editor = compiler, editor
+    def __init__(self, compiler: Compiler, logits_processor: LogitsProcessor) -> None:
+        self.compiler, self._editor = compiler, logits_processor
         self._matchers: dict[int, Matcher | str] = {}  # by slot; a string says why there is none
         self._compiling: dict[str, Future[Any]] = {}  # by request id
         self._unseen: tuple[Pending, dict[int, Matcher]] | None = None
@@ -29,18 +29,18 @@ class Masks:
             del self._compiling[request_id]
         return ready
 
-    def admit(self, slot: int, edits: Edits | None) -> None:
+    def admit(self, slot: int, logits_params: LogitsParams | None) -> None:
         self._matchers.pop(slot, None)
-        if edits is not None and edits.grammar is not None:
+        if logits_params is not None and logits_params.grammar is not None:
             try:
-                self._matchers[slot] = matcher = self.compiler.matcher(edits.grammar)
-                matcher.consume(edits.output)
+                self._matchers[slot] = matcher = self.compiler.matcher(logits_params.grammar)
+                matcher.consume(logits_params.output)
             except ConfigError as error:
                 self._matchers[slot] = str(error)
 
     def of(self, plan: StepPlan) -> dict[int, Matcher | str]:
         """The matchers of the segments that draw in this step."""
-        slots = plan.slots + [chunk.slot for chunk in plan.chunks if chunk.following < 0]
+        slots = plan.slots + [chunk.slot for chunk in plan.chunks if chunk.next_token < 0]
         return {segment: self._matchers[slot] for segment, slot in enumerate(slots) if slot in self._matchers}
 
     def write(self, matchers: dict[int, Matcher | str], drafts: Download, draws: int) -> dict[int, str]:

@@ -12,7 +12,7 @@ from engine.errors import ConfigError
 _GIB = 1 << 30
 _CUDA_OVERHEAD = _GIB  # the context, kernel code and graphs, which torch's allocator does not count
 _CPU_POOL_SHARE = 0.25  # a host's memory is shared with everything else on it
-_MOST_TOKENS = 1 << 22  # more would only slow the scheduler's start
+_MAX_TOKENS = 1 << 22  # more would only slow the scheduler's start
 
 
 def available_bytes(config: EngineConfig, device: torch.device) -> int:
@@ -83,4 +83,4 @@ def pool_pages(config: EngineConfig, device: torch.device, token_bytes: int, wor
         raise shortage(config, device, need, "lower --max-total-tokens, --context-length or --chunked-prefill-size")
     if asked is not None:
         return needed
-    return max(min(int(fits * (_CPU_POOL_SHARE if device.type == "cpu" else 1)), _MOST_TOKENS // size), least)
+    return max(min(int(fits * (_CPU_POOL_SHARE if device.type == "cpu" else 1)), _MAX_TOKENS // size), least)

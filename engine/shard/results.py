@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from engine.protocol import Logprobs, StepResult
-from engine.shard.commit import Commit
-from engine.shard.download import Download
+from engine.shard.agreement import AgreementCheck
+from engine.transfer import Download
 
 _NOT_FINITE = "the model's logits for this request were NaN or infinite; in float16, try --dtype bfloat16"
 
@@ -12,11 +12,11 @@ _NOT_FINITE = "the model's logits for this request were NaN or infinite; in floa
 @dataclass(frozen=True)
 class Pending:
     step: int
-    download: Download  # the emitted tokens and then, if any rows are scored, what `Scorer.score` gives
+    download: Download  # the emitted tokens and then, if any rows are scored, what `LogprobsComputer.score` gives
     scored: dict[int, range] = field(default_factory=dict)  # each segment's rows
     errors: dict[int, str] = field(default_factory=dict)
     compiled: list[str] = field(default_factory=list)
-    commit: Commit | None = None
+    commit: AgreementCheck | None = None
 
     def ready(self) -> bool:
         arrived = self.download.ready()

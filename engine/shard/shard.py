@@ -9,32 +9,31 @@ from msgspec.structs import replace
 from engine.checkpoints.spec import read_eos_tokens
 from engine.checkpoints.weights import DummyWeights, Weights
 from engine.config import EngineConfig
-from engine.kernels.backend import upload
-from engine.kernels.rehearsal import rehearsal
+from engine.kernels.precompile import precompile
 from engine.layout import parameters_a_rank
 from engine.parallel import ONE_RANK, Ranks
 from engine.preflight import preflight
-from engine.protocol import ShardReport, StepPlan, lookahead_rows
-from engine.sampling import Editor, Sampler, Scorer
+from engine.protocol import ShardReport, StepPlan, reserved_rows
+from engine.sampling import LogitsProcessor, LogprobsComputer, Sampler
 from engine.sampling.grammar import Compiler
-from engine.sampling.scorer import ROWS_AT_ONCE
+from engine.sampling.logprobs import ROWS_AT_ONCE
 from engine.shard import costs, memory
+from engine.shard.agreement import AgreementCheck
 from engine.shard.batch import Shape, pack, scored_rows
-from engine.shard.commit import Commit
 from engine.shard.device import pick_attention, pick_device, pick_dtype
-from engine.shard.download import Download
 from engine.shard.futures import FutureMap
 from engine.shard.graphs import Captured, Eager, Launcher, decode_buckets, prefill_buckets
 from engine.shard.masks import Masks
 from engine.shard.results import Pending
 from engine.shard.step import Step
+from engine.transfer import Download, upload
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_CHUNK = {"cuda": 8192, "cpu": 512}
-_LEAST_SAVED_STATES = 16
+_MIN_SAVED_STATES = 16
 _UNCAPTURED_SIZES = (1, 6)  # few and small, as a CPU is slow; its costs grow in a straight line anyway
-_PADDING = StepPlan(step=-1, slots=[], depth=0, chunks=[], bucket=0, admissions=[], new_pages=[])
+_PADDING = StepPlan(step=-1)
 
 
 class Shard:
@@ -46,7 +45,7 @@ class Shard:
                 self._load()
                 if self.device.type == "cuda":
                     self._capture()
-                if len(self.report.depths) > 1:
+                if len(self.report.draft_lengths) > 1:
                     self._measure_costs()
         except torch.OutOfMemoryError:
             fix = "lower --max-total-tokens or --chunked-prefill-size"
@@ -58,13 +57,13 @@ class Shard:
         dtype = pick_dtype(config.dtype, spec, device)
         dtype_name = str(dtype).removeprefix("torch.")
         attend = pick_attention(config, device, dtype, spec.head_dim)
-        depth, taps = (draft.depth, draft.taps) if draft else (0, ())
-        reach = max(1 + depth, draft.scratch_rows if draft else 0)
+        draft_length, taps = (draft.draft_length, draft.taps) if draft else (0, ())
+        max_round_rows = max(1 + draft_length, draft.scratch_rows if draft else 0)
         context = config.context_length or spec.max_positions
         chunk = context if config.chunked_prefill_size == -1 else config.chunked_prefill_size
         chunk = chunk or max(_DEFAULT_CHUNK[device.type] // config.groups, 1)
         graphs = device.type == "cuda" and not config.disable_cuda_graph
-        slots, spare = config.group_requests + 1, lookahead_rows(reach)
+        slots, spare = config.group_requests + 1, reserved_rows(max_round_rows)
         # The dummy request grows as long as a step's padding.
         positions = max(context + spare, 1 + prefill_buckets(chunk)[-1])
 
@@ -79,16 +78,24 @@ class Shard:
             if taps:
                 logger.info("the %s draft taps the inputs of layers %s", draft.algorithm, list(taps))
             drafter = draft.load(target, sampler, positions)
-        futures = FutureMap(slots, positions, config.page_size, drafter.state_width if drafter else 0, target.embedding)
-        drawn_rows = slots * reach
+        futures = FutureMap(slots, positions, config.page_size, drafter.state_size if drafter else 0, target.embedding)
+        drawn_rows = slots * max_round_rows
         eos_tokens = tuple(each for each in read_eos_tokens(sources.target.folder) if 0 <= each < spec.vocab_size)
         most_rows = max(chunk + slots, drawn_rows, prefill_buckets(chunk)[-1])
-        editor = Editor(slots, drawn_rows, spec.vocab_size, device)
-        self.step = Step(target, drafter, sampler, editor, Scorer(target.head, most_rows), futures, self.ranks.group)
-        self.masks = Masks(Compiler(sources.target.folder, spec.vocab_size, eos_tokens), editor)
+        logits_processor = LogitsProcessor(slots, drawn_rows, spec.vocab_size, device)
+        self.step = Step(
+            target,
+            drafter,
+            sampler,
+            logits_processor,
+            LogprobsComputer(target.head, most_rows),
+            futures,
+            self.ranks.group,
+        )
+        self.masks = Masks(Compiler(sources.target.folder, spec.vocab_size, eos_tokens), logits_processor)
 
-        saved = max(config.group_requests, _LEAST_SAVED_STATES) if spec.delta.layers else 0
-        state_bytes = (slots + saved) * target.states.bytes_per_entry(reach)
+        saved = max(config.group_requests, _MIN_SAVED_STATES) if spec.delta.layers else 0
+        state_bytes = (slots + saved) * target.states.bytes_per_entry(max_round_rows)
         memory.check_states_fit(config, device, state_bytes)
         working = memory.working_bytes(
             config, spec, dtype.itemsize, len(taps), most_rows, max(drawn_rows, ROWS_AT_ONCE)
@@ -101,7 +108,7 @@ class Shard:
             working=working + state_bytes,
             least_tokens=(config.context_length or 2) + spare,
         )
-        target.states.allocate(slots, saved, reach)
+        target.states.allocate(slots, saved, max_round_rows)
         for pool in pools:
             pool.allocate(1 + pages, config.page_size, attend)
         if (held := pages * config.page_size - spare) < context:
@@ -116,10 +123,10 @@ class Shard:
             pages=pages,
             chunk_size=chunk,
             algorithm=draft.algorithm if draft else "none",
-            depths=costs.depth_ladder(depth) if config.speculative_adaptive else (depth,),
-            reach=reach,
-            taps=taps,
-            lookahead=draft.lookahead if draft else 0,
+            draft_lengths=costs.draft_length_ladder(draft_length) if config.speculative_adaptive else (draft_length,),
+            max_round_rows=max_round_rows,
+            aux_layers=taps,
+            kv_lookahead=draft.kv_lookahead if draft else 0,
             decode_buckets=decode_buckets(config.group_requests) if graphs else (),
             # Groups share a graph only in a round, as each has a shape of its own while any prefills.
             prefill_buckets=prefill_buckets(chunk) if graphs and config.groups == 1 else (),
@@ -129,12 +136,16 @@ class Shard:
     def _capture(self) -> None:
         """Capture every graph, largest first so that the others fit in its memory."""
         report, pool = self.report, torch.cuda.graph_pool_handle()
-        shapes = [Shape.for_decode(size, depth) for size in report.decode_buckets for depth in report.depths]
+        shapes = [
+            Shape.for_decode(size, draft_length)
+            for size in report.decode_buckets
+            for draft_length in report.draft_lengths
+        ]
         shapes += [Shape.for_prefill(size, self.config.group_requests) for size in report.prefill_buckets]
-        shapes += [shape._replace(options=True) for shape in shapes]
+        shapes += [shape._replace(needs_logits_processing=True) for shape in shapes]
         shapes.sort(key=lambda shape: -shape.rows)
-        with rehearsal():
-            for shape in (each for each in shapes if each.options):
+        with precompile():
+            for shape in (each for each in shapes if each.needs_logits_processing):
                 self._run_padding(shape)
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # another stream cannot reuse the rehearsal's memory
@@ -147,11 +158,11 @@ class Shard:
     def _measure_costs(self) -> None:
         """Time rounds of padding, which do all the work of real ones but for attention over long contexts."""
 
-        def run(size: int, depth: int) -> None:
-            self._run_padding(Shape.for_decode(size, depth))
+        def run(size: int, draft_length: int) -> None:
+            self._run_padding(Shape.for_decode(size, draft_length))
 
         sizes = self.report.decode_buckets or _UNCAPTURED_SIZES
-        seconds = costs.measure(run, sizes, self.report.depths, self.device)
+        seconds = costs.measure(run, sizes, self.report.draft_lengths, self.device)
         self.report = replace(self.report, costed_sizes=sizes, costs=seconds)
 
     def _run_padding(self, shape: Shape) -> None:
@@ -161,7 +172,7 @@ class Shard:
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> Pending:
         """Queue a step on the device. On a GPU this returns at once, unless a request in the step has a grammar."""
-        commit = Commit(plan, self.ranks.world, self.device) if self.ranks.world.size > 1 else None
+        commit = AgreementCheck(plan, self.ranks.world, self.device) if self.ranks.world.size > 1 else None
         compiled = self.masks.compile(plan)
         if plan.admissions:
             slots = upload([each.slot for each in plan.admissions], self.device, torch.int64)
@@ -169,24 +180,26 @@ class Shard:
             self.step.target.states.admit(slots, plan.admissions)
             self.step.sampler.admit(slots, plan.admissions)
             for each in plan.admissions:
-                self.step.editor.admit(each.slot, each.edits)
-                self.masks.admit(each.slot, each.edits)
+                self.step.logits_processor.admit(each.slot, each.logits_params)
+                self.masks.admit(each.slot, each.logits_params)
         if plan.new_pages:
             self.step.futures.add_pages(plan.new_pages)
 
         shape = Shape.of(plan, self.config.group_requests)
         launcher = self._graphs[shape] if plan.bucket else Eager(self.step, shape, self.device)
         stages, matchers, errors = launcher.launch(pack(plan, shape)), {}, {}
-        if plan.options:
+        if plan.needs_logits_processing:
             matchers, drafts = self.masks.of(plan), next(stages)
             arriving = Download(*drafts) if matchers else None
             next(stages)
             if arriving is not None:
-                errors = self.masks.write(matchers, arriving, 1 + plan.depth)
+                errors = self.masks.write(matchers, arriving, 1 + plan.draft_length)
         emitted, following = next(stages)
-        scored, scores = scored_rows(plan) if plan.scored else {}, []
+        scored, scores = scored_rows(plan) if plan.logprob_segments else {}, []
         if scored:
-            scores = self.step.scorer.score([row for rows in scored.values() for row in rows], following, plan.top)
+            scores = self.step.logprobs.score(
+                [row for rows in scored.values() for row in rows], following, plan.top_logprobs
+            )
         download = Download(emitted[: len(plan.slots) + len(plan.chunks)], *scores)
         deque(stages, maxlen=0)
 

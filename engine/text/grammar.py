@@ -13,9 +13,9 @@ from engine.text.reply import CLOSE_THOUGHT, OPEN_THOUGHT, Thinking
 from engine.text.tokenizer import Tokenizer
 
 # llguidance's time grows with the square of these two.
-MOST_SCHEMA_PARTS = 10_000
-MOST_REGEX_CHARACTERS = 16_384
-MOST_REFERENCE_LEVELS = 1024
+MAX_SCHEMA_PARTS = 10_000
+MAX_REGEX_CHARACTERS = 16_384
+MAX_REFERENCE_LEVELS = 1024
 """llguidance follows references by recursion, and ends the process if that overflows the stack."""
 
 
@@ -35,9 +35,9 @@ class Constraint:
             return lark.json(self.schema)
         if self.regex is None:
             return lark.one_of(map(lark.text, self.choices))
-        if len(self.regex) > MOST_REGEX_CHARACTERS:
+        if len(self.regex) > MAX_REGEX_CHARACTERS:
             raise RequestError(
-                f"{self.param} has {len(self.regex)} characters; the limit is {MOST_REGEX_CHARACTERS}", self.param
+                f"{self.param} has {len(self.regex)} characters; the limit is {MAX_REGEX_CHARACTERS}", self.param
             )
         return lark.regex(self.regex)
 
@@ -100,21 +100,21 @@ class Grammars:
 
 def _check_size(schema: Mapping[str, Any], param: str) -> None:
     """A chain of references passes each target once, so the sum of their depths bounds its own."""
-    parts, depths = 0, dict[tuple[int, str], int]()
+    parts, draft_lengths = 0, dict[tuple[int, str], int]()
     pending: list[tuple[Any, int, int]] = [(schema, 1, 0)]
     while pending:
-        part, depth, scope = pending.pop()
+        part, draft_length, scope = pending.pop()
         if isinstance(part, Mapping):
-            if (parts := parts + 1) > MOST_SCHEMA_PARTS:
-                raise RequestError(f"{param} holds too many objects; the limit is {MOST_SCHEMA_PARTS} a schema", param)
+            if (parts := parts + 1) > MAX_SCHEMA_PARTS:
+                raise RequestError(f"{param} holds too many objects; the limit is {MAX_SCHEMA_PARTS} a schema", param)
             if isinstance(part.get("$id", part.get("id")), str):
                 scope = parts  # below here, the same reference may name another target
             if isinstance(target := part.get("$ref"), str):
-                depths[scope, target] = max(depth, depths.get((scope, target), 0))
+                draft_lengths[scope, target] = max(draft_length, draft_lengths.get((scope, target), 0))
             part = part.values()
-        pending += [(each, depth + 1, scope) for each in part if isinstance(each, Mapping | list | tuple)]
-    if (levels := sum(depths.values())) > MOST_REFERENCE_LEVELS:
+        pending += [(each, draft_length + 1, scope) for each in part if isinstance(each, Mapping | list | tuple)]
+    if (levels := sum(draft_lengths.values())) > MAX_REFERENCE_LEVELS:
         raise RequestError(
-            f"{param} has references whose depths add up to {levels} levels; the limit is {MOST_REFERENCE_LEVELS}",
+            f"{param} has references whose depths add up to {levels} levels; the limit is {MAX_REFERENCE_LEVELS}",
             param,
         )

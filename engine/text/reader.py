@@ -87,18 +87,18 @@ class Reader:
 
     def json_value(self, emit: Emit) -> Parsing[None]:
         """Emit one JSON value, unchecked. A tag outside a string ends it, as a model may forget a bracket."""
-        depth, quoted, escaped = 0, False, False
+        draft_length, quoted, escaped = 0, False, False
         while (yield from self.peek()):
             for index, character in enumerate(self._text):
                 if quoted:
                     quoted, escaped = escaped or character != '"', not escaped and character == "\\"
-                elif character == "<" or (not depth and character in ",]}"):
+                elif character == "<" or (not draft_length and character in ",]}"):
                     return emit(self._read(index))
                 elif character == '"':
                     quoted = True
                 else:
-                    depth += (character in "[{") - (character in "]}")
-                if not depth and not quoted and character in '"]}':
+                    draft_length += (character in "[{") - (character in "]}")
+                if not draft_length and not quoted and character in '"]}':
                     return emit(self._read(index + 1))
             emit(self._read(len(self._text)))
         return None

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from engine.config import DEFAULT_MODEL, MOST_ROWS, Settings, flag, setting
+from engine.config import DEFAULT_MODEL, MAX_VERIFY_ROWS, Settings, flag, setting
 from engine.errors import ConfigError
 
 
@@ -37,8 +37,8 @@ class TrainConfig(Settings):
             raise ConfigError(f"--minutes must be above 0, not {self.minutes}")
         if self.seed >= 2**32:
             raise ConfigError(f"--seed must be below 2**32, not {self.seed}")
-        if (self.block_size or 0) > MOST_ROWS:
-            raise ConfigError(f"--block-size can be at most {MOST_ROWS}, not {self.block_size}")
+        if (self.block_size or 0) > MAX_VERIFY_ROWS:
+            raise ConfigError(f"--block-size can be at most {MAX_VERIFY_ROWS}, not {self.block_size}")
         for name, algorithm in (("borrow_head", "eagle3"), ("num_layers", "dflash"), ("block_size", "dflash")):
             if getattr(self, name) and self.algorithm != algorithm:
                 raise ConfigError(f"{flag(name)} is for --algorithm {algorithm} alone")

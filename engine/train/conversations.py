@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 from engine.errors import ConfigError, RequestError
 from engine.llm import LLM
-from engine.protocol import Request, SamplingParams
+from engine.protocol import Request
+from engine.sampling_params import SamplingParams
 from engine.train.openings import draw_opening
 
 MESSAGE_TOKENS = 160
 REPLY_TOKENS = 384
 _REPLY_TEMPERATURES = (0.0, 0.5, 0.7, 0.9)
 _MARK = "OUTRIDER"
-_LEAST_UNFINISHED = 16  # tokens that make a reply worth keeping when it is cut short
+_MIN_UNFINISHED = 16  # tokens that make a reply worth keeping when it is cut short
 _PATIENCE = 64  # requests in a row that may give no conversation, beyond those that start together
 
 
@@ -82,7 +83,7 @@ class Writer:
         return [
             Conversation(prompt + tokens, len(prompt))
             for prompt, tokens, opening in self._open.values()
-            if opening is None and len(tokens) >= _LEAST_UNFINISHED
+            if opening is None and len(tokens) >= _MIN_UNFINISHED
         ]
 
     def _requests(self) -> Iterator[Request]:

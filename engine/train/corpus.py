@@ -16,7 +16,7 @@ from engine.train.store import Store
 SAVE_EVERY = 120  # seconds
 _FEWEST = 8
 _HELD_OUT_EVERY = 16
-_MOST_HELD_OUT = 128
+_MAX_HELD_OUT = 128
 
 
 @dataclass
@@ -76,7 +76,7 @@ class Corpus:
         """
         answers = Counter(tuple(each.prompt) for each in self.conversations)
         single = [index for index, each in enumerate(self.conversations) if answers[tuple(each.prompt)] == 1] or [0]
-        wanted = min(-(-len(self.conversations) // _HELD_OUT_EVERY), _MOST_HELD_OUT)
+        wanted = min(-(-len(self.conversations) // _HELD_OUT_EVERY), _MAX_HELD_OUT)
         held_out = {single[number * len(single) // wanted] for number in range(wanted)}
         training = [each for index, each in enumerate(self.conversations) if index not in held_out]
         return training, [self.conversations[index] for index in sorted(held_out)]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from engine.checkpoints.spec import DecoderSpec
 from engine.drafts.dflash import default_taps
-from engine.kernels.rope import rotate
+from engine.kernels.attention.rope import rotate
 from engine.layers.rotary import rope_table
 from engine.train.config import TrainConfig
 from engine.train.student import Export, Guesses, Student

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from engine.checkpoints.spec import DecoderSpec
-from engine.config import DEFAULT_DEPTH
+from engine.config import DEFAULT_DRAFT_LENGTH
 from engine.drafts.eagle3 import TAPS_KEY, default_taps
-from engine.kernels.rope import rotate
+from engine.kernels.attention.rope import rotate
 from engine.layers.rotary import rope_table
 from engine.train.config import TrainConfig
 from engine.train.student import Export, Guesses, Student
@@ -35,11 +35,11 @@ class Eagle3Student(Student):
         parts = lesson.taps.float().chunk(len(self.taps), dim=-1)
         hidden = self.fc(torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1)).float()
         embeddings = layer.input_layernorm(lesson.embedding[lesson.tokens].float())
-        angles, rows = rope_table(self.spec, length + DEFAULT_DEPTH, device), torch.arange(length, device=device)
-        visible = torch.cat([rows[:, None] >= rows, *[rows[:, None] == rows] * (DEFAULT_DEPTH - 1)], dim=1)
+        angles, rows = rope_table(self.spec, length + DEFAULT_DRAFT_LENGTH, device), torch.arange(length, device=device)
+        visible = torch.cat([rows[:, None] >= rows, *[rows[:, None] == rows] * (DEFAULT_DRAFT_LENGTH - 1)], dim=1)
 
         keys, values, guesses = [], [], []
-        for step in range(DEFAULT_DEPTH):
+        for step in range(DEFAULT_DRAFT_LENGTH):
             x = torch.cat([embeddings.roll(-1 - step, 1), layer.hidden_norm(hidden)], dim=-1)
             query, key, value = (self.heads(layer, name, x) for name in "qkv")
             turn = angles[step : step + length].to(query.dtype)

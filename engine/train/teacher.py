@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.kernels.backend import ceil_div
-from engine.kernels.rows import Paging, locate
+from engine.integers import ceil_div
+from engine.kernels.attention.slot_mapping import build_metadata
+from engine.metadata import PageTables
 from engine.models.base import Target
 from engine.train.conversations import Conversation
 
@@ -93,8 +94,10 @@ class Teacher:
             self.target.pool.allocate(self._pages, _PAGE)
         numbers = torch.arange(count * pages + 1, dtype=torch.int32, device=self.device)
         # Slot 0 is the pad rows', which reach no expert.
-        paging = Paging(numbers.new_zeros(1 + count), numbers[:-1].view(count, pages).repeat(2, 1)[count - 1 :], _PAGE)
-        rows = locate(1 + numbers[:count], paging, count * length, numbers[: count + 1] * length)
+        page_tables = PageTables(
+            numbers.new_zeros(1 + count), numbers[:-1].view(count, pages).repeat(2, 1)[count - 1 :], _PAGE
+        )
+        rows = build_metadata(1 + numbers[:count], page_tables, count * length, numbers[: count + 1] * length)
         hidden, taps = self.target(tokens.flatten(), rows)
         # A few rare tokens in each batch keep the draft from favouring them when it is served with the whole head.
         rare = torch.randperm(len(self._others), device=self.device)[: len(self.vocabulary) // 384 * 64]

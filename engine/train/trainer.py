@@ -18,7 +18,7 @@ from engine.errors import ConfigError
 from engine.llm import LLM
 from engine.models import TargetSource, find_target
 from engine.parallel import ONE_RANK
-from engine.protocol import SamplingParams
+from engine.sampling_params import SamplingParams
 from engine.shard.device import pick_device
 from engine.text import read_prompts
 from engine.train.config import TrainConfig
@@ -107,7 +107,8 @@ def _measure(
     facts = [
         f"Trained for {steps:,} steps on {len(training):,} conversations ({sum(len(c.tokens) for c in training):,} "
         f"tokens) whose replies the target wrote. Device: {llm.shard.report.device}.",
-        f"{gain:.2f} tokens a round at depth {llm.shard.report.depth}, greedy, on {len(held_out)} held-out prompts.",
+        f"{gain:.2f} tokens a round at depth {llm.shard.report.draft_length}, greedy, "
+        f"on {len(held_out)} held-out prompts.",
     ]
     store.save_card(facts)
     serve = ["outrider", "serve", "--model", engine.model, "--speculative-draft-model-path", str(store.folder)]

@@ -7,13 +7,13 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from engine.config import EngineConfig
-from raydeploy.api.client import EngineClient
-from raydeploy.api.key import digest_of
-from raydeploy.api.listener import Listener, open_port
-from raydeploy.api.peers import Peers
-from raydeploy.api.planner import Planner
-from raydeploy.api.routes import Routes
-from raydeploy.api.traffic import Traffic
+from raydeploy.api.client.engines import EngineClient
+from raydeploy.api.client.peers import Peers
+from raydeploy.api.dialects.planner import Planner
+from raydeploy.api.http.key import digest_of
+from raydeploy.api.http.listener import Listener, open_port
+from raydeploy.api.http.routes import Routes
+from raydeploy.api.metrics.traffic import Traffic
 from raydeploy.cluster.messages import EngineStatus
 from raydeploy.cluster.placement import this_node
 from raydeploy.settings import ListenConfig, ServeConfig, find_api_key

@@ -15,7 +15,8 @@ import msgspec
 from engine.config import EngineConfig
 from engine.errors import ConfigError
 from engine.preflight import preflight
-from engine.protocol import Request, SamplingParams
+from engine.protocol import Request
+from engine.sampling_params import SamplingParams
 from raydeploy.bench.engines import Engine, InProcess, OnRay
 from raydeploy.bench.results import table, write_json
 from raydeploy.bench.settings import RoundsConfig
@@ -71,7 +72,7 @@ async def _measure_on_ray(config: EngineConfig, bench: RoundsConfig, started: fl
 
 async def _measure(engine: Engine, config: EngineConfig, bench: RoundsConfig, started: float) -> None:
     startup_s, report = time.perf_counter() - started, engine.report
-    draft = "no draft" if report.algorithm == "none" else f"{report.algorithm} at depth {report.depth}"
+    draft = "no draft" if report.algorithm == "none" else f"{report.algorithm} at depth {report.draft_length}"
     print(f"{config.model}: {report.device}, {report.dtype}, {draft}; started in {startup_s:.1f} s", flush=True)
     rows: list[dict[str, Any]] = []
     try:
@@ -100,7 +101,7 @@ async def _time_batch(engine: Engine, config: EngineConfig, bench: RoundsConfig,
     # The first requests decode while the last are prefilled, and must still be running at the end.
     prefill_steps = batch * math.ceil(bench.prompt_tokens / report.chunk_size) if report.chunk_size > 0 else batch
     params = SamplingParams(
-        max_tokens=2 * (prefill_steps + ROUNDS) * (1 + report.depth),
+        max_tokens=2 * (prefill_steps + ROUNDS) * (1 + report.draft_length),
         temperature=bench.temperature,
         top_p=bench.top_p,
         ignore_eos=True,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from engine.config import Settings, flag, setting
 from engine.errors import ConfigError
-from engine.protocol import SamplingParams
+from engine.sampling_params import SamplingParams
 from raydeploy.settings import check_url
 
 

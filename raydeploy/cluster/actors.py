@@ -21,10 +21,10 @@ from engine.scheduler import Scheduler
 from raydeploy.cluster.logs import log_to_stderr
 from raydeploy.cluster.messages import Stepped, ToOrchestrator
 from raydeploy.cluster.orchestrator import Orchestrator
-from raydeploy.cluster.placement import Place, Seat, cpus_of, this_node
+from raydeploy.cluster.placement import Place, RankInfo, cpus_of, this_node
 from raydeploy.cluster.sockets import Address, Inbox, Outbox
 
-_MOST_THREADS_BESIDE_A_GPU = 4
+_MAX_THREADS_BESIDE_A_GPU = 4
 
 
 class _Actor:
@@ -61,7 +61,7 @@ class ShardActor(_Actor):
         self._store = open_store(self._node.ip)
         return self._node.ip, self._store.port
 
-    def load(self, config: EngineConfig, seat: Seat) -> tuple[ShardReport, Address]:
+    def load(self, config: EngineConfig, seat: RankInfo) -> tuple[ShardReport, Address]:
         if seat.shares_gpu:
             # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
             os.environ["NCCL_HOSTID"] = f"{self._node.id}-{seat.rank}"
@@ -78,7 +78,7 @@ class ShardActor(_Actor):
         if os.environ.get("OMP_NUM_THREADS", "1") == "1":
             cores = min(cpus_of(self._node), psutil.cpu_count(logical=False) or 1)
             threads = max(1, cores // seat.shards_on_node)
-            torch.set_num_threads(threads if config.device == "cpu" else min(threads, _MOST_THREADS_BESIDE_A_GPU))
+            torch.set_num_threads(threads if config.device == "cpu" else min(threads, _MAX_THREADS_BESIDE_A_GPU))
         ranks = ONE_RANK
         if seat.store is not None:
             ranks = Ranks.join(config, seat.rank, reach_store(*seat.store), pick_device(config.device))

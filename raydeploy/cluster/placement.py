@@ -24,7 +24,7 @@ class Place(NamedTuple):
     pid: int
 
 
-class Seat(NamedTuple):
+class RankInfo(NamedTuple):
     """What a shard needs to know of the others."""
 
     rank: int
@@ -39,11 +39,11 @@ def engine_bundles(shards: int, gpus_per_shard: float) -> list[dict[str, float]]
     return [{"CPU": each, "GPU": gpus_per_shard} if gpus_per_shard else {"CPU": each} for each in cpus]
 
 
-def assign_seats(places: list[Place], store: tuple[str, int] | None, engines: int) -> list[Seat]:
+def assign_ranks(places: list[Place], store: tuple[str, int] | None, engines: int) -> list[RankInfo]:
     """For sorted places. As many as `engines` like this one may be on the same nodes."""
     on_node, on_gpu = Counter(place.node for place in places), Counter(place[:2] for place in places if place.gpus)
     sharing = max(on_gpu.values(), default=0) > 1
-    return [Seat(rank, store, engines * on_node[place.node], sharing) for rank, place in enumerate(places)]
+    return [RankInfo(rank, store, engines * on_node[place.node], sharing) for rank, place in enumerate(places)]
 
 
 def this_node() -> Node:

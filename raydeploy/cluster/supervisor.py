@@ -17,7 +17,7 @@ from engine.errors import ConfigError, OutriderError
 from engine.protocol import SchedulerStats
 from raydeploy.cluster.actors import OrchestratorActor, ShardActor
 from raydeploy.cluster.messages import Abort, Ended, EngineStatus, Probe, ShardInfo, Stats, ToSupervisor, Trial
-from raydeploy.cluster.placement import ORCHESTRATOR_CPUS, SHARD_CPUS, assign_seats, this_node
+from raydeploy.cluster.placement import ORCHESTRATOR_CPUS, SHARD_CPUS, assign_ranks, this_node
 from raydeploy.cluster.sockets import Address, Inbox, Outbox
 from raydeploy.cluster.watchdog import until_stalled
 
@@ -143,7 +143,7 @@ class Supervisor:
         places = sorted(actor_at)
         self._shard_actors = shards = [actor_at[place] for place in places]
         self._shards = [ShardInfo(rank, place.node, place.pid) for rank, place in enumerate(places)]
-        seats = assign_seats(places, await shards[0].open_store.remote() if len(shards) > 1 else None, self._engines)
+        seats = assign_ranks(places, await shards[0].open_store.remote() if len(shards) > 1 else None, self._engines)
         loaded = await asyncio.gather(*(shards[seat.rank].load.remote(self._config, seat) for seat in seats))
         self._addresses += [address for _, address in loaded]
         self._orchestrator_pid = (await orchestrator.locate.remote()).pid

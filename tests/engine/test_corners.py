@@ -29,7 +29,7 @@ def cramped_engine(speculate, rng):
         for pool in (llm.shard.step.target.pool, llm.shard.step.drafter.pool):
             if isinstance(pool, KVPool):
                 pool.tensor[:, :, 1:] = torch.nan
-    llm.scheduler.tuner.choose = lambda *_: rng.choice(llm.shard.report.depths)
+    llm.scheduler.tuner.choose = lambda *_: rng.choice(llm.shard.report.draft_lengths)
     return llm
 
 

@@ -73,8 +73,8 @@ def test_each_draft_gives_plain_decodings_tokens_through_preemption(hybrid, undr
 
 def test_a_changing_depth_changes_no_token(hybrid, undrafted):
     llm = make_llm(hybrid, speculative_adaptive=True, max_running_requests=4)
-    depths = iter([4, 0, 0, 1, 3, 0, 2] * 99)
-    llm.scheduler.tuner.choose = lambda *load: next(depths)
+    draft_lengths = iter([4, 0, 0, 1, 3, 0, 2] * 99)
+    llm.scheduler.tuner.choose = lambda *load: next(draft_lengths)
     assert tokens_of(mixed_load(llm)) == tokens_of(mixed_load(undrafted))
     assert min(llm.scheduler.meter.rounds.values()) > 0
 
@@ -108,9 +108,9 @@ def test_after_any_accept_length_the_state_is_that_of_plain_decoding(hybrid, cou
     plain, drafted = (make_llm(hybrid, speculative_algorithm=x, disable_cuda_graph=True) for x in ("none", "mtp"))
     text = prompt + plain.generate([prompt], greedy(40))[0].token_ids
 
-    def propose(slots, paging, roots, state, depth):
-        first = int(paging.lengths[slots]) + 1
-        drafts = [token if n < count else token ^ 1 for n, token in enumerate(text[first : first + depth])]
+    def propose(slots, page_tables, roots, state, draft_length):
+        first = int(page_tables.kv_lens[slots]) + 1
+        drafts = [token if n < count else token ^ 1 for n, token in enumerate(text[first : first + draft_length])]
         return Proposal(roots.new_tensor([drafts]))
 
     def state_after(llm, rounds):
@@ -119,7 +119,7 @@ def test_after_any_accept_length_the_state_is_that_of_plain_decoding(hybrid, cou
             (plan,) = llm.scheduler.plan()
             llm.scheduler.commit([llm.shard.launch(plan).result()])
         (slot,), states = plan.slots, llm.shard.step.target.states
-        length = int(llm.shard.step.futures.paging.lengths[slot])
+        length = int(llm.shard.step.futures.page_tables.kv_lens[slot])
         assert length == len(prompt) + steps * (1 + count)
         return states.states[:, slot], states.inputs[:, slot, torch.arange(length - 3, length) % states.inputs.shape[2]]
 
@@ -166,7 +166,7 @@ def test_padding_and_poison_change_nothing(hybrid):
             tensor.fill_(torch.nan)
     padded.scheduler = Scheduler(padded.config, [replace(shard.report, decode_buckets=(6,), prefill_buckets=(32,))])
     for shape in (Shape.for_decode(6, 4), Shape.for_prefill(32, 6)):
-        for each in (shape, shape._replace(options=True)):
+        for each in (shape, shape._replace(needs_logits_processing=True)):
             shard._graphs[each] = Eager(shard.step, each, shard.device)
     assert mixed_load(padded) == mixed_load(exact)
 
@@ -200,7 +200,7 @@ def test_groups_prefill_verify_and_idle_side_by_side_as_one_rank(trained, kind, 
         assert_pool_is_whole(split)
     if "attn_dp_size" in layout:
         doing = [
-            {"prefill" if p.chunks else "verify" if p.slots and p.depth else p.rows for p in plans}
+            {"prefill" if p.chunks else "verify" if p.slots and p.draft_length else p.rows for p in plans}
             for plans in split.steps
         ]
         assert {"prefill", "verify", 0} in doing
@@ -214,9 +214,9 @@ def test_groups_prefill_verify_and_idle_side_by_side_as_one_rank(trained, kind, 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU test covers this")
 def test_the_engine_gives_the_same_through_the_interpreted_kernels(trained, monkeypatch):
     pytest.importorskip("triton")
-    folder, starts = trained["moe"][0], random_prompts(*[13] * 20)
-    counts = [each.accepted_drafts for each in make_llm(folder).generate(starts, greedy(5))]
-    prompts, fields = [starts[counts.index(max(counts))], [7]], {"page_size": 4, "speculative_num_steps": 2}
+    folder, cu_seqlens_q = trained["moe"][0], random_prompts(*[13] * 20)
+    counts = [each.accepted_drafts for each in make_llm(folder).generate(cu_seqlens_q, greedy(5))]
+    prompts, fields = [cu_seqlens_q[counts.index(max(counts))], [7]], {"page_size": 4, "speculative_num_steps": 2}
     reference = make_llm(folder, **fields)
     expected = [reference.generate(prompts, greedy(5)), reference.generate(prompts[:1], greedy(2))]
     assert accepted(expected[0]) > 0 < expected[1][0].cached_tokens

@@ -42,11 +42,11 @@ def test_twenty_long_greedy_answers_equal_plain(plain_tokens, drafted):
 @pytest.mark.parametrize("changing", [False, True])
 def test_seeded_samples_equal_plain_in_a_mixed_batch(plain_tokens, speculate, changing, monkeypatch):
     llm, rng = speculate(speculative_adaptive=changing), random.Random(0)
-    depths = []
+    draft_lengths = []
 
     def choose(tuner, requests, speculating):
-        depths.append(rng.choice(llm.shard.report.depths))
-        return depths[-1]
+        draft_lengths.append(rng.choice(llm.shard.report.draft_lengths))
+        return draft_lengths[-1]
 
     monkeypatch.setattr(Tuner, "choose", choose)
     options = [{}, {"temperature": 1}, {"top_k": 5}, {"top_p": 0.7}, {"min_p": 0.2}, {"temperature": 0}]
@@ -55,8 +55,8 @@ def test_seeded_samples_equal_plain_in_a_mixed_batch(plain_tokens, speculate, ch
     prompts = random_prompts(9) * len(params)
     completions = llm.generate(prompts, params)
     monkeypatch.undo()
-    assert set(depths) == set(llm.shard.report.depths)
-    assert (0 in depths) == changing
+    assert set(draft_lengths) == set(llm.shard.report.draft_lengths)
+    assert (0 in draft_lengths) == changing
     assert tokens_of(completions) == plain_tokens(prompts, params)
     assert len({tuple(each.token_ids) for each in completions}) == len(params)
     assert sum(each.accepted_drafts > 0 for each in completions) >= 5
@@ -209,11 +209,11 @@ def test_a_request_can_turn_speculation_off_for_itself(plain, drafted):
 
 def test_the_drafts_state_survives_a_spell_at_depth_zero(speculate, monkeypatch):
     llm, (prompt,) = speculate(speculative_adaptive=True), random_prompts(12)
-    deepest = llm.shard.report.depth
+    deepest = llm.shard.report.draft_length
     monkeypatch.setattr(Tuner, "choose", lambda *_: deepest)
     always = rounds_of(llm, prompt, greedy(200))
-    depths = iter([0] * sum(map(len, always[1:40])))
-    monkeypatch.setattr(Tuner, "choose", lambda *_: next(depths, deepest))
+    draft_lengths = iter([0] * sum(map(len, always[1:40])))
+    monkeypatch.setattr(Tuner, "choose", lambda *_: next(draft_lengths, deepest))
     later = always[40:]
     assert max(map(len, later)) > 1
     assert rounds_of(llm, prompt, greedy(200))[-len(later) :] == later

@@ -13,7 +13,7 @@ def record_rounds(llm, prompt, tokens=60):
     random draft is often accepted.
     """
     sampler, logits, drafts = llm.shard.step.sampler, [], []
-    guess, depth = sampler.guess, llm.shard.report.depth
+    guess, draft_length = sampler.guess, llm.shard.report.draft_length
 
     def recording(scores, *rest):
         guessed = guess(scores, *rest)
@@ -23,8 +23,8 @@ def record_rounds(llm, prompt, tokens=60):
 
     sampler.guess = recording
     rounds = rounds_of(llm, prompt, SamplingParams(max_tokens=tokens, temperature=30, seed=0, ignore_eos=True))
-    assert {1, depth + 1} <= {len(each) for each in rounds}, "the rounds should cover none accepted and all"
+    assert {1, draft_length + 1} <= {len(each) for each in rounds}, "the rounds should cover none accepted and all"
     text = prompt
     for number, emitted in enumerate(rounds[:-1]):
-        text, own = text + emitted, slice(number * depth, (number + 1) * depth)
+        text, own = text + emitted, slice(number * draft_length, (number + 1) * draft_length)
         yield text, torch.stack(logits[own]), drafts[own]

@@ -132,7 +132,7 @@ def test_a_wrong_shortlist_is_refused(tiny_model, draft_of, ids):
 def test_listed_layers_are_honoured_and_logged(tiny_model, draft_of, caplog, config, override, taps):
     with caplog.at_level(logging.INFO, "engine"):
         llm = make_llm(tiny_model, draft_of("eagle3", **config), speculative_taps=override)
-    assert llm.shard.step.target.taps == llm.shard.report.taps == taps
+    assert llm.shard.step.target.taps == llm.shard.report.aux_layers == taps
     assert f"the eagle3 draft taps the inputs of layers {list(taps)}" in caplog.messages
 
 
@@ -283,7 +283,7 @@ def test_sglangs_eagle_flags_run_an_original_float16_checkpoint(tiny_model, draf
     monkeypatch.setattr(Tuner, "choose", lambda *_: 5)
     llm = LLM(*configs)
     report = llm.shard.report
-    assert (report.algorithm, report.depth, report.dtype) == ("eagle", 5, "float16")
+    assert (report.algorithm, report.draft_length, report.dtype) == ("eagle", 5, "float16")
     completions = llm.generate(PROMPTS, greedy(40))
     assert all(each.accepted_drafts > 0 for each in completions)
     assert_nearly_greedy(load_oracle(tiny_model), PROMPTS, completions, margin=0.05)

@@ -35,7 +35,7 @@ def assert_logits_equal_the_makers(call, draft, model, steps=None, **fields):
     llm = make_llm(model, draft, chunked_prefill_size=7, page_size=4, disable_cuda_graph=True, **fields)
     texts, logits, drafts = zip(*record_rounds(llm, *random_prompts(23), tokens=100), strict=True)
     theirs = call("logits", draft, model, list(zip(texts, drafts, strict=True)))
-    expected = torch.tensor(theirs["logits"])[:, : steps or llm.shard.report.depth]
+    expected = torch.tensor(theirs["logits"])[:, : steps or llm.shard.report.draft_length]
     torch.testing.assert_close(torch.stack(logits)[:, :steps], expected, atol=2e-3, rtol=0)
     vocabulary = llm.shard.step.drafter.vocabulary
     assert theirs["tokens"] == (None if vocabulary is None else vocabulary.tolist())
@@ -144,8 +144,8 @@ def test_the_bundled_dflash_draft_proposes_the_same_tokens_in_the_dflash_package
     drafter, blocks = llm.shard.step.drafter, []
     propose = drafter.propose
 
-    def recording(slots, paging, roots, state, depth):
-        proposal = propose(slots, paging, roots, state, depth)
+    def recording(slots, page_tables, roots, state, draft_length):
+        proposal = propose(slots, page_tables, roots, state, draft_length)
         blocks.append(roots.tolist() + proposal.tokens[0].tolist())
         return proposal
 

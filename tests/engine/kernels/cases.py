@@ -1,7 +1,8 @@
 import torch
 
-from engine.kernels.rope import KV
-from engine.kernels.rows import Paging, locate_torch
+from engine.kernels.attention.rope import KVCache
+from engine.kernels.attention.slot_mapping import build_metadata_torch
+from engine.metadata import PageTables
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
@@ -18,27 +19,27 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-def make_rows(pasts, sizes, page_size=16, locate=locate_torch, offset=0):
+def make_rows(pasts, sizes, page_size=16, build_metadata=build_metadata_torch, offset=0):
     """Segments in scattered slots and pages. `sizes` is a list, or one width for all."""
     count, uniform = len(pasts), isinstance(sizes, int)
     sizes = [sizes] * count if uniform else sizes
     width = (max(pasts) + max(sizes) + 4) // page_size + 1
     generator = torch.Generator().manual_seed(0)
     pages = torch.randperm((count + 1) * width, generator=generator, device="cpu").view(count + 1, width)
-    paging = Paging(ints([1, *reversed(pasts)]), ints(pages.tolist()), page_size)
-    starts = None if uniform else ints([0, *sizes]).cumsum(0, dtype=torch.int32)
-    return locate(ints(range(count, 0, -1)), paging, sum(sizes), starts, offset)
+    page_tables = PageTables(ints([1, *reversed(pasts)]), ints(pages.tolist()), page_size)
+    cu_seqlens_q = None if uniform else ints([0, *sizes]).cumsum(0, dtype=torch.int32)
+    return build_metadata(ints(range(count, 0, -1)), page_tables, sum(sizes), cu_seqlens_q, offset)
 
 
 def make_kv(rows, kv_heads, dim, dtype):
     """Random where the segments have rows, and NaN everywhere else."""
-    paging = rows.paging
-    pool = torch.full((2, paging.pages.numel(), paging.page_size, kv_heads, dim), torch.nan, dtype=dtype)
-    for slot, end in zip(rows.slots.tolist(), rows.ends.tolist(), strict=True):
+    page_tables = rows.page_tables
+    pool = torch.full((2, page_tables.page_ids.numel(), page_tables.page_size, kv_heads, dim), torch.nan, dtype=dtype)
+    for slot, end in zip(rows.slots.tolist(), rows.seq_lens.tolist(), strict=True):
         held = torch.arange(end)
-        pages = paging.pages[slot, held // paging.page_size]
-        pool[:, pages, held % paging.page_size] = torch.randn(2, end, kv_heads, dim, dtype=dtype)
-    return KV(*pool)
+        pages = page_tables.page_ids[slot, held // page_tables.page_size]
+        pool[:, pages, held % page_tables.page_size] = torch.randn(2, end, kv_heads, dim, dtype=dtype)
+    return KVCache(*pool)
 
 
 def random_parents(segments, nodes):

@@ -4,13 +4,13 @@ from functools import partial
 import pytest
 import torch
 
+from engine.kernels.attention.rope import KVCache, rope_store_torch, rope_store_triton
+from engine.kernels.attention.slot_mapping import build_metadata_triton
 from engine.kernels.backend import is_hopper
-from engine.kernels.linear import linear_tiled, linear_torch, linear_triton
+from engine.kernels.gemm.cpu import Fp16Packed, pack, product
+from engine.kernels.gemm.linear import linear_tiled, linear_torch, linear_triton
+from engine.kernels.gemm.swiglu import swiglu_torch, swiglu_triton
 from engine.kernels.norm import rms_norm_torch, rms_norm_triton
-from engine.kernels.packing import Halves, pack, product
-from engine.kernels.rope import KV, rope_store_torch, rope_store_triton
-from engine.kernels.rows import locate_triton
-from engine.kernels.swiglu import swiglu_torch, swiglu_triton
 from engine.kernels.tilings import Tiling
 from tests.engine.kernels.cases import assert_near, ints, make_kv, make_rows
 
@@ -19,7 +19,7 @@ from tests.engine.kernels.cases import assert_near, ints, make_kv, make_rows
 @pytest.mark.parametrize("page_size", [1, 16])
 def test_locate_matches_its_twin(sizes, offset, page_size):
     expected = make_rows([3, 16, 47], sizes, page_size, offset=offset)
-    actual = make_rows([3, 16, 47], sizes, page_size, locate_triton, offset)
+    actual = make_rows([3, 16, 47], sizes, page_size, build_metadata_triton, offset)
     assert actual.width == expected.width
     for name in ("starts", "ends", "row_slots", "positions", "cells"):
         assert getattr(actual, name).tolist() == getattr(expected, name).tolist(), name
@@ -110,8 +110,8 @@ def test_rope_store_matches_its_twin(group, dim, normed, dtype):
     rows = make_rows([0, 30], [3, 4])
     qkv, table = torch.randn(7, 2, (group + 2) * 2 * dim, dtype=dtype)[:, 1], torch.randn(40, dim)
     norms = torch.randn(2, dim, dtype=dtype) if normed else None
-    expected = KV(*(pool.nan_to_num(1) for pool in make_kv(rows, 2, dim, dtype)))
-    actual = KV(*(pool.clone() for pool in expected))
+    expected = KVCache(*(pool.nan_to_num(1) for pool in make_kv(rows, 2, dim, dtype)))
+    actual = KVCache(*(pool.clone() for pool in expected))
     queries = rope_store_triton(qkv, rows, table, actual, norms, 1e-6)
     assert_near(queries, rope_store_torch(qkv, rows, table, expected, norms, 1e-6), dtype)
     assert_near(actual.keys, expected.keys, dtype)
@@ -144,7 +144,7 @@ def test_packing_costs_float32_no_precision(stored, size):
         error = product(x, packed, None) - x.double() @ (weight.double() * scale).T
     assert (error.abs() <= 1e-4 * size * spread.T).all()
     if platform.machine() == "x86_64" and 1e-6 <= size <= 1e6:
-        assert isinstance(packed, Halves) == (stored == torch.bfloat16)
+        assert isinstance(packed, Fp16Packed) == (stored == torch.bfloat16)
 
 
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])

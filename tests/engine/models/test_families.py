@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from engine.kernels.backend import upload
-from engine.kernels.rows import Paging, locate
+from engine.kernels.attention.slot_mapping import build_metadata
+from engine.metadata import PageTables
+from engine.transfer import upload
 from tests.engine.support import (
     accepted,
     assert_greedy_in_transformers,
@@ -52,8 +53,10 @@ def model(request, tmp_path_factory):
 def test_logits_and_taps_equal_transformers(model, tmp_path):
     shard = make_llm(model, save_tiny_draft(tmp_path, model), disable_cuda_graph=True).shard
     (prompt,), target = random_prompts(150), shard.step.target
-    paging = Paging(upload([0, 0], shard.device), upload([[0] * 10, list(range(1, 11))], shard.device), 16)
-    hidden, taps = target(upload(prompt, shard.device), locate(upload([1], shard.device), paging, len(prompt)))
+    page_tables = PageTables(upload([0, 0], shard.device), upload([[0] * 10, list(range(1, 11))], shard.device), 16)
+    hidden, taps = target(
+        upload(prompt, shard.device), build_metadata(upload([1], shard.device), page_tables, len(prompt))
+    )
 
     expected = load_oracle(model)(torch.tensor([prompt]), output_hidden_states=True)
     torch.testing.assert_close(target.head(hidden).cpu(), expected.logits[0], atol=2e-4, rtol=0)

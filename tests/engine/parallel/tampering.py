@@ -16,7 +16,7 @@ def pad_rounds(shard):
         shard.report = replace(shard.report, decode_buckets=(3, shard.config.group_requests))
         for size in shard.report.decode_buckets:
             for options in (False, True):
-                shape = Shape.for_decode(size, shard.report.depth, options)
+                shape = Shape.for_decode(size, shard.report.draft_length, options)
                 shard._graphs[shape] = Eager(shard.step, shape, shard.device)
 
 

@@ -135,7 +135,7 @@ def test_groups_idle_prefill_and_verify_side_by_side(moe, moe_draft, layout, pre
         assert_pool_is_whole(split)
         stats, steps = split.scheduler.stats(), split.steps
     assert min(*stats.padded_steps.values(), stats.pad_rows, stats.idle_steps) > 0
-    assert any(any(p.chunks for p in plans) and any(p.depth for p in plans) for plans in steps)
+    assert any(any(p.chunks for p in plans) and any(p.draft_length for p in plans) for plans in steps)
     assert any(any(p.chunks for p in plans) and not all(p.rows for p in plans) for plans in steps)
 
 

@@ -23,14 +23,21 @@ def answer_to(prompt, count):
 
 def make_report(**fields):
     settings = {"device": "cpu", "dtype": "float32", "vocab_size": VOCAB, "eos_token_ids": (), "context_length": 4096}
-    settings |= {"pages": 64, "chunk_size": 16, "algorithm": "eagle3", "depths": (3,), "taps": (1, 2), "lookahead": 1}
+    settings |= {
+        "pages": 64,
+        "chunk_size": 16,
+        "algorithm": "eagle3",
+        "draft_lengths": (3,),
+        "aux_layers": (1, 2),
+        "kv_lookahead": 1,
+    }
     settings |= {"decode_buckets": (), "prefill_buckets": ()} | fields
-    return ShardReport(reach=1 + settings["depths"][-1], **settings)
+    return ShardReport(max_round_rows=1 + settings["draft_lengths"][-1], **settings)
 
 
-def count_accepted(rng, chance, depth):
+def count_accepted(rng, chance, draft_length):
     """Each draft is right by `chance`, if those before it were."""
-    return next((count for count in range(depth) if rng.random() >= chance), depth)
+    return next((count for count in range(draft_length) if rng.random() >= chance), draft_length)
 
 
 class ScriptedShard:
@@ -43,30 +50,30 @@ class ScriptedShard:
     def __init__(self, page_size, chance, recurrent):
         self.recurrent = recurrent
         self.page_size, self.chance, self.rng = page_size, chance, random.Random(0)
-        self.states, self.marks = {}, {}  # a recurrent state is all the tokens that went into it
+        self.states, self.save_points = {}, {}  # a recurrent state is all the tokens that went into it
         self.cells, self.tables, self.lengths, self.last, self.speculates = {}, {}, {}, {}, {}
 
     def run(self, plan):
         for each in plan.admissions:
             self.tables[each.slot], self.lengths[each.slot] = {}, each.length
-            self.speculates[each.slot], self.marks[each.slot] = each.speculate, each.marks
+            self.speculates[each.slot], self.save_points[each.slot] = each.speculate, each.save_points
             self.states[each.slot] = self.states[each.saved_state] if self.recurrent and each.length else []
         for slot, index, page in plan.new_pages:
             self.tables[slot][index] = page
-        drawn, hits = [], [0] * plan.depth
+        drawn, hits = [], [0] * plan.draft_length
         for slot in plan.slots:
-            for row in range(1 + plan.depth):
+            for row in range(1 + plan.draft_length):
                 self.cells[self._cell(slot, self.lengths[slot] + row)] = "rejected", "rejected"
-            accepted = count_accepted(self.rng, self.chance, plan.depth) if self.speculates[slot] else 0
+            accepted = count_accepted(self.rng, self.chance, plan.draft_length) if self.speculates[slot] else 0
             drawn.append([self._feed(slot, [self.last[slot]]) for _ in range(1 + accepted)])
             hits = [count + (index < accepted) for index, count in enumerate(hits)]
-        drawn += [[self._feed(chunk.slot, chunk.tokens, chunk.following)] for chunk in plan.chunks]
+        drawn += [[self._feed(chunk.slot, chunk.tokens, chunk.next_token)] for chunk in plan.chunks]
         return StepResult(plan.step, drawn, hits)
 
     def _cell(self, slot, position):
         return self.tables[slot][position // self.page_size], position % self.page_size
 
-    def _feed(self, slot, tokens, following=-1):
+    def _feed(self, slot, tokens, given=-1):
         start = self.lengths[slot]
         held = [self.cells[self._cell(slot, position)] for position in range(start)]
         text = [token for token, _ in held] + tokens
@@ -74,8 +81,10 @@ class ScriptedShard:
         if self.recurrent:
             assert self.states[slot] == text[:start]
             self.states[slot] = list(text)
-            self.states |= {entry: text[:length] for length, entry in self.marks[slot] if start < length <= len(text)}
-        text.append(next_token(text) if following == -1 else following)
+            self.states |= {
+                entry: text[:length] for length, entry in self.save_points[slot] if start < length <= len(text)
+            }
+        text.append(next_token(text) if given == -1 else given)
         for position in range(start, len(text) - 1):
             self.cells[self._cell(slot, position)] = text[position], text[position + 1]
         self.lengths[slot], self.last[slot] = len(text) - 1, text[-1]

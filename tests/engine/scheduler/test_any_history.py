@@ -58,9 +58,9 @@ class Histories(RuleBasedStateMachine):
     @invariant()
     def no_page_that_will_be_written_has_two_owners_and_none_is_lost(self):
         for group in self.engine.scheduler._groups:
-            owners = Counter(page for residence in group.running.values() for page in residence.pages)
-            for residence in group.running.values():
-                assert all(owners[page] == 1 for page in residence.pages[residence.shared :])
+            owners = Counter(page for allocation in group.running.values() for page in allocation.pages)
+            for allocation in group.running.values():
+                assert all(owners[page] == 1 for page in allocation.pages[allocation.shared :])
             assert (group.pool.active, group.pool.free + group.pool.cached) == (len(owners), PAGES - len(owners))
             assert set(filter(group.pool.is_held, range(1 + PAGES))) == set(owners)
 

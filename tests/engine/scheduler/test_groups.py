@@ -53,7 +53,9 @@ def test_requests_spread_evenly_and_the_groups_share_a_bucket_and_a_depth():
     rounds = list(zip(*[iter(engine.plans[3:])] * 3, strict=True))
     for plans in rounds:
         bucket = next(size for size in (1, 2, 4) if size >= max(len(plan.slots) for plan in plans))
-        assert {(p.bucket, p.depth, p.padding) for p in plans} == {(bucket, 3, Padding("max_len", (4 * bucket,) * 3))}
+        assert {(p.bucket, p.draft_length, p.padding) for p in plans} == {
+            (bucket, 3, Padding("max_len", (4 * bucket,) * 3))
+        }
     stats = engine.scheduler.stats()
     assert stats.idle_steps == sum(not plan.slots for plans in rounds for plan in plans) > 0
     assert stats.pad_rows == 2 + sum(4 * (plan.bucket - len(plan.slots)) for plans in rounds for plan in plans)

@@ -13,16 +13,16 @@ MEASURED = {1: (5.02, 6.25), 8: (5.39, 7.10), 32: (5.86, 15.57), 128: (8.88, 58.
 DEPTHS = (0, 1, 2, 3, 5, 7, 11, 15)
 
 
-def cost(requests, depth):
+def cost(requests, draft_length):
     plain, deepest = MEASURED[requests]
-    return (plain + (deepest - plain) * depth / 15) / 1000
+    return (plain + (deepest - plain) * draft_length / 15) / 1000
 
 
 COSTED = {
-    "depths": DEPTHS,
+    "draft_lengths": DEPTHS,
     "decode_buckets": tuple(MEASURED),
     "costed_sizes": tuple(MEASURED),
-    "costs": tuple(tuple(cost(requests, depth) for depth in DEPTHS) for requests in MEASURED),
+    "costs": tuple(tuple(cost(requests, draft_length) for draft_length in DEPTHS) for requests in MEASURED),
 }
 
 
@@ -33,35 +33,35 @@ def tuner():
 
 def run(tuner, requests, chance, rounds, overhead=0.0):
     """The depth of each round."""
-    rng, depths = random.Random(0), []
+    rng, draft_lengths = random.Random(0), []
     for _ in range(rounds):
-        depths.append(depth := tuner.choose(requests, requests))
-        counts = [count_accepted(rng, chance, depth) for _ in range(requests)]
-        tuner.observe(requests, [sum(count > index for count in counts) for index in range(depth)])
-        tuner.observe_time(requests, depth, cost(requests, depth) + overhead)
-    return depths
+        draft_lengths.append(draft_length := tuner.choose(requests, requests))
+        counts = [count_accepted(rng, chance, draft_length) for _ in range(requests)]
+        tuner.observe(requests, [sum(count > index for count in counts) for index in range(draft_length)])
+        tuner.observe_time(requests, draft_length, cost(requests, draft_length) + overhead)
+    return draft_lengths
 
 
-def usual(depths):
-    return Counter(depths).most_common(1)[0][0]
+def usual(draft_lengths):
+    return Counter(draft_lengths).most_common(1)[0][0]
 
 
-def speed(requests, chance, depths):
+def speed(requests, chance, draft_lengths):
     """Tokens a second that one request can expect from rounds of these depths."""
-    tokens = sum(chance**drafts for depth in depths for drafts in range(1 + depth))
-    return tokens / sum(cost(requests, depth) for depth in depths)
+    tokens = sum(chance**drafts for draft_length in draft_lengths for drafts in range(1 + draft_length))
+    return tokens / sum(cost(requests, draft_length) for draft_length in draft_lengths)
 
 
 def test_the_depth_lies_between_the_extremes_when_that_is_fastest(tuner):
-    depths = run(tuner, 32, 0.6, 300)
-    assert set(depths[10:]) <= {2, 3}  # which are within 2% of each other
-    assert speed(32, 0.6, depths) > 1.5 * max(speed(32, 0.6, [extreme]) for extreme in (0, 15))
+    draft_lengths = run(tuner, 32, 0.6, 300)
+    assert set(draft_lengths[10:]) <= {2, 3}  # which are within 2% of each other
+    assert speed(32, 0.6, draft_lengths) > 1.5 * max(speed(32, 0.6, [extreme]) for extreme in (0, 15))
 
 
 @pytest.mark.parametrize("chance", [0, 0.3, 0.6, 0.95])
 @pytest.mark.parametrize("requests", MEASURED)
 def test_tuning_comes_within_a_twentieth_of_the_best_fixed_depth(tuner, requests, chance):
-    best = max(speed(requests, chance, [depth]) for depth in DEPTHS)
+    best = max(speed(requests, chance, [draft_length]) for draft_length in DEPTHS)
     assert speed(requests, chance, run(tuner, requests, chance, 500)) > 0.95 * best
 
 
@@ -94,13 +94,13 @@ def test_requests_that_take_no_drafts_are_not_charged_for_them(tuner):
 
 
 def test_without_graphs_costs_are_extended_from_the_sizes_that_were_measured():
-    tuner = Tuner(make_report(depths=DEPTHS, costed_sizes=(1, 32), costs=COSTED["costs"][::2]))
+    tuner = Tuner(make_report(draft_lengths=DEPTHS, costed_sizes=(1, 32), costs=COSTED["costs"][::2]))
     run(tuner, 1, 0.6, 300)
     assert tuner.choose(1, 1) > tuner.choose(32, 32) > tuner.choose(1024, 1024)
 
 
 def test_a_pinned_depth_holds_whatever_is_accepted():
-    assert set(run(Tuner(make_report(depths=(5,))), 128, 0, 50)) == {5}
+    assert set(run(Tuner(make_report(draft_lengths=(5,))), 128, 0, 50)) == {5}
 
 
 def test_a_stream_speculates_again_once_a_crowd_has_left():
@@ -111,8 +111,8 @@ def test_a_stream_speculates_again_once_a_crowd_has_left():
         engine.add(str(number), [number], 60)
     engine.drain()
     rounds = [plan for plan in engine.plans if not plan.chunks]
-    assert usual(plan.depth for plan in rounds if len(plan.slots) > 32) == 0
-    assert all(plan.depth > 0 for plan in rounds[:50] + rounds[-50:])
+    assert usual(plan.draft_length for plan in rounds if len(plan.slots) > 32) == 0
+    assert all(plan.draft_length > 0 for plan in rounds[:50] + rounds[-50:])
     assert engine.tokens["stream"] == answer_to([0], 300)
     assert engine.endings["stream"].accepted > 0
 
@@ -131,15 +131,15 @@ def test_a_draft_that_is_never_accepted_is_reported_once(caplog, adaptive, runni
 
 @pytest.mark.parametrize(("chance", "reports"), [(0, 1), (0.3, 0)])
 def test_a_lone_stream_soon_hears_of_a_draft_that_is_too_dear_to_keep_trying(caplog, chance, reports):
-    costs = (tuple(1 + depth / 4 for depth in DEPTHS),)
-    tuner = Tuner(make_report(depths=DEPTHS, costed_sizes=(1,), costs=costs))
+    costs = (tuple(1 + draft_length / 4 for draft_length in DEPTHS),)
+    tuner = Tuner(make_report(draft_lengths=DEPTHS, costed_sizes=(1,), costs=costs))
     run(tuner, 1, chance, 600)
     assert len(caplog.messages) == reports
     run(tuner, 1, chance, 15000)
     assert len(caplog.messages) == reports
 
 
-@pytest.mark.parametrize("fields", [{"chance": 0.15}, {"chance": 0, "algorithm": "ngram", "taps": ()}])
+@pytest.mark.parametrize("fields", [{"chance": 0.15}, {"chance": 0, "algorithm": "ngram", "aux_layers": ()}])
 def test_neither_a_weak_draft_nor_a_fruitless_lookup_is_reported(caplog, fields):
     engine = ScriptedEngine(**fields)
     for number in range(20):

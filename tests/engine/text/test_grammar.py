@@ -11,7 +11,7 @@ from tokenizers import decoders
 from engine.errors import RequestError
 from engine.text import Tokenizer
 from engine.text.calls import Tool, ToolUse
-from engine.text.grammar import MOST_REFERENCE_LEVELS, Constraint, Grammars
+from engine.text.grammar import MAX_REFERENCE_LEVELS, Constraint, Grammars
 from engine.text.reply import Thinking
 from tests.engine.text.samples import HERMES, LLAMA, TOOLS, WEATHER, XML, write_calls
 from tests.engine.text.walker import Walker
@@ -127,11 +127,11 @@ def chain_of_references(length, link):
         (lambda target: functools.reduce(lambda inner, _: {"properties": {"a": inner}}, range(29), target), 61),
     ],
 )
-def test_references_compile_up_to_their_limit_and_are_refused_past_it(walker, link, depth):
-    length = (MOST_REFERENCE_LEVELS - 1) // depth
+def test_references_compile_up_to_their_limit_and_are_refused_past_it(walker, link, draft_length):
+    length = (MAX_REFERENCE_LEVELS - 1) // draft_length
     assert walker.allows(walker.build(Constraint("field", schema=chain_of_references(length, link))), "null")
     beyond = chain_of_references(length + 1, link)
-    with pytest.raises(RequestError, match=f"field has references.*the limit is {MOST_REFERENCE_LEVELS}"):
+    with pytest.raises(RequestError, match=f"field has references.*the limit is {MAX_REFERENCE_LEVELS}"):
         walker.build(Constraint("field", schema=beyond))
     with pytest.raises(RequestError, match="tools has references"):
         walker.build(None, ToolUse(HERMES, {"f": Tool("f", beyond, strict=True)}))

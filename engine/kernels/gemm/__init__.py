@@ -1,0 +1,1 @@
+"""Matrix products, with the norm, activation and residual fused in where that pays."""

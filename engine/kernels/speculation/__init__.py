@@ -1,0 +1,1 @@
+"""Accepting drafts, draft trees and n-gram lookup."""

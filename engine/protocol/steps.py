@@ -1,0 +1,161 @@
+"""What the scheduler asks of a shard in one step, and the shard's answer."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Literal
+
+from msgspec import Struct
+
+from engine.protocol.requests import Logprobs
+
+SCRATCH_SLOT = 0
+"""The slot of the dummy request that owns every pad row."""
+SCRATCH_PAGE = 0
+"""The page that takes the KV of pad rows."""
+STEPS_IN_FLIGHT = 2
+"""A step is planned while the one before it runs."""
+FROM_DEVICE = -1
+"""Stands for a token that only the device knows."""
+MAX_SAVE_POINTS = 2
+"""A prefill saves its recurrent state at most twice: where it leaves the cached pages, and near its end."""
+
+PaddingMode = Literal["max_len", "sum_len"]
+"""Under DP attention: each group padded to the largest, or all groups packed end to end."""
+
+
+class LogitsParams(Struct, array_like=True):
+    """What the logits processor applies to one request, with the tokens that it depends on."""
+
+    penalties: tuple[float, float, float]
+    """Frequency, presence and repetition."""
+    biases: dict[int, float]
+    min_length: int
+    """The length of prompt plus output below which none of `stop_tokens` is sampled."""
+    stop_tokens: list[int]
+    grammar: str | None
+    in_prompt: list[int]
+    """The prompt's distinct tokens."""
+    output: list[int]
+
+
+class Admission(Struct, array_like=True):
+    """Gives a slot to a request whose first `length` tokens are already in the cache."""
+
+    slot: int
+    length: int
+    seed: int
+    """Signed, 64 bits."""
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    speculate: bool
+    logits_params: LogitsParams | None = None
+    saved_state: int = 0
+    """The entry of the state pool that holds the recurrent state at `length`."""
+    save_points: list[tuple[int, int]] = []
+    """(length, entry), ascending: where the prefill saves its recurrent state for the prefix cache."""
+
+
+class SegmentKind(IntEnum):
+    PREFILL = 0
+    """Prompt tokens, which the host supplies."""
+    DECODE = 1
+    """The request's last token."""
+    VERIFY = 2
+    """The request's last token and then its drafts, which count only once they are accepted."""
+
+
+class Segment(Struct, array_like=True, omit_defaults=True, gc=False):
+    """One request's rows in a step."""
+
+    kind: SegmentKind
+    slot: int
+    length: int
+    tokens: Sequence[int] = ()
+    """Of a prefill. The other kinds find theirs on the device."""
+    next_token: int = FROM_DEVICE
+    """The prompt token after a chunk that is not the prompt's last. Every other segment samples its next token."""
+
+    @property
+    def samples(self) -> bool:
+        return self.next_token == FROM_DEVICE
+
+    @property
+    def draft_length(self) -> int:
+        return self.length - 1 if self.kind is SegmentKind.VERIFY else 0
+
+
+class Padding(Struct, frozen=True, array_like=True):
+    """Under DP attention, how the groups' rows are laid together for the feed-forward blocks."""
+
+    mode: PaddingMode
+    counts: tuple[int, ...]
+
+
+class StepPlan(Struct, array_like=True):
+    """One group's step."""
+
+    step: int
+    segments: list[Segment] = []
+    """Running requests first, then prefill chunks."""
+    draft_length: int = 0
+    """How many tokens the draft proposes for each request. Pad segments verify as many."""
+    bucket: int = 0
+    """The captured size to pad to: rows in a step that prefills, else segments. 0 runs the step without a graph."""
+    admissions: list[Admission] = []
+    new_pages: list[tuple[int, int, int]] = []
+    """(slot, index in its page table, page)."""
+    needs_logits_processing: bool = False
+    """Whether any segment, in any group, has `LogitsParams` or wants logprobs."""
+    logprob_segments: dict[int, bool] = {}
+    """The segments that want logprobs: at every row if true, else at the rows that sample."""
+    top_logprobs: int = 0
+    """How many of the likeliest tokens go with each logprob."""
+    grammars: list[tuple[str, str]] = []
+    """(request id, grammar), to be compiled while steps go on."""
+    padding: Padding | None = None
+    """Set under DP attention."""
+
+    @property
+    def rows(self) -> int:
+        """Without padding."""
+        return sum([segment.length for segment in self.segments])
+
+    @property
+    def prefills(self) -> bool:
+        return bool(self.segments) and self.segments[-1].kind is SegmentKind.PREFILL
+
+    @property
+    def slots(self) -> list[int]:
+        """Of the requests that decode or verify."""
+        return [segment.slot for segment in self.segments if segment.kind is not SegmentKind.PREFILL]
+
+    @property
+    def chunks(self) -> list[Segment]:
+        return [segment for segment in self.segments if segment.kind is SegmentKind.PREFILL]
+
+    def summary(self) -> str:
+        chunks = [chunk.length for chunk in self.chunks]
+        return f"{len(self.slots)} decoding at depth {self.draft_length}, prefill chunks {chunks}, bucket {self.bucket}"
+
+
+class StepResult(Struct, array_like=True):
+    step: int
+    tokens: list[list[int]]
+    """For each segment, its accepted drafts and then the token sampled after them."""
+    hits: list[int]
+    """For each draft position, how many segments accepted their draft there."""
+    logprobs: dict[int, list[Logprobs]] = {}
+    """For each of the plan's `logprob_segments`. Rows of rejected drafts come last."""
+    errors: dict[int, str] = {}
+    """The segments whose requests have failed."""
+    compiled: list[str] = []
+    """The requests whose grammars have become ready."""
+    idle_seconds: float = 0.0
+    """How long the shard waited for this step with none in flight."""
+
+
+def reserved_rows(max_round_rows: int) -> int:
+    """Rows that the steps in flight may write beyond the length that the host knows for a request."""
+    return STEPS_IN_FLIGHT * max_round_rows

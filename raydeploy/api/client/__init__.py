@@ -1,0 +1,1 @@
+"""An API replica's client of the engines, and of the other API replicas."""

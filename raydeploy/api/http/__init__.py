@@ -1,0 +1,1 @@
+"""The HTTP server: routes, keys, limits, errors and streamed responses."""

@@ -1,0 +1,1 @@
+"""An API replica's counters, and their Prometheus text."""

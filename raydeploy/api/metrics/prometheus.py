@@ -1,0 +1,102 @@
+"""Every replica's figures as Prometheus text. They are never summed here, so none falls when a replica goes."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, Generic, TypeVar
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily as Count
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import HistogramMetricFamily as Times
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+from starlette.responses import Response
+
+from engine.scheduler.meter import BOUNDS, Histogram
+from raydeploy.api.metrics.traffic import Traffic
+from raydeploy.cluster.messages import EngineFigures, Stats
+
+S = TypeVar("S")
+
+_BUCKETS = (*map(str, BOUNDS), "+Inf")
+
+
+@dataclass(frozen=True)
+class _Family(Generic[S]):
+    kind: Any
+    name: str
+    help: str
+    read: Callable[[S], Any]
+    """Gives a value; or, with `labels`, a mapping from their values."""
+    labels: tuple[str, ...] = ()
+
+    def collect(self, sources: Mapping[str, S]) -> Metric:
+        family = self.kind(f"outrider_{self.name}", self.help, labels=["replica", *self.labels])
+        for replica, source in sorted(sources.items()):
+            for key, value in self.read(source).items() if self.labels else [((), self.read(source))]:
+                labels = [replica, *map(str, key if isinstance(key, tuple) else [key])]
+                if isinstance(value, Histogram):
+                    family.add_metric(labels, list(zip(_BUCKETS, accumulate(value.counts), strict=True)), value.seconds)
+                else:
+                    family.add_metric(labels, value)
+        return family
+
+
+def _pages(engine: Stats) -> dict[str, int]:
+    return {"free": engine.stats.free_pages, "cached": engine.stats.cached_pages, "active": engine.stats.active_pages}
+
+
+def _from_one(counts: list[int]) -> dict[int, int]:
+    return dict(enumerate(counts, 1))
+
+
+_OF_API: list[_Family[Traffic]] = [
+    _Family(Times, "first_token_seconds", "From a request's arrival to its first token.", lambda a: a.first_token),
+    _Family(Times, "inter_token_seconds", "A later token's share of the wait for its round.", lambda a: a.inter_token),
+    _Family(Times, "request_seconds", "From a request's arrival to the end of its reply.", lambda a: a.request),
+    _Family(Count, "prompt_tokens", "Prompt tokens, cached ones included.", lambda a: a.prompt_tokens),
+    _Family(Count, "cached_tokens", "Prompt tokens found in the prefix cache.", lambda a: a.cached_tokens),
+    _Family(Count, "output_tokens", "Tokens received from engines.", lambda a: a.output_tokens),
+    _Family(Count, "finished", "Choices that have ended.", lambda a: a.finished, ("reason",)),
+    _Family(Count, "http_responses", "HTTP responses.", lambda a: a.responses, ("route", "status")),
+    _Family(Count, "failovers", "Choices sent again after losing their engine.", lambda a: a.failovers),
+    _Family(Gauge, "requests_open", "Replies under way.", lambda a: a.open),
+]
+_OF_REPLICA: list[_Family[EngineFigures]] = [
+    _Family(Gauge, "engine_up", "1 if the engine works, and 0 if not.", lambda e: e.working is not None),
+    _Family(Count, "engine_restarts", "Restarts within the replica.", lambda e: e.restarts),
+]
+_OF_ENGINE: list[_Family[Stats]] = [
+    _Family(Gauge, "requests_running", "Requests that hold a slot.", lambda e: e.stats.running),
+    _Family(Gauge, "requests_waiting", "Requests in the queue.", lambda e: e.stats.waiting),
+    _Family(Gauge, "kv_pages", "Pages of the KV pool.", _pages, ("state",)),
+    _Family(Count, "preemptions", "Running requests sent back to the queue.", lambda e: e.stats.preemptions),
+    _Family(Times, "queue_seconds", "From reaching the engine to a first step.", lambda e: e.meter.queue),
+    _Family(Times, "round_seconds", "The time of a decode round.", lambda e: e.meter.round),
+    _Family(Count, "rounds", "Decode rounds, by drafts verified a request.", lambda e: e.meter.rounds, ("depth",)),
+    _Family(Count, "round_requests", "Requests, summed over decode rounds.", lambda e: e.meter.round_requests),
+    _Family(Count, "round_tokens", "Tokens that decode rounds drew.", lambda e: e.meter.round_tokens),
+    _Family(Count, "drafts_verified", "Drafts verified.", lambda e: _from_one(e.meter.verified), ("position",)),
+    _Family(Count, "drafts_accepted", "Drafts accepted.", lambda e: _from_one(e.meter.accepted), ("position",)),
+    _Family(Count, "device_idle_seconds", "Time without a step while requests ran.", lambda e: e.meter.idle_seconds),
+    _Family(Count, "padded_steps", "Steps under DP attention.", lambda e: e.stats.padded_steps, ("mode",)),
+    _Family(Count, "pad_rows", "Rows that ran for no request.", lambda e: e.stats.pad_rows),
+    _Family(Count, "idle_steps", "Steps that a group joined with no request.", lambda e: e.stats.idle_steps),
+]
+
+
+@dataclass
+class _Deployment(Collector):
+    apis: Sequence[Traffic]
+    engines: Sequence[EngineFigures]
+
+    def collect(self) -> Iterator[Metric]:
+        working = {each.replica: each.working for each in self.engines if each.working is not None}
+        yield from (family.collect({each.replica: each for each in self.apis}) for family in _OF_API)
+        yield from (family.collect({each.replica: each for each in self.engines}) for family in _OF_REPLICA)
+        yield from (family.collect(working) for family in _OF_ENGINE)
+
+
+def metrics_response(apis: Sequence[Traffic], engines: Sequence[EngineFigures]) -> Response:
+    return Response(generate_latest(_Deployment(apis, engines)), media_type="text/plain; version=0.0.4; charset=utf-8")

@@ -1,0 +1,90 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from engine.kernels.attention import flash
+from engine.kernels.attention.paged import attention_tiled, attention_torch, attention_triton
+from engine.kernels.attention.rope import KVCache
+from engine.kernels.speculation.tree import tree_metadata_torch
+from engine.kernels.tilings import AttentionTiling
+from tests.engine.kernels.cases import assert_near, make_kv, make_rows, random_parents
+
+CASES = {
+    "decode": ([0, 17, 200], 1, 3, 64, 16, 0),
+    "verify": ([1, 62, 130], 5, 4, 128, 16, 0),
+    "verify over several tiles": ([5, 90], 19, 4, 64, 1, 0),
+    "many rows": ([20], 37, 7, 16, 16, 0),
+    "windowed verify": ([3, 150], 5, 2, 80, 4, 40),
+    "a window of several blocks": ([255, 290], 5, 2, 16, 16, 131),
+    "prefill beside decodes": ([70, 9, 0, 33, 1], [1, 1, 75, 20, 0], 3, 64, 16, 0),
+    "windowed prefill": ([0, 100], [90, 7], 1, 16, 16, 24),
+    "decode, wide heads": ([0, 150], 1, 4, 256, 16, 0),
+    "verify, wide heads": ([1, 150], 9, 4, 256, 16, 0),
+    "prefill, wide heads": ([70, 0], [1, 70], 4, 256, 16, 0),
+    "block": ([1, 70], 16, 4, 64, 16, 0),
+    "windowed block": ([2, 130], 6, 1, 64, 16, 20),
+    "tree": ([1, 100], 64, 2, 16, 16, 0),
+    "windowed tree, last level": ([20, 125], 4, 3, 64, 4, 30),
+}
+
+
+def build(case, dtype):
+    pasts, sizes, group, dim, page_size, window = CASES[case]
+    rows = make_rows(pasts, sizes, page_size)
+    if "block" in case:
+        rows = replace(rows, span=sizes)
+    if "tree" in case:
+        rows = tree_metadata_torch(random_parents(len(pasts), max(sizes, 12)), rows)
+    return torch.randn(len(rows.slot_mapping), 2 * group * dim, dtype=dtype), rows, make_kv(rows, 2, dim, dtype), window
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_attention_matches_its_twin(case, dtype):
+    arguments = build(case, dtype)
+    assert_near(attention_triton(*arguments), attention_torch(*arguments), dtype)
+
+
+@pytest.mark.parametrize("splits", [1, 8])
+@pytest.mark.parametrize("case", ["windowed verify", "many rows"])
+def test_splitting_the_keys_changes_nothing(case, splits):
+    arguments = build(case, torch.float32)
+    actual = attention_tiled(AttentionTiling(16, 16, splits, 4, 2), *arguments)
+    assert_near(actual, attention_torch(*arguments), torch.float32)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not flash.is_installed(), reason="needs the flash extra")
+@pytest.mark.parametrize("case", CASES)
+def test_flash_attention_matches_triton(case):
+    queries, rows, kv, window = build(case, torch.bfloat16)
+    arguments = queries, rows, KVCache(*(pool.nan_to_num(7) for pool in kv)), window
+    assert_near(flash.flash_attention(*arguments), attention_triton(*arguments), torch.bfloat16)
+
+
+def cells_seen(rows, row, window):
+    position = int(rows.positions[row])
+    first = max(position + 1 - window, 0) if window else 0
+    if not rows.span:
+        return list(range(first, position + 1))
+    segment, base = row // rows.query_len, int(rows.seq_lens[row // rows.query_len]) - rows.span
+    if rows.parents is None:
+        return list(range(first, base + rows.span))
+    path = [rows.span - rows.query_len + row % rows.query_len]
+    while (parent := int(rows.parents[segment, path[-1]])) >= 0:
+        path.append(parent)
+    assert position == base + len(path) - 1
+    return [*range(first, base), *(base + node for node in path)]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_twin_matches_attention_worked_row_by_row(case):
+    queries, rows, kv, window = build(case, torch.float32)
+    size, dim = rows.page_tables.page_size, kv.keys.shape[-1]
+    expected = []
+    for row, (query, slot) in enumerate(zip(queries, rows.token_slots.tolist(), strict=True)):
+        seen = torch.tensor(cells_seen(rows, row, window))
+        keys, values = (pool[rows.page_tables.page_ids[slot, seen // size], seen % size] for pool in kv)
+        weights = (torch.einsum("hgd,khd->hgk", query.view(2, -1, dim), keys) / dim**0.5).softmax(-1)
+        expected.append(torch.einsum("hgk,khd->hgd", weights, values).flatten())
+    assert_near(attention_torch(queries, rows, kv, window), torch.stack(expected), torch.float32)

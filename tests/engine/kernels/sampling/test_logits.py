@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+from engine.kernels.sampling.logits import (
+    EDITED,
+    MASKED,
+    UNTOUCHED,
+    LogitsTable,
+    process_logits_torch,
+    process_logits_triton,
+)
+from engine.kernels.speculation.tree import tree_metadata_torch
+from tests.engine.kernels.cases import ints, make_rows, random_parents
+
+COLUMNS = 2100
+
+
+@pytest.mark.parametrize("kind", ["prefill", "chain", "tree"])
+def test_edit_matches_its_twin(kind):
+    draws = 1 if kind == "prefill" else 6
+    rows = make_rows([9, 20, 4, 30], [3, 1, 7, 2] if kind == "prefill" else draws)
+    if kind == "tree":
+        rows = tree_metadata_torch(random_parents(4, draws), rows)
+    table = LogitsTable(
+        modes=ints([[UNTOUCHED, 0], [MASKED, 33], [UNTOUCHED, 99], [EDITED, 0], [EDITED, 13]]),
+        penalties=torch.rand(5, 3) + 0.5,
+        token_counts=torch.randint(14, (5, COLUMNS), dtype=torch.int32),
+        biases=torch.randn(5, COLUMNS),
+        masks=torch.randint(-(2**31), 2**31, (30, 66)).int(),
+    )
+    logits, tokens = (
+        torch.randn(4 * draws, COLUMNS),
+        torch.randint(2046, 2050, (len(rows.slot_mapping),), dtype=torch.int32),
+    )
+    actual, expected = logits.clone(), logits.clone()
+    process_logits_triton(actual, table, rows, tokens)
+    process_logits_torch(expected, table, rows, tokens)
+    torch.testing.assert_close(actual, expected)
+    assert (expected != logits).view(4, -1).any(1).tolist() == [True, True, False, True]

@@ -1,0 +1,39 @@
+"""docs/api.md and the official client, against the fields that the routes read."""
+
+import pytest
+from openai.types.chat import ChatCompletionStreamOptionsParam
+from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as ChatParams
+from openai.types.completion_create_params import CompletionCreateParamsStreaming as CompletionParams
+
+from raydeploy.api.dialects import bodies, sampling
+from raydeploy.api.dialects.fields import Body
+from tests.raydeploy.processes import ROOT
+
+KINDS = {
+    name: each
+    for name, each in (vars(bodies) | vars(sampling)).items()
+    if isinstance(each, type) and issubclass(each, Body) and each not in (Body, sampling.ResponseFormat)
+}
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_the_manual_lists_every_field_as_supported_refused_or_ignored(name):
+    kind, manual = KINDS[name], (ROOT / "docs" / "api.md").read_text()
+    supported, _, rest = manual.partition("## Fields that are refused or ignored")
+    rows = [line.split("|") for line in rest.partition("\n## ")[0].splitlines() if line.startswith("|")]
+    refused, ignored = ("".join(row[column] for row in rows) for column in (2, 3))
+    for fields, text in ((kind.__struct_fields__, supported), (kind.lacking, refused), (kind.ignored, ignored)):
+        assert [field for field in fields if f"`{field}`" not in text] == []
+
+
+@pytest.mark.slow  # a new release of the client may add a field at any time
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (ChatParams, bodies.ChatBody),
+        (CompletionParams, bodies.CompletionBody),
+        (ChatCompletionStreamOptionsParam, bodies.StreamOptions),
+    ],
+)
+def test_every_field_of_the_official_client_is_known(theirs, ours):
+    assert set(theirs.__annotations__) <= {*ours.__struct_fields__, *ours.lacking, *ours.ignored}
