@@ -1,5 +1,6 @@
 """From what a request asks of its reply to the llguidance grammar that the engine enforces."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,11 +29,15 @@ class Constraint:
     schema: Mapping[str, Any] | None = None
     regex: str | None = None
     choices: Sequence[str] = ()
+    ebnf: str | None = None
+    """A grammar in GBNF, whose start rule is `root`."""
 
     def rule(self, lark: Lark) -> str:
         if self.schema is not None:
             _check_size(self.schema, self.param)
             return lark.json(self.schema)
+        if self.ebnf is not None:
+            return lark.gbnf(self.ebnf)
         if self.regex is None:
             return lark.one_of(map(lark.text, self.choices))
         if len(self.regex) > MAX_REGEX_CHARACTERS:
@@ -85,6 +90,14 @@ class Grammars:
             start = f"{thought if thinking is Thinking.BEGUN else f'({lark.marker(OPEN_THOUGHT)} {thought})?'} {start}"
         return lark.grammar(start)
 
+    async def build_async(
+        self, constraint: Constraint | None, use: ToolUse | None = None, thinking: Thinking = Thinking.NEVER
+    ) -> str | None:
+        """`build`, for an event loop. A free reply costs no await."""
+        if constraint is None and (use is None or not use.needs_grammar):
+            return None
+        return await asyncio.to_thread(self.build, constraint, use, thinking)
+
     def _check(self, grammar: str, param: str) -> None:
         assert self._vocabulary is not None
         try:
@@ -100,20 +113,20 @@ class Grammars:
 
 def _check_size(schema: Mapping[str, Any], param: str) -> None:
     """A chain of references passes each target once, so the sum of their depths bounds its own."""
-    parts, draft_lengths = 0, dict[tuple[int, str], int]()
+    parts, depths = 0, dict[tuple[int, str], int]()
     pending: list[tuple[Any, int, int]] = [(schema, 1, 0)]
     while pending:
-        part, draft_length, scope = pending.pop()
+        part, depth, scope = pending.pop()
         if isinstance(part, Mapping):
             if (parts := parts + 1) > MAX_SCHEMA_PARTS:
                 raise RequestError(f"{param} holds too many objects; the limit is {MAX_SCHEMA_PARTS} a schema", param)
             if isinstance(part.get("$id", part.get("id")), str):
                 scope = parts  # below here, the same reference may name another target
             if isinstance(target := part.get("$ref"), str):
-                draft_lengths[scope, target] = max(draft_length, draft_lengths.get((scope, target), 0))
+                depths[scope, target] = max(depth, depths.get((scope, target), 0))
             part = part.values()
-        pending += [(each, draft_length + 1, scope) for each in part if isinstance(each, Mapping | list | tuple)]
-    if (levels := sum(draft_lengths.values())) > MAX_REFERENCE_LEVELS:
+        pending += [(each, depth + 1, scope) for each in part if isinstance(each, Mapping | list | tuple)]
+    if (levels := sum(depths.values())) > MAX_REFERENCE_LEVELS:
         raise RequestError(
             f"{param} has references whose depths add up to {levels} levels; the limit is {MAX_REFERENCE_LEVELS}",
             param,

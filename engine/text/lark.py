@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from llguidance import LLTokenizer, regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 _ANY_TEXT = "/(?s:.*)/"
 _JSON_SPACE = r"\x20|\n[\x20\t]{0,32}"
@@ -53,6 +54,11 @@ class Lark:
         options = {"whitespace_pattern": _JSON_SPACE, "lenient": not strict, "coerce_one_of": not strict}
         name = f"schema{len(self._schemas)}"
         self._schemas.append({"name": name, "json_schema": {**schema, "x-guidance": options}})
+        return f"@{name}"
+
+    def gbnf(self, source: str) -> str:
+        name = f"gbnf{len(self._schemas)}"
+        self._schemas.append({"name": name, "lark_grammar": gbnf_to_lark(source)})
         return f"@{name}"
 
     def grammar(self, start: str) -> str:

@@ -127,8 +127,8 @@ def chain_of_references(length, link):
         (lambda target: functools.reduce(lambda inner, _: {"properties": {"a": inner}}, range(29), target), 61),
     ],
 )
-def test_references_compile_up_to_their_limit_and_are_refused_past_it(walker, link, draft_length):
-    length = (MAX_REFERENCE_LEVELS - 1) // draft_length
+def test_references_compile_up_to_their_limit_and_are_refused_past_it(walker, link, depth):
+    length = (MAX_REFERENCE_LEVELS - 1) // depth
     assert walker.allows(walker.build(Constraint("field", schema=chain_of_references(length, link))), "null")
     beyond = chain_of_references(length + 1, link)
     with pytest.raises(RequestError, match=f"field has references.*the limit is {MAX_REFERENCE_LEVELS}"):
