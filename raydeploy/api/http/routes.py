@@ -29,11 +29,11 @@ from raydeploy.api.dialects.fields import B, read_body
 from raydeploy.api.dialects.formats import Format
 from raydeploy.api.dialects.planner import Planner
 from raydeploy.api.dialects.shapes import Completion
-from raydeploy.api.http import limits
-from raydeploy.api.http.errors import BodyTooLargeError, error_response, json_response
+from raydeploy.api.http.errors import error_response, json_response
 from raydeploy.api.http.key import RequireKey
 from raydeploy.api.http.openapi import Operation, describe_api
 from raydeploy.api.http.reply import Reply
+from raydeploy.api.http.uploads import Uploads
 from raydeploy.api.metrics.prometheus import metrics_response
 from raydeploy.api.metrics.traffic import CountResponses
 from raydeploy.cluster.supervisor import EngineDownError
@@ -62,6 +62,7 @@ class Routes:
         self._planner, self._client, self._peers = planner, client, peers
         self._card = shapes.ModelCard(planner.model, "model", int(time.time()), "outrider")
         self._huge_bodies = ThreadPoolExecutor(1)
+        self._uploads = Uploads(client.traffic)
 
     def app(self, key_digest: bytes | None) -> FastAPI:
         chat, chunk, text = Completion[shapes.ChatChoice], Completion[shapes.ChatDelta], Completion[shapes.TextChoice]
@@ -143,11 +144,11 @@ class Routes:
         )
 
     async def _plan(self, request: Request, kind: type[B], plan: Callable[[B], T]) -> T:
-        data = await _receive(request)
-        if len(data) > _INLINE_BYTES:
-            threads = self._huge_bodies if len(data) > _HUGE_BYTES else None
-            return await asyncio.get_running_loop().run_in_executor(threads, lambda: plan(read_body(data, kind)))
-        body = read_body(data, kind)
+        async with self._uploads.read(request) as data:
+            if len(data) > _INLINE_BYTES:
+                threads = self._huge_bodies if len(data) > _HUGE_BYTES else None
+                return await asyncio.get_running_loop().run_in_executor(threads, lambda: plan(read_body(data, kind)))
+            body = read_body(data, kind)
         return await asyncio.to_thread(plan, body) if body.is_costly() else plan(body)
 
     async def _reply(self, form: Format) -> Response:
@@ -159,19 +160,6 @@ class Routes:
                 if choice.request.choice == 0:
                     report.check(choice.request)
         return Reply(self._client, form)
-
-
-async def _receive(request: Request) -> bytes:
-    declared = request.headers.get("content-length", "")
-    size, pieces = 0, []
-    if not declared.isdecimal() or int(declared[:20]) <= limits.BODY_BYTES:
-        async for piece in request.stream():
-            if (size := size + len(piece)) > limits.BODY_BYTES:
-                break
-            pieces.append(piece)
-        else:
-            return b"".join(pieces)
-    raise BodyTooLargeError(f"the body is too large; the limit is {limits.BODY_BYTES} bytes")
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
