@@ -75,6 +75,16 @@ class EngineConfig(Settings):
     )
     disable_cuda_graph: bool = setting(False, "Launch kernels one by one, for debugging.")
 
+    chat_template: str | None = setting(
+        None, "A Jinja file, or its text, that turns messages into a prompt. Default: the model's own."
+    )
+    tool_call_parser: str | None = setting(
+        None, "Format of the model's tool calls, such as hermes or qwen3_coder. Default: from the chat template."
+    )
+    reasoning_parser: str | None = setting(
+        None, "Format of the model's reasoning, such as qwen3 or deepseek-r1. Default: from the chat template."
+    )
+
     speculative_algorithm: str | None = setting(
         None,
         "Draft method. Default: that of the draft given, mtp if the model has that head, eagle3 for the default model.",

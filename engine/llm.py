@@ -19,7 +19,8 @@ from engine.shard import Pending, Shard
 from engine.text import TextStream, Tokenizer
 from engine.text.chat import ChatTemplate
 from engine.text.grammar import Constraint, Grammars
-from engine.text.reply import Thinking
+from engine.text.reasoning import Thinking
+from engine.text.settings import check_chat_settings
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
@@ -57,6 +58,7 @@ class LLM:
         self.config = replace(config, **fields) if config else EngineConfig(**fields)
         if self.config.tp_size * self.config.dp_size > 1:
             raise ConfigError("LLM runs one rank in this process; --tp-size and --dp-size need `outrider serve`")
+        self._chat_template_source = check_chat_settings(self.config).chat_template
         self.shard = Shard(self.config)
         self.scheduler = Scheduler(self.config, [self.shard.report])
         self._pending: deque[Pending] = deque()
@@ -64,7 +66,11 @@ class LLM:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(resolve(self.config.model, weights=False))
+        return Tokenizer(resolve(self.config.model, weights=False), self._chat_template_source)
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.config.tool_call_parser, self.config.reasoning_parser)
 
     @cached_property
     def _grammars(self) -> Grammars:
@@ -101,7 +107,7 @@ class LLM:
             requests.append(Request(f"llm-{next(self._ids)}", tokens, own))
             self.shard.report.check(requests[-1])
 
-        streams = (TextStream(self.tokenizer, r.prompt, r.params.stop, r.params.min_tokens) for r in requests)
+        streams = (TextStream.for_request(self.tokenizer, request) for request in requests)
         jobs = {request.id: _Job(request, stream) for request, stream in zip(requests, streams, strict=True)}
         for output in self.run(iter(requests)):
             job = jobs[output.id]
@@ -148,7 +154,7 @@ class LLM:
         if isinstance(prompt, Sequence) and all(type(token) is int for token in prompt):
             return list(prompt), Thinking.NEVER
         if isinstance(prompt, Sequence) and all(isinstance(message, Mapping) for message in prompt):
-            return ChatTemplate(self.tokenizer).encode(prompt)
+            return self._template.encode(prompt)
         raise RequestError(
             f"each prompt must be a string, a list of token ids or a list of messages, not {prompt!r:.60}", "prompts"
         )

@@ -42,6 +42,12 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     """Matched where the tokens become text, which then aborts the request; the scheduler never reads it."""
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    """Keep the stop string, or the stop token, at the end of the text."""
+    skip_special_tokens: bool = True
+    """False writes special tokens, such as `<|im_start|>`, into the text."""
+    spaces_between_special_tokens: bool = True
+    """False drops any space that the tokenizer's decoder puts before such a token. Most put none."""
     speculate: bool = True
     """False takes one token a round, whatever the draft proposes."""
 

@@ -7,6 +7,7 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 
 from engine.config import EngineConfig
+from engine.text.settings import check_chat_settings
 from raydeploy.api.http.key import digest_of
 from raydeploy.api.http.router import ApiRouter
 from raydeploy.api.replica import ApiReplica
@@ -39,7 +40,7 @@ def bind(
     config: EngineConfig, deployment: ServeConfig, listen: ListenConfig | None = None, api_key: str | None = None
 ) -> serve.Application:
     """With `listen`, the API replicas take HTTP on that port themselves, and need no proxy."""
-    config, deployment = settle(config, deployment)
+    config, deployment = settle(check_chat_settings(config), deployment)
     capacity = config.capacity
     most_engines = deployment.max_engines or deployment.min_engines
     common: dict[str, Any] = {

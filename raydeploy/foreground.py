@@ -16,6 +16,7 @@ from engine.config import EngineConfig
 from engine.errors import ConfigError, OutriderError
 from engine.preflight import preflight
 from engine.text import Tokenizer
+from engine.text.settings import check_chat_settings
 from raydeploy.api.dialects.defaults import read_sampling_defaults
 from raydeploy.api.http.listener import open_port
 from raydeploy.cluster.logs import Warnings
@@ -45,7 +46,7 @@ def absolute_folders(config: EngineConfig) -> EngineConfig:
 def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) -> None:
     started = time.monotonic()
     deployment = replace(deployment, served_model_name=deployment.served_model_name or config.model)
-    config = absolute_folders(config)
+    config = check_chat_settings(absolute_folders(config))
     # Replicas are given `listen`, and Ray stores what they are given.
     key, listen = find_api_key(listen.api_key), replace(listen, api_key=None)
     if listen.address is None:
@@ -53,7 +54,7 @@ def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) 
     _say(f"Checking {deployment.served_model_name}")
     preflight(config)
     folder = resolve(config.model, weights=False)
-    chats = bool(Tokenizer(folder).hf.chat_template)
+    chats = bool(Tokenizer(folder, config.chat_template).hf.chat_template)
     read_sampling_defaults(folder)
 
     warnings = None  # a cluster's logs are on its own nodes

@@ -1,6 +1,5 @@
 """From what a request asks of its reply to the llguidance grammar that the engine enforces."""
 
-import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from engine.errors import RequestError
 from engine.text.calls import ToolUse
 from engine.text.lark import Lark
-from engine.text.reply import CLOSE_THOUGHT, OPEN_THOUGHT, Thinking
+from engine.text.reasoning import Thinking
 from engine.text.tokenizer import Tokenizer
 
 # llguidance's time grows with the square of these two.
@@ -70,33 +69,22 @@ class Grammars:
         if self._vocabulary is None:
             raise RequestError(f"{param} cannot be enforced with this model's tokenizer: {self._problem:.200}", param)
         lark = Lark(self._vocabulary)
-        answers = []
+        calls = None
+        content = None
         if use is not None:
             for tool in use.tools.values():
                 _check_size(tool.parameters, "tools")
-            answers.append(use.form.rule(lark, use, with_text=constraint is None and not use.required))
-            self._check(lark.grammar(answers[0]), "tools")
+            calls = use.form.rule(lark, use, with_text=constraint is None and not use.required)
+            self._check(lark.grammar(calls), "tools")
         if constraint is not None and not (use and use.required):
             if use is not None and not use.form.tagged:
                 raise RequestError(
                     f"this model's tool calls look like content, so {param} cannot be used with optional tools", param
                 )
-            answers.append(constraint.rule(lark))
+            content = constraint.rule(lark)
             # Alone, since free reasoning before it would hide an answer that cannot begin.
-            self._check(lark.grammar(answers[-1]), param)
-        start = lark.one_of(answers)
-        if thinking is not Thinking.NEVER:
-            thought = f"{lark.through(CLOSE_THOUGHT)} /\\n{{1,2}}/?"
-            start = f"{thought if thinking is Thinking.BEGUN else f'({lark.marker(OPEN_THOUGHT)} {thought})?'} {start}"
-        return lark.grammar(start)
-
-    async def build_async(
-        self, constraint: Constraint | None, use: ToolUse | None = None, thinking: Thinking = Thinking.NEVER
-    ) -> str | None:
-        """`build`, for an event loop. A free reply costs no await."""
-        if constraint is None and (use is None or not use.needs_grammar):
-            return None
-        return await asyncio.to_thread(self.build, constraint, use, thinking)
+            self._check(lark.grammar(content), param)
+        return lark.grammar(thinking.rule(lark, calls, content))
 
     def _check(self, grammar: str, param: str) -> None:
         assert self._vocabulary is not None

@@ -17,7 +17,7 @@ _FORM = 'each line must be one JSON object, such as {"prompt": "Hello"}'
 def read_prompts(path: str | Path) -> list[str]:
     """One prompt a line: JSON objects with a "prompt" key, or plain text. Blank lines are skipped."""
     path = Path(path)
-    text = _read_text(path)
+    text = read_text(path, "prompt file")
     lines = [(number, line) for number, line in enumerate(_LINE_END.split(text), 1) if line.strip()]
     if not lines:
         raise ConfigError(f"{path} holds no prompts")
@@ -26,11 +26,12 @@ def read_prompts(path: str | Path) -> list[str]:
     return [line.strip() for _, line in lines]
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path, what: str) -> str:
+    """A text file in UTF-8 or UTF-16, without byte order marks. Errors call it `what`."""
     try:
         data = path.read_bytes()
     except OSError as error:
-        raise ConfigError(f"cannot read the prompt file {path}: {error.strerror}") from None
+        raise ConfigError(f"cannot read the {what} {path}: {error.strerror}") from None
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
     try:
         text = data.decode(encoding)

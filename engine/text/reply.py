@@ -1,23 +1,13 @@
 """Splits the text of a chat reply into reasoning, content and tool calls, as it arrives."""
 
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 from engine.text.calls import ToolUse
 from engine.text.reader import Parsing, Reader
-
-OPEN_THOUGHT, CLOSE_THOUGHT = "<think>", "</think>"
+from engine.text.reasoning import Thinking
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
-
-
-class Thinking(Enum):
-    """Where the prompt leaves the model."""
-
-    NEVER = auto()
-    MAYBE = auto()
-    BEGUN = auto()
 
 
 class Delta(NamedTuple):
@@ -67,14 +57,8 @@ class ReplyParser:
 
     def _parse(self, thinking: Thinking, use: ToolUse | None) -> Parsing[None]:
         reader, sink = self._reader, self._sink
-        if thinking is not Thinking.NEVER:
-            reader.mark()
-            if not (opened := (yield from reader.take_after_space(OPEN_THOUGHT))):
-                reader.rewind()
-            if opened or thinking is Thinking.BEGUN:
-                yield from reader.skip("\n")
-                yield from reader.until(CLOSE_THOUGHT, sink.reasoning, "\n")
-                yield from reader.skip("\n")
+        if thinking.form is not None:
+            yield from thinking.form.read(reader, sink, thinking.begun, use)
         if use is None:
             yield from reader.rest(sink.content)
         else:

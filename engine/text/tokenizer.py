@@ -1,8 +1,9 @@
 """A model's tokenizer and chat template, with errors that a user can act on."""
 
+import copy
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from engine.errors import ConfigError, RequestError
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+_MARKERS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
 """Replies are parsed at these, so they keep their text even in a vocabulary that calls them special."""
 
 
@@ -26,7 +27,8 @@ _BYTE_LEVEL = _byte_level_alphabet()
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        """`chat_template` is Jinja source that replaces the model's own template."""
         # Given config.json alone, transformers would make up a tokenizer with an empty vocabulary.
         if not any((Path(folder) / name).is_file() for name in _VOCABULARY_FILES):
             raise ConfigError(f"{folder} has no tokenizer: it needs one of {', '.join(_VOCABULARY_FILES)}")
@@ -36,12 +38,21 @@ class Tokenizer:
             self.hf: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # each file format fails with its own type
             raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from None
+        if chat_template is not None:
+            self.hf.chat_template = chat_template
         self._anchor: list[int] = self.hf.encode("a", add_special_tokens=False)
         self._anchor_length = len(self.decode(self._anchor))
-        self.token_bytes: Callable[[int], bytes] = cache(self._token_bytes)
-        self._special = {id: each.content for id, each in self.hf.added_tokens_decoder.items() if each.special}
+        added = self.hf.added_tokens_decoder
+        self.special_tokens: dict[int, str] = {token: each.content for token, each in added.items() if each.special}
+        self._set_markers(_MARKERS)
         # Given as variables, these would be taken as orders to transformers, such as to run another template.
         self._reserved = {"messages", *inspect.signature(self.hf.apply_chat_template).parameters} - {"documents"}
+
+    def with_markers(self, markers: Iterable[str]) -> "Tokenizer":
+        """A view of this tokenizer in which these special tokens keep their text, so that a parser can see them."""
+        view = copy.copy(self)
+        view._set_markers(self._markers.union(markers))
+        return view
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Tokens of a plain prompt, with whatever special tokens the tokenizer puts around one."""
@@ -57,6 +68,8 @@ class Tokenizer:
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> str:
         variables = variables or {}
         if reserved := self._reserved.intersection(variables):
@@ -64,10 +77,18 @@ class Tokenizer:
         if not messages:
             raise RequestError("messages is empty; give at least one", "messages")
         if not self.hf.chat_template:
-            raise RequestError("this model has no chat template; send a plain prompt instead of messages", "messages")
+            raise RequestError(
+                "this model has no chat template; send a plain prompt instead of messages, or give --chat-template",
+                "messages",
+            )
         try:
             text = self.hf.apply_chat_template(
-                list(messages), tools=list(tools) or None, add_generation_prompt=True, tokenize=False, **variables
+                list(messages),
+                tools=list(tools) or None,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tokenize=False,
+                **variables,
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"the model's chat template refused the messages: {error!s:.400}", "messages") from None
@@ -79,11 +100,34 @@ class Tokenizer:
 
     def spelling(self, token: int) -> bytes:
         """As `token_bytes`, but a special token gives its name."""
-        return self._special[token].encode() if token in self._special else self.token_bytes(token)
+        name = self.special_tokens.get(token)
+        return self.token_bytes(token) if name is None else name.encode()
+
+    def shown_bytes(self, token: int) -> bytes:
+        """As `spelling`, with any space that the tokenizer's decoder puts before a special token."""
+        if token not in self.special_tokens:
+            return self.token_bytes(token)
+        return self.decode([*self._anchor, token], skip_special_tokens=False)[self._anchor_length :].encode()
+
+    def skipped_tokens_in(self, text: str) -> list[tuple[int, str]]:
+        """The special tokens that `text` names and that `token_bytes` skips, with their names, longest first."""
+        found = []
+        for first in self._skipped.keys() & set(text):
+            found += [(token, name) for token, name in self._skipped[first] if name in text]
+        return sorted(found, key=lambda each: (-len(each[1]), each[0]))
+
+    def _set_markers(self, markers: frozenset[str]) -> None:
+        self._markers = markers
+        self.token_bytes: Callable[[int], bytes] = cache(self._token_bytes)
+        self._skipped: dict[str, list[tuple[int, str]]] = {}
+        """By first character, since a vocabulary may have thousands and most stop strings can name none."""
+        for token, name in self.special_tokens.items():
+            if name not in markers:
+                self._skipped.setdefault(name[:1], []).append((token, name))
 
     def _token_bytes(self, token: int) -> bytes:
         """The UTF-8 that a token adds to a text. It may hold part of a character."""
-        if self._special.get(token) in _MARKERS:
+        if self.special_tokens.get(token) in self._markers:
             return self.spelling(token)
         # SentencePiece drops the space that opens a text, so the token is decoded behind another.
         text = self.decode([*self._anchor, token])[self._anchor_length :]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from engine.text.lark import Lark
 from engine.text.reader import SPACE, Parsing, Reader
@@ -34,6 +34,8 @@ class ToolUse:
 
 
 class Sink(Protocol):
+    def reasoning(self, text: str) -> None: ...
+
     def content(self, text: str) -> None: ...
 
     def call(self, name: str) -> None: ...
@@ -42,6 +44,8 @@ class Sink(Protocol):
 
 
 class CallForm(ABC):
+    names: ClassVar[tuple[str, ...]]
+    markers: ClassVar[tuple[str, ...]] = ()
     tagged = False
     """Whether a call can be told from JSON content by how it opens."""
 

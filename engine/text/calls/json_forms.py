@@ -14,6 +14,8 @@ _IDLE_KEYS = ("type", "id")
 
 
 class Hermes(TaggedForm):
+    names = ("hermes", "qwen", "qwen25")
+
     def recognises(self, template: str) -> bool:
         return OPEN_CALL in template and "<arg_key>" not in template
 
@@ -26,6 +28,8 @@ class Hermes(TaggedForm):
 
 class Llama3(CallForm):
     """Calls open the reply. The `<|python_tag|>` that may come first is a special token, and so has no text."""
+
+    names = ("llama3", "llama3_json")
 
     def recognises(self, template: str) -> bool:
         return "ipython" in template and '"parameters"' in template

@@ -27,6 +27,8 @@ _TYPE_BY_OPENING = {'"': "string", "{": "object", "[": "array", "t": "boolean", 
 
 
 class QwenXml(TaggedForm):
+    names = ("qwen3_coder", "qwen3_xml")
+
     def recognises(self, template: str) -> bool:
         return "<function=" in template and "<parameter=" in template
 

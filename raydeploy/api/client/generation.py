@@ -51,8 +51,7 @@ class Generation:
     @cached_property
     def stream(self) -> TextStream:
         """Made late, when the prompt is known to hold valid ids."""
-        params = self.request.params
-        return TextStream(self._tokenizer, self.request.prompt, params.stop, params.min_tokens)
+        return TextStream.for_request(self._tokenizer, self.request)
 
     @property
     def accepted(self) -> int:

@@ -1,16 +1,16 @@
 """Messages and tools as OpenAI sends them, and as chat templates take them."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from engine.errors import RequestError
-from engine.text.calls import CallForm, Tool, ToolUse
+from engine.text import tools as engine_tools
+from engine.text.tools import OfferedTool, ToolChoice, tool_use
 from raydeploy.api.dialects.fields import read_json
 from raydeploy.api.http import limits
 
-_NO_PARAMETERS: dict[str, Any] = {"properties": {}, "additionalProperties": False}
+__all__ = ["Message", "OfferedTool", "ToolChoice", "messages_for_template", "tool_use", "tools_for_template"]
 
 
 class Part(Struct):
@@ -78,30 +78,6 @@ class Message(Struct):
         return {key: value for key, value in message.items() if value is not None}
 
 
-class Function(Struct, omit_defaults=True):
-    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:/-]+$(?!\n)", max_length=128)]
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class OfferedTool(Struct):
-    type: Literal["function"]
-    function: Function
-
-
-class ChosenFunction(Struct):
-    name: str
-
-
-class ChosenTool(Struct):
-    type: Literal["function"]
-    function: ChosenFunction
-
-
-ToolChoice = Literal["none", "auto", "required"] | ChosenTool
-
-
 def messages_for_template(messages: list[Message]) -> list[dict[str, Any]]:
     return [message.for_template(f"messages[{index}]") for index, message in enumerate(messages)]
 
@@ -109,24 +85,4 @@ def messages_for_template(messages: list[Message]) -> list[dict[str, Any]]:
 def tools_for_template(tools: list[OfferedTool]) -> list[dict[str, Any]]:
     limits.check_count("tools", len(tools), limits.TOOLS, "entries")
     limits.check_grammar("tools", [tool.function.parameters for tool in tools])
-    # `strict` is an order to the server, which models have not seen in their prompts.
-    shown = [msgspec.structs.replace(tool.function, strict=None) for tool in tools]
-    return [{"type": "function", "function": msgspec.to_builtins(function)} for function in shown]
-
-
-def tool_use(form: CallForm, offered: list[OfferedTool], choice: ToolChoice, parallel: bool) -> ToolUse | None:
-    tools: dict[str, Tool] = {}
-    for function in (each.function for each in offered):
-        if function.name in tools:
-            raise RequestError(f"tools has two functions named {function.name}", "tools")
-        parameters = {"type": "object"} | (function.parameters or _NO_PARAMETERS)
-        if parameters["type"] != "object":
-            raise RequestError(f"the parameters of {function.name} in tools must have the type object", "tools")
-        tools[function.name] = Tool(function.name, parameters, bool(function.strict))
-    if isinstance(choice, ChosenTool):
-        if (name := choice.function.name) not in tools:
-            raise RequestError(f"tool_choice names {name!r:.80}, which is not among the tools", "tool_choice")
-        return ToolUse(form, {name: tools[name]}, required=True, parallel=False)
-    if choice == "required" and not tools:
-        raise RequestError("tool_choice is required, but there are no tools", "tool_choice")
-    return ToolUse(form, tools, choice == "required", parallel) if tools and choice != "none" else None
+    return engine_tools.tools_for_template(tools)

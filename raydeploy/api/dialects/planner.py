@@ -40,8 +40,8 @@ class Planner:
         folder = resolve(config.model, weights=False)
         self.model = deployment.served_model_name or config.model
         self.defaults = read_sampling_defaults(folder)
-        self._tokenizer = Tokenizer(folder)
-        self._template = ChatTemplate(self._tokenizer)
+        self._tokenizer = Tokenizer(folder, config.chat_template)
+        self._template = ChatTemplate(self._tokenizer, config.tool_call_parser, config.reasoning_parser)
         self._grammars = Grammars(self._tokenizer)
         # A request with more choices than the engines hold would be told to try again for ever.
         held = deployment.min_engines * config.capacity
@@ -63,7 +63,8 @@ class Planner:
         use = tool_use(self._template.form, body.tools, body.tool_choice, body.parallel_tool_calls)
         messages = messages_for_template(body.messages)
         prompt, thinking = self._template.encode(messages, tools if use else (), body.chat_template_kwargs)
-        choices = self._choices([prompt], body.n, params, self._grammars.build(constraint, use, thinking))
+        grammar = self._grammars.build(constraint, use, thinking)
+        choices = self._choices([prompt], body.n, params, grammar, self._template.tokenizer)
         asked = next((index for index, each in enumerate(messages) if each["role"] == "user"), 0)
         conversation = _digest(messages[: asked + 1])
         for choice in choices:
@@ -98,7 +99,14 @@ class Planner:
         text = self._tokenizer.decode(body.tokens, body.skip_special_tokens)
         return Detokenized(text, text)
 
-    def _choices(self, prompts: list[Prompt], n: int, params: SamplingParams, grammar: str | None) -> list[Generation]:
+    def _choices(
+        self,
+        prompts: list[Prompt],
+        n: int,
+        params: SamplingParams,
+        grammar: str | None,
+        detokenizer: Tokenizer | None = None,
+    ) -> list[Generation]:
         if (count := len(prompts) * n) > self._most_choices:
             raise RequestError(
                 f"the request has {count} choices, n for each prompt; the limit is {self._most_choices}", "n"
@@ -107,7 +115,10 @@ class Planner:
             params = msgspec.structs.replace(params, grammar=grammar)
         encoded = [self._tokenizer.encode(each) if isinstance(each, str) else each for each in prompts]
         # The noise follows the choice within its prompt, so a prompt gives the same in a batch as alone.
-        choices = [Generation(self._tokenizer, encoded[index // n], params, index, index % n) for index in range(count)]
+        choices = [
+            Generation(detokenizer or self._tokenizer, encoded[index // n], params, index, index % n)
+            for index in range(count)
+        ]
         for choice in choices:
             if len(prompt := choice.request.prompt) >= _OPENING_TOKENS:
                 choice.conversation = _digest(prompt[:_OPENING_TOKENS])

@@ -3,9 +3,18 @@
 import json
 import shutil
 
-from engine.text.calls import FORMS, Tool
+from engine.text.calls import Tool
+from engine.text.reasoning import Thinking
+from engine.text.settings import call_form, reasoning_form
 
-XML, HERMES, LLAMA = FORMS
+XML = call_form("qwen3_coder")
+HERMES = call_form("hermes")
+LLAMA = call_form("llama3")
+
+NEVER = Thinking.NEVER
+MAYBE = Thinking(reasoning_form("qwen3"))
+BEGUN = Thinking(reasoning_form("qwen3"), begun=True)
+THINKING = [NEVER, MAYBE, BEGUN]
 
 WEATHER = {
     "type": "object",

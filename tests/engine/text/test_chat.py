@@ -3,8 +3,7 @@ import pytest
 from engine.errors import RequestError
 from engine.text import Tokenizer
 from engine.text.chat import ChatTemplate
-from engine.text.reply import Thinking
-from tests.engine.text.samples import HERMES, LLAMA, THINKING_TEMPLATE, XML
+from tests.engine.text.samples import BEGUN, HERMES, LLAMA, MAYBE, NEVER, THINKING_TEMPLATE, XML
 from tests.tiny import TEMPLATE
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -30,10 +29,10 @@ def test_the_template_says_how_the_model_writes_calls(tokenizer, source, form):
 
 
 def test_the_end_of_the_prompt_says_whether_the_model_thinks(tokenizer):
-    assert ChatTemplate(tokenizer).encode([{"role": "user", "content": "<think>"}])[1] is Thinking.NEVER
+    assert ChatTemplate(tokenizer).encode([{"role": "user", "content": "<think>"}])[1] is NEVER
     tokenizer.hf.chat_template = THINKING_TEMPLATE
     found = [ChatTemplate(tokenizer).encode(HELLO, (), {"enable_thinking": each})[1] for each in (True, None, False)]
-    assert found == [Thinking.BEGUN, Thinking.MAYBE, Thinking.NEVER]
+    assert found == [BEGUN, MAYBE, NEVER]
 
 
 def test_a_template_without_tools_is_told_of_them_in_plain_messages(tokenizer):

@@ -12,8 +12,7 @@ from engine.errors import RequestError
 from engine.text import Tokenizer
 from engine.text.calls import Tool, ToolUse
 from engine.text.grammar import MAX_REFERENCE_LEVELS, Constraint, Grammars
-from engine.text.reply import Thinking
-from tests.engine.text.samples import HERMES, LLAMA, TOOLS, WEATHER, XML, write_calls
+from tests.engine.text.samples import BEGUN, HERMES, LLAMA, MAYBE, NEVER, THINKING, TOOLS, WEATHER, XML, write_calls
 from tests.engine.text.walker import Walker
 
 each_form = pytest.mark.parametrize("form", [HERMES, XML, LLAMA], ids=lambda form: type(form).__name__)
@@ -25,7 +24,7 @@ def walker(request, tiny_model, tmp_path_factory):
     return Walker(tiny_model, tmp_path_factory.mktemp("tags"), request.param)
 
 
-@pytest.mark.parametrize("thinking", Thinking)
+@pytest.mark.parametrize("thinking", THINKING)
 def test_whatever_follows_the_reasoning_meets_the_constraint(walker, thinking):
     def contents(**fields):
         grammar = walker.build(Constraint("field", **fields), thinking=thinking)
@@ -39,7 +38,7 @@ def test_whatever_follows_the_reasoning_meets_the_constraint(walker, thinking):
 
 
 @each_form
-@pytest.mark.parametrize("thinking", [Thinking.NEVER, Thinking.BEGUN])
+@pytest.mark.parametrize("thinking", [NEVER, BEGUN])
 @pytest.mark.parametrize(("required", "parallel"), [(True, True), (True, False), (False, False)])
 def test_every_call_that_a_grammar_allows_is_read_and_meets_its_schema(walker, form, thinking, required, parallel):
     use = ToolUse(form, TOOLS, required, parallel)
@@ -55,7 +54,7 @@ def test_every_call_that_a_grammar_allows_is_read_and_meets_its_schema(walker, f
 @each_form
 def test_a_grammar_allows_calls_as_the_model_writes_them(walker, form):
     text = write_calls(form, [LISBON, ("wait", {})])
-    required, optional = (walker.build(None, ToolUse(form, TOOLS, each), Thinking.MAYBE) for each in (True, False))
+    required, optional = (walker.build(None, ToolUse(form, TOOLS, each), MAYBE) for each in (True, False))
     for reply in (text, f"<think>\nHm.\n</think>\n\n{text}"):
         assert walker.allows(required, reply) and walker.allows(optional, reply)
     assert walker.allows(optional, "No need.") and not walker.allows(required, "No need.")
@@ -100,12 +99,12 @@ def test_only_a_strict_tool_needs_a_grammar_or_is_refused_for_its_keywords(walke
 )
 def test_an_impossible_constraint_is_refused_even_behind_reasoning(walker, fields, message):
     with pytest.raises(RequestError, match=f"field cannot be enforced.*{message}"):
-        walker.build(Constraint("field", **fields), thinking=Thinking.BEGUN)
+        walker.build(Constraint("field", **fields), thinking=BEGUN)
 
 
 @pytest.mark.parametrize("tag", ["</think>", "<tool_call>"])
 def test_a_tag_spelt_letter_by_letter_does_not_slip_past_the_grammar(walker, tag):
-    use, thinking = ToolUse(HERMES, TOOLS), Thinking.BEGUN if tag == "</think>" else Thinking.NEVER
+    use, thinking = ToolUse(HERMES, TOOLS), BEGUN if tag == "</think>" else NEVER
     grammar = walker.build(Constraint("field", regex="7") if tag == "</think>" else None, use, thinking)
     for text, allowed in ((f"a {tag[:-1]} b", True), (f"a {tag} b", False)):
         letters = [token for letter in text for token in walker.tokenizer.encode(letter)]

@@ -6,8 +6,8 @@ import pytest
 
 from engine.text.calls import ToolUse
 from engine.text.chat import ChatTemplate
-from engine.text.reply import Parts, ReplyParser, Thinking
-from tests.engine.text.samples import HERMES, LLAMA, TOOLS, XML
+from engine.text.reply import Parts, ReplyParser
+from tests.engine.text.samples import BEGUN, HERMES, LLAMA, MAYBE, NEVER, TOOLS, XML
 from tests.engine.text.walker import Walker
 from tests.environments import python_with
 
@@ -34,14 +34,14 @@ def walker(tiny_model, tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "form", "expected"),
     [
-        ("qwen2_5", HERMES, Thinking.NEVER),
-        ("qwen3", HERMES, Thinking.MAYBE),
-        ("qwen3_thinking_2507", HERMES, Thinking.BEGUN),
-        ("qwen3_coder", XML, Thinking.NEVER),
-        ("qwen3_5_think", XML, Thinking.BEGUN),
-        ("qwen3_5_nothink", XML, Thinking.NEVER),
-        ("llama3_1", LLAMA, Thinking.NEVER),
-        ("llama3_2", LLAMA, Thinking.NEVER),
+        ("qwen2_5", HERMES, NEVER),
+        ("qwen3", HERMES, MAYBE),
+        ("qwen3_thinking_2507", HERMES, BEGUN),
+        ("qwen3_coder", XML, NEVER),
+        ("qwen3_5_think", XML, BEGUN),
+        ("qwen3_5_nothink", XML, NEVER),
+        ("llama3_1", LLAMA, NEVER),
+        ("llama3_2", LLAMA, NEVER),
     ],
 )
 def test_a_templates_own_calls_are_read_and_allowed(walker, templates, name, form, expected):
@@ -52,7 +52,7 @@ def test_a_templates_own_calls_are_read_and_allowed(walker, templates, name, for
     assert (template.form, thinking) == (form, expected)
 
     calls = CALLS[:1] if form is LLAMA else CALLS  # Llama's templates take one call a message
-    reasoning = "" if thinking is Thinking.NEVER else "Let me look."
+    reasoning = "" if thinking is NEVER else "Let me look."
     message = {"role": "assistant", "content": "", "reasoning_content": reasoning}
     message["tool_calls"] = [{"type": "function", "function": {"name": n, "arguments": a}} for n, a in calls]
     prompt = tokenizer.decode(tokens, skip_special_tokens=False)

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine.text.calls import ToolUse
-from engine.text.reply import Call, Delta, Parts, ReplyParser, Thinking
-from tests.engine.text.samples import HERMES, LLAMA, TOOLS, XML, write_calls
+from engine.text.reply import Call, Delta, Parts, ReplyParser
+from tests.engine.text.samples import BEGUN, HERMES, LLAMA, MAYBE, NEVER, THINKING, TOOLS, XML, write_calls
 
 each_form = pytest.mark.parametrize("form", [HERMES, XML, LLAMA], ids=lambda form: type(form).__name__)
 
@@ -24,7 +24,7 @@ ARGUMENTS = st.fixed_dictionaries(
 CALLS = st.lists(st.tuples(st.just("weather"), ARGUMENTS) | st.just(("wait", {})), min_size=1, max_size=3)
 
 
-def parse(text, form=None, thinking=Thinking.NEVER, sizes=None):
+def parse(text, form=None, thinking=NEVER, sizes=None):
     parser, parts = ReplyParser(thinking, form and ToolUse(form, TOOLS)), Parts()
     for size in itertools.cycle(sizes) if sizes else ():
         if not text:
@@ -36,7 +36,7 @@ def parse(text, form=None, thinking=Thinking.NEVER, sizes=None):
 
 @each_form
 @settings(max_examples=500, deadline=None)
-@given(st.lists(st.sampled_from(FRAGMENTS), max_size=25), st.sampled_from(Thinking), SIZES)
+@given(st.lists(st.sampled_from(FRAGMENTS), max_size=25), st.sampled_from(THINKING), SIZES)
 def test_any_text_parses_the_same_however_it_is_cut(form, fragments, thinking, sizes):
     text = "".join(fragments)
     assert parse(text, form, thinking, sizes) == parse(text, form, thinking, [1]) == parse(text, form, thinking)
@@ -48,17 +48,17 @@ def test_any_text_parses_the_same_however_it_is_cut(form, fragments, thinking, s
 def test_reasoning_and_calls_come_back_as_they_were_written(form, calls, sizes, data):
     content = "" if form is LLAMA else "Let me look."
     text = f"<think>\nIs 1 <2?\n\nYes\n</think>\n\n{content}\n{write_calls(form, calls)}"
-    parts = parse(text, form, Thinking.MAYBE, sizes)
+    parts = parse(text, form, MAYBE, sizes)
     assert (parts.reasoning, parts.content) == ("Is 1 <2?\n\nYes", content)
     assert [(call.name, json.loads(call.arguments)) for call in parts.calls] == calls
     cut = text[: data.draw(st.integers(0, len(text)))]
-    assert parse(cut, form, Thinking.MAYBE, sizes) == parse(cut, form, Thinking.MAYBE)
+    assert parse(cut, form, MAYBE, sizes) == parse(cut, form, MAYBE)
 
 
 @each_form
 def test_arguments_are_sent_before_the_call_ends(form):
     text = write_calls(form, [("weather", {"city": "Lisbon", "days": 2})])
-    deltas = ReplyParser(Thinking.NEVER, ToolUse(form, TOOLS)).push(text[: text.index("bon")], final=False)
+    deltas = ReplyParser(NEVER, ToolUse(form, TOOLS)).push(text[: text.index("bon")], final=False)
     assert deltas == [Delta("call", "weather"), Delta("arguments", '{"city": "Lis')]
 
 
@@ -100,10 +100,10 @@ def test_the_slips_that_models_make_still_give_a_call(form, text, arguments):
 @pytest.mark.parametrize(
     ("thinking", "text", "expected"),
     [
-        (Thinking.BEGUN, "So\n</think>\n\nYes </think>", Parts("So", "Yes </think>")),
-        (Thinking.BEGUN, "Cut short </thi", Parts("Cut short </thi")),
-        (Thinking.MAYBE, "\n<think>\n\n</think>\n\n  code", Parts("", "  code")),
-        (Thinking.MAYBE, " No <think>", Parts("", " No <think>")),
+        (BEGUN, "So\n</think>\n\nYes </think>", Parts("So", "Yes </think>")),
+        (BEGUN, "Cut short </thi", Parts("Cut short </thi")),
+        (MAYBE, "\n<think>\n\n</think>\n\n  code", Parts("", "  code")),
+        (MAYBE, " No <think>", Parts("", " No <think>")),
     ],
 )
 def test_reasoning_is_only_what_opens_the_reply(thinking, text, expected):
@@ -112,4 +112,4 @@ def test_reasoning_is_only_what_opens_the_reply(thinking, text, expected):
 
 @each_form
 def test_the_first_word_of_content_is_not_held_back(form):
-    assert ReplyParser(Thinking.MAYBE, ToolUse(form, TOOLS)).push("Hi", final=False) == [Delta("content", "Hi")]
+    assert ReplyParser(MAYBE, ToolUse(form, TOOLS)).push("Hi", final=False) == [Delta("content", "Hi")]

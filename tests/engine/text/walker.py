@@ -8,7 +8,8 @@ from llguidance.hf import from_tokenizer
 
 from engine.text import TextStream, Tokenizer
 from engine.text.grammar import Grammars
-from engine.text.reply import Parts, ReplyParser, Thinking
+from engine.text.reply import Parts, ReplyParser
+from tests.engine.text.samples import NEVER
 from tests.tiny import EOS
 
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
@@ -34,7 +35,7 @@ class Walker:
         matcher = self.matcher(grammar)
         return matcher.consume_tokens(self.tokenizer.encode(text)) and matcher.is_accepting()
 
-    def walk(self, grammar, seed, use=None, thinking=Thinking.NEVER):
+    def walk(self, grammar, seed, use=None, thinking=NEVER):
         """A random reply. Each token is first drafted and rolled back, and free text soon meets an ending."""
         rng, matcher, tokens = random.Random(seed), self.matcher(grammar), []
         endings = [self.tokenizer.encode(each) for each in ("</think>", "\n</parameter>", '"', "<tool_call>")]

@@ -11,7 +11,8 @@ from msgspec import UNSET
 from engine.protocol import Logprobs
 from engine.text import Tokenizer
 from engine.text.calls import ToolUse
-from engine.text.reply import Delta, Parts, ReplyParser, Thinking
+from engine.text.reasoning import Thinking
+from engine.text.reply import Delta, Parts, ReplyParser
 from raydeploy.api.client.generation import Generation
 from raydeploy.api.dialects.bodies import OpenAIBody, Prompt
 from raydeploy.api.dialects.formats import logprobs
