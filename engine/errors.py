@@ -17,6 +17,22 @@ class RequestError(OutriderError, ValueError):
         self.param = param
 
 
+class ContextLengthError(RequestError):
+    """A prompt fills the context. Agents recover from this error by shortening their history."""
+
+    def __init__(self, prompt_tokens: int, context_length: int) -> None:
+        super().__init__(
+            f"the prompt has {prompt_tokens} tokens, which leaves no room for output "
+            f"in the context length of {context_length}",
+            "prompt",
+        )
+        self.prompt_tokens = prompt_tokens
+        self.context_length = context_length
+
+    def __reduce__(self) -> tuple[type, tuple[int, int]]:
+        return type(self), (self.prompt_tokens, self.context_length)
+
+
 class QueueFullError(OutriderError):
     """The engine holds all the requests that it may; the same request can succeed later."""
 
