@@ -1,6 +1,7 @@
-"""Frozen settings. Each field is at once a keyword of `LLM`, a command-line flag and a key of Serve's `args`."""
+"""The engine's settings. Each field is a keyword of `LLM`, a command-line flag and a key of Serve's `args`."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -11,7 +12,7 @@ from engine.errors import ConfigError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_DRAFT_LENGTH = 4
 MAX_VERIFY_ROWS = 64
-"""A row's ancestors are the bits of one integer."""
+"""The tree attention mask stores each draft token's ancestors as the bits of one 64-bit integer."""
 
 
 def setting(
@@ -21,18 +22,21 @@ def setting(
     aliases: tuple[str, ...] = (),
     choices: tuple[str, ...] = (),
     minimum: float | None = None,
+    hashable: bool = True,
 ) -> Any:
-    """Declare a field together with what its flag and its validation need."""
-    return field(default=default, metadata={"help": help, "aliases": aliases, "choices": choices, "minimum": minimum})
+    """Declare a settings field, with its help text, its other spellings and its valid values."""
+    metadata = {"help": help, "aliases": aliases, "choices": choices, "minimum": minimum}
+    return field(default=default, hash=hashable, metadata=metadata)
 
 
 def flag(name: str) -> str:
+    """The command-line spelling of a field: `--tp-size` for `tp_size`."""
     return "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Checks every field's type, choices and minimum. Choices are read in any case."""
+    """Base class that checks each field's type, choices and minimum. Choices are case-insensitive."""
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -41,7 +45,8 @@ class Settings:
                 value = msgspec.convert(given, each.type)
             except msgspec.ValidationError as error:
                 raise ConfigError(f"{flag(each.name)} cannot be {given!r}: {error}") from None
-            choices, minimum = each.metadata["choices"], each.metadata["minimum"]
+            choices = each.metadata["choices"]
+            minimum = each.metadata["minimum"]
             if value is not None and choices:
                 value = value.lower()
                 if value not in choices:
@@ -53,27 +58,39 @@ class Settings:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig(Settings):
-    """Everything that one engine needs to know. `None` leaves the choice to the engine."""
+    """The settings of one engine. `None` means that the engine chooses the value."""
 
     model: str = setting(DEFAULT_MODEL, "Hugging Face name or folder of the model.", aliases=("model_path",))
+    revision: str | None = setting(None, "Branch, tag or commit of the model on Hugging Face. Default: main.")
+    hf_overrides: Mapping[str, Any] | None = setting(
+        None, "A JSON object whose keys replace those of the model's config.json.", hashable=False
+    )
     dtype: str = setting(
         "auto",
-        "Type of weights and KV. auto: the checkpoint's 16-bit type on a GPU, float32 on a CPU.",
+        "Data type of the weights and the KV cache. auto is the checkpoint's 16-bit type on a GPU, float32 on a CPU.",
         choices=("auto", "float32", "bfloat16", "float16"),
     )
-    device: str = setting("auto", "auto takes a GPU if there is one.", choices=("auto", "cuda", "cpu"))
+    device: str = setting(
+        "auto", "Where the model runs. auto uses a GPU if there is one.", choices=("auto", "cuda", "cpu")
+    )
     context_length: int | None = setting(
-        None, "Most tokens of prompt plus output. Default: the model's own limit, if the KV pool holds it.", minimum=2
+        None,
+        "Maximum tokens of prompt plus output. Default: the model's limit, if the KV cache can hold it.",
+        minimum=2,
     )
     load_format: str = setting(
-        "auto", "dummy makes random weights from config.json alone, for timing.", choices=("auto", "dummy")
+        "auto", "dummy uses random weights and needs only config.json, for benchmarks.", choices=("auto", "dummy")
     )
     attention_backend: str = setting(
         "auto",
-        "Attention kernels on a GPU. flash is FlashAttention 3 from the vllm package. auto: the faster for each step.",
+        "Attention kernels on a GPU. flash is FlashAttention 3, from the vllm package. "
+        "auto picks the faster one for each step.",
         choices=("auto", "triton", "flash"),
     )
-    disable_cuda_graph: bool = setting(False, "Launch kernels one by one, for debugging.")
+    disable_cuda_graph: bool = setting(False, "Run without CUDA graphs, for debugging.")
+    seed: int | None = setting(
+        None, "Seed for requests that bring none, so that a run can be repeated. Default: a random one.", minimum=0
+    )
 
     chat_template: str | None = setting(
         None, "A Jinja file, or its text, that turns messages into a prompt. Default: the model's own."
@@ -87,60 +104,76 @@ class EngineConfig(Settings):
 
     speculative_algorithm: str | None = setting(
         None,
-        "Draft method. Default: that of the draft given, mtp if the model has that head, eagle3 for the default model.",
+        "Speculative decoding method. eagle without a draft model uses the model's MTP head. "
+        "Default: the draft model's method; else mtp if the model has an MTP head; eagle3 for the default model.",
         choices=("none", "eagle", "eagle3", "dflash", "mtp", "nextn", "ngram"),
     )
     speculative_draft_model_path: str | None = setting(
-        None, "Hugging Face name or folder of the draft.", aliases=("speculative_draft_model",)
+        None, "Hugging Face name or folder of the draft model.", aliases=("speculative_draft_model",)
     )
     speculative_num_steps: int | None = setting(
         None,
-        f"Most tokens drafted in a row. Default: {DEFAULT_DRAFT_LENGTH} for EAGLE and MTP, "
-        "7 for ngram, a block for DFlash.",
+        f"Maximum draft length. Default: {DEFAULT_DRAFT_LENGTH} for EAGLE and MTP, 7 for ngram, one block for DFlash.",
         minimum=1,
     )
     speculative_eagle_topk: int = setting(
-        1, "Children of each EAGLE draft token; above 1, drafts form a tree.", minimum=1
+        1, "Candidates that EAGLE keeps at each draft step. Above 1, the draft is a tree.", minimum=1
     )
     speculative_num_draft_tokens: int | None = setting(
         None,
-        "Most rows verified a round, counting the root. Default: steps + 1, or steps x topk for a tree.",
+        "Maximum tokens verified per request in a round, including the last accepted token. "
+        "Default: steps + 1, or steps x topk for a tree.",
         minimum=2,
     )
-    speculative_adaptive: bool = setting(True, "Verify fewer drafts, down to none, whenever that is faster.")
+    speculative_adaptive: bool = setting(True, "Shorten the draft, down to zero tokens, whenever that is faster.")
     speculative_taps: tuple[int, ...] | None = setting(
-        None, "Target layers whose inputs the draft reads. Default: from the draft's config."
+        None, "Target layers whose inputs are the draft's auxiliary hidden states. Default: from the draft's config."
     )
 
-    tp_size: int = setting(1, "Ranks that one engine is split over.", aliases=("tp",), minimum=1)
+    tp_size: int = setting(
+        1, "Tensor parallel size: the total number of ranks in one engine.", aliases=("tp",), minimum=1
+    )
     dp_size: int = setting(
-        1, "Independent engines; with --enable-dp-attention, groups within one engine.", aliases=("dp",), minimum=1
+        1,
+        "Number of independent engines. With --enable-dp-attention, the number of attention groups in one engine.",
+        aliases=("dp",),
+        minimum=1,
     )
     enable_dp_attention: bool = setting(
-        False, "Cut the ranks into --dp-size groups, each with its own requests and KV. MLPs still span all ranks."
+        False,
+        "Split the ranks into --dp-size attention groups, each with its own requests and KV cache. "
+        "MLPs still span all ranks.",
     )
     attn_dp_size: int | None = setting(
-        None, "The number of such groups, given directly; --dp-size then counts engines.", minimum=1
+        None,
+        "Number of attention groups, as an alternative to --enable-dp-attention. --dp-size then counts engines.",
+        minimum=1,
     )
-    ep_size: int = setting(1, "Shares that the experts are dealt into. The ranks of a share split each one.", minimum=1)
+    ep_size: int = setting(1, "Expert parallel size. Each expert is split over --tp-size / --ep-size ranks.", minimum=1)
 
-    mem_fraction_static: float = setting(0.85, "Share of the GPU's memory for weights, KV and working space.")
+    mem_fraction_static: float = setting(0.85, "Fraction of GPU memory for the weights, the KV cache and activations.")
     max_total_tokens: int | None = setting(
-        None, "Most tokens in a group's KV pool. Default: sized from free memory.", minimum=1
+        None,
+        "Maximum size of each attention group's KV cache, in tokens. Default: what fits in free memory.",
+        minimum=1,
     )
-    page_size: int = setting(16, "Tokens in a KV page, a power of two.", minimum=1)
+    page_size: int = setting(16, "Tokens per KV cache page. Must be a power of two.", minimum=1)
     chunked_prefill_size: int | None = setting(
         None,
-        "Most prompt tokens that a group runs in a step; -1 for no limit. "
-        "Default: 8192 on a GPU and 512 on a CPU, shared among the groups.",
+        "Maximum prompt tokens that an attention group prefills in one step, or -1 for no limit. "
+        "Default: 8192 on a GPU and 512 on a CPU, divided among the groups.",
     )
-    max_running_requests: int = setting(128, "Most requests in one round, shared among the groups.", minimum=1)
-    max_queued_requests: int = setting(1024, "Most requests waiting beyond those; more are refused.", minimum=0)
+    max_running_requests: int = setting(
+        128, "Maximum running requests per engine, divided among its attention groups.", minimum=1
+    )
+    max_queued_requests: int = setting(
+        1024, "Maximum waiting requests per engine. Further ones are refused.", minimum=0
+    )
     waiting_timeout: float | None = setting(
-        None, "Seconds that a request may wait for its first step. Default: no limit.", minimum=0.001
+        None, "Seconds that a request may wait in the queue. Default: no limit.", minimum=0.001
     )
     running_timeout: float | None = setting(
-        None, "Seconds that a request may take from its first step. Default: no limit.", minimum=0.001
+        None, "Seconds that a request may run after leaving the queue. Default: no limit.", minimum=0.001
     )
 
     def __post_init__(self) -> None:
@@ -149,13 +182,21 @@ class EngineConfig(Settings):
             object.__setattr__(self, "speculative_algorithm", "mtp")
         if not self.model.strip():
             raise ConfigError("--model is empty; give a Hugging Face name or a folder")
+        if self.revision is not None and not self.revision.strip():
+            raise ConfigError("--revision is empty; give a branch, tag or commit, or drop the flag")
         if not 0 < self.mem_fraction_static <= 1:
             raise ConfigError(f"--mem-fraction-static must be above 0 and at most 1, not {self.mem_fraction_static}")
-        if self.page_size & (self.page_size - 1):
+        if self.page_size.bit_count() != 1:
             raise ConfigError(f"--page-size must be a power of two, not {self.page_size}")
-        if (chunk := self.chunked_prefill_size) is not None and chunk < 1 and chunk != -1:
-            raise ConfigError(f"--chunked-prefill-size must be positive, or -1 for no limit, not {chunk}")
-        steps, rows = self.speculative_num_steps, self.speculative_num_draft_tokens
+        chunk_size = self.chunked_prefill_size
+        if chunk_size is not None and chunk_size < 1 and chunk_size != -1:
+            raise ConfigError(f"--chunked-prefill-size must be positive, or -1 for no limit, not {chunk_size}")
+        self._check_speculation()
+        self._check_ranks()
+
+    def _check_speculation(self) -> None:
+        steps = self.speculative_num_steps
+        rows = self.speculative_num_draft_tokens
         if max(1 + (steps or 0), rows or 0) > MAX_VERIFY_ROWS:
             raise ConfigError(
                 f"--speculative-num-draft-tokens can be at most {MAX_VERIFY_ROWS}, and --speculative-num-steps one less"
@@ -170,14 +211,15 @@ class EngineConfig(Settings):
                 f"--speculative-algorithm {self.speculative_algorithm} takes no --speculative-draft-model-path; "
                 "drop one of them"
             )
-        self._check_ranks()
 
     def _check_ranks(self) -> None:
         if self.enable_dp_attention and self.attn_dp_size is not None:
             raise ConfigError("--attn-dp-size and --enable-dp-attention both set the groups; drop one of them")
         if self.enable_dp_attention and self.dp_size == 1:
             raise ConfigError("--enable-dp-attention needs the number of groups: give a --dp-size above 1")
-        for name, size in ("attn_dp_size" if self.attn_dp_size else "dp_size", self.groups), ("ep_size", self.ep_size):
+        groups_setting = "attn_dp_size" if self.attn_dp_size else "dp_size"
+        divisors = {groups_setting: self.groups, "ep_size": self.ep_size}
+        for name, size in divisors.items():
             if self.tp_size % size:
                 raise ConfigError(
                     f"{flag(name)} {size} must divide --tp-size {self.tp_size}, which counts all ranks of the engine; "
@@ -186,33 +228,43 @@ class EngineConfig(Settings):
 
     @property
     def groups(self) -> int:
+        """The number of attention groups in the engine. It is 1 without DP attention."""
         return self.dp_size if self.enable_dp_attention else self.attn_dp_size or 1
 
     @property
     def group_size(self) -> int:
+        """The number of ranks in each attention group."""
         return self.tp_size // self.groups
 
     @property
     def group_requests(self) -> int:
-        return -(-self.max_running_requests // self.groups)
+        """The maximum number of running requests in each attention group."""
+        return math.ceil(self.max_running_requests / self.groups)
 
     @property
     def capacity(self) -> int:
+        """How many requests the engine holds, running and waiting."""
         return self.max_running_requests + self.max_queued_requests
 
     @property
     def engines(self) -> int:
+        """The number of independent engines that --dp-size asks for."""
         return 1 if self.enable_dp_attention else self.dp_size
 
     @property
     def asks_for_speculation(self) -> bool:
-        sizes = self.speculative_num_steps, self.speculative_num_draft_tokens, self.speculative_eagle_topk > 1
-        return self.speculative_algorithm != "none" and any((self.speculative_algorithm, self.speculative_taps, *sizes))
+        """Whether some setting would have no effect without a draft."""
+        if self.speculative_algorithm is not None:
+            return self.speculative_algorithm != "none"
+        sets_length = self.speculative_num_steps is not None or self.speculative_num_draft_tokens is not None
+        return sets_length or self.speculative_eagle_topk > 1 or bool(self.speculative_taps)
 
     def chain_length(self, default: int) -> int:
-        """The most drafts a round, for a method that proposes a chain."""
+        """The maximum draft length, for a method that proposes a chain and cannot propose a tree."""
         if self.speculative_eagle_topk != 1:
             raise ConfigError("only eagle and eagle3 drafts form trees; drop --speculative-eagle-topk")
         if self.speculative_num_draft_tokens is not None:
             return self.speculative_num_draft_tokens - 1
         return self.speculative_num_steps or default
+
+    chain_depth = chain_length  # the released name
