@@ -169,6 +169,13 @@ class EngineConfig(Settings):
     max_queued_requests: int = setting(
         1024, "Maximum waiting requests per engine. Further ones are refused.", minimum=0
     )
+    disable_radix_cache: bool = setting(False, "Turn the prefix cache off, so that every prompt is computed in full.")
+    enable_priority_scheduling: bool = setting(
+        False, "Run requests with a higher `priority` first, preempting lower ones when there is no room."
+    )
+    schedule_low_priority_values_first: bool = setting(
+        False, "With --enable-priority-scheduling, run lower values first, as vLLM does."
+    )
     waiting_timeout: float | None = setting(
         None, "Seconds that a request may wait in the queue. Default: no limit.", minimum=0.001
     )
@@ -192,6 +199,8 @@ class EngineConfig(Settings):
         if chunk_size is not None and chunk_size < 1 and chunk_size != -1:
             raise ConfigError(f"--chunked-prefill-size must be positive, or -1 for no limit, not {chunk_size}")
         self._check_speculation()
+        if self.schedule_low_priority_values_first and not self.enable_priority_scheduling:
+            raise ConfigError("--schedule-low-priority-values-first needs --enable-priority-scheduling; add it")
         self._check_ranks()
 
     def _check_speculation(self) -> None:

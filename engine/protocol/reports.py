@@ -1,14 +1,16 @@
 """What a shard and the scheduler say about themselves. `/server_info` shows both, so their encoded names are public."""
 
+from collections.abc import Collection
+
 from msgspec import Struct, field
 
-from engine.errors import RequestError
+from engine.errors import ContextLengthError, RequestError
 from engine.protocol.requests import Request
 from engine.protocol.steps import PaddingMode
 
 
 class ShardReport(Struct, frozen=True, kw_only=True):
-    """What a shard settled on while loading: all that a scheduler needs to know about the model and the device."""
+    """The sizes that a shard chose at start-up: all that a scheduler needs to know about the model and the device."""
 
     device: str
     dtype: str
@@ -16,65 +18,72 @@ class ShardReport(Struct, frozen=True, kw_only=True):
     eos_token_ids: tuple[int, ...]
     context_length: int
     pages: int
-    """Size of the pool, without the scratch page."""
+    """Pages in the KV pool, without the scratch page."""
     chunk_size: int
+    """The most prompt tokens that a group prefills in one step."""
     algorithm: str
     """The draft method, or "none"."""
     draft_lengths: tuple[int, ...] = field(name="depths")
-    """The numbers of drafts that a round may verify, ascending. There is one if the depth is pinned."""
+    """The draft lengths that a round may use, ascending. There is just one if adaptive speculation is off."""
     max_round_rows: int = field(name="reach")
-    """The most rows past a request's length that a round writes."""
+    """The most KV rows that a round writes past a request's length."""
     aux_layers: tuple[int, ...] = field(name="taps")
+    """The target's layers whose inputs the draft reads as auxiliary hidden states."""
     kv_lookahead: int = field(name="lookahead")
-    """How many later tokens a row's KV depends on."""
+    """How many later tokens a row's KV depends on: 1 for a draft such as EAGLE, whose row holds the next token."""
     decode_buckets: tuple[int, ...]
-    """Segment counts with a captured decode round, ascending."""
+    """The batch sizes for which a decode round has a CUDA graph, ascending."""
     prefill_buckets: tuple[int, ...]
-    """Row counts with a captured prefill step, ascending."""
+    """The token counts for which a prefill step has a CUDA graph, ascending."""
     saved_states: int = 0
-    """How many recurrent states the prefix cache holds. 0 for a model that has none."""
+    """How many recurrent states the prefix cache can hold. 0 for a model without recurrent layers."""
 
     costed_sizes: tuple[int, ...] = ()
+    """The batch sizes at which rounds were timed, ascending."""
     costs: tuple[tuple[float, ...], ...] = ()
-    """Seconds a round, for each of `costed_sizes` segments and then each of `draft_lengths`."""
+    """Seconds per round, indexed by position in `costed_sizes` and then in `draft_lengths`."""
 
     @property
     def draft_length(self) -> int:
+        """The longest draft."""
         return self.draft_lengths[-1]
 
     def check(self, request: Request) -> None:
-        """Raise `RequestError` unless this engine can run the request."""
+        """Raise `RequestError` unless the request fits this engine's context and vocabulary."""
         prompt = request.prompt
         if not prompt:
             raise RequestError("the prompt is empty", "prompt")
         if len(prompt) >= self.context_length:
-            raise RequestError(
-                f"the prompt has {len(prompt)} tokens, which leaves no room for output "
-                f"in the context length of {self.context_length}",
-                "prompt",
-            )
-        if request.earlier and (length := len(prompt) + len(request.earlier.tokens)) >= self.context_length:
-            raise RequestError(
-                f"the request lost its engine at {length} tokens, and this one has a context of {self.context_length}"
-            )
-        params = request.params
-        for name, ids in (
-            ("prompt", prompt),
-            ("stop_token_ids", params.stop_token_ids),
-            ("logit_bias", params.logit_bias),
-        ):
-            for token in (min(ids), max(ids)) if ids else ():
-                if not 0 <= token < self.vocab_size:
-                    raise RequestError(
-                        f"{name} holds the token id {token}; this model's ids run from 0 to {self.vocab_size - 1}", name
-                    )
+            raise ContextLengthError(len(prompt), self.context_length)
+        if request.earlier is not None:
+            length = len(prompt) + len(request.earlier.tokens)
+            if length >= self.context_length:
+                raise RequestError(
+                    f"the request lost its engine at {length} tokens, "
+                    f"and this one has a context of {self.context_length}"
+                )
+        self._check_token_ids("prompt", prompt)
+        self._check_token_ids("stop_token_ids", request.params.stop_token_ids)
+        self._check_token_ids("logit_bias", request.params.logit_bias)
+
+    def _check_token_ids(self, name: str, token_ids: Collection[int]) -> None:
+        if not token_ids:
+            return
+        for token in (min(token_ids), max(token_ids)):
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(
+                    f"{name} holds the token id {token}; this model's ids run from 0 to {self.vocab_size - 1}", name
+                )
 
 
 class SchedulerStats(Struct, frozen=True, kw_only=True):
+    """The scheduler's load now, and its totals since start-up."""
+
     running: int
     waiting: int
     free_pages: int
     cached_pages: int
+    """Pages that no request holds, but that the prefix cache can still find."""
     active_pages: int
     steps: int
     largest_round: int
@@ -82,12 +91,13 @@ class SchedulerStats(Struct, frozen=True, kw_only=True):
     preemptions: int
     running_by_group: tuple[int, ...]
     padded_steps: dict[PaddingMode, int]
+    """Steps under DP attention, by how the groups' rows were padded."""
     pad_rows: int
-    """Rows that the target's MLPs ran for no request."""
+    """Padding rows that the target's feed-forward blocks have computed."""
     idle_steps: int
-    """Steps that a group joined with no request, summed over the groups."""
+    """Steps that a group ran with no request, summed over the groups."""
     awaited: str | None
-    """The oldest step in flight, in words and without its tokens."""
+    """A description of the oldest step in flight, which holds none of its tokens."""
 
     @property
     def idle(self) -> bool:

@@ -11,45 +11,55 @@ from engine.scheduler.state import RequestState
 
 
 class _Timeout:
-    """Deadlines in the order in which they fall."""
+    """The deadlines of one timeout, earliest first."""
 
     def __init__(self, name: str, seconds: float | None) -> None:
-        self.name, self.seconds = name, seconds
-        self.deadlines: OrderedDict[RequestState, float] = OrderedDict()
+        self._name = name
+        self._seconds = seconds
+        self._deadlines: OrderedDict[RequestState, float] = OrderedDict()
 
-    def count_from(self, state: RequestState, start: float) -> None:
-        if self.seconds is None:
+    def start(self, state: RequestState, started_at: float) -> None:
+        if self._seconds is None:
             return
-        latest = next(reversed(self.deadlines.values()), -math.inf)
-        self.deadlines[state] = start + self.seconds
-        if self.deadlines[state] < latest:  # it began on another engine
-            self.deadlines = OrderedDict(sorted(self.deadlines.items(), key=itemgetter(1)))
+        latest = next(reversed(self._deadlines.values()), -math.inf)
+        deadline = started_at + self._seconds
+        self._deadlines[state] = deadline
+        if deadline < latest:  # only a request that began on another engine arrives out of order
+            self._deadlines = OrderedDict(sorted(self._deadlines.items(), key=itemgetter(1)))
+
+    def cancel(self, state: RequestState) -> None:
+        self._deadlines.pop(state, None)
+
+    def pop_overdue(self, clock: Callable[[], float]) -> Iterator[tuple[RequestState, str]]:
+        while self._deadlines and next(iter(self._deadlines.values())) <= clock():
+            state, _ = self._deadlines.popitem(last=False)
+            yield state, f"the request was still {self._name} after the --{self._name}-timeout of {self._seconds:g} s"
 
 
 class Deadlines:
-    def __init__(self, config: EngineConfig, clock: Callable[[], float], waits: Histogram) -> None:
-        self._clock, self._waits = clock, waits
+    def __init__(self, config: EngineConfig, clock: Callable[[], float], queue_times: Histogram) -> None:
+        self._clock = clock
+        self._queue_times = queue_times
         self._waiting = _Timeout("waiting", config.waiting_timeout)
         self._running = _Timeout("running", config.running_timeout)
 
     def arrive(self, state: RequestState) -> None:
         timeout = self._waiting if state.request.earlier is None else self._running
         state.arrived = self._clock()
-        timeout.count_from(state, state.arrived - state.request.age)
+        timeout.start(state, state.arrived - state.request.age)
 
     def start(self, state: RequestState) -> None:
-        """From here on a request counts as running, even while it is preempted."""
-        self._waiting.deadlines.pop(state, None)
-        self._running.count_from(state, now := self._clock())
-        self._waits.add(now - state.arrived)
+        """From its first admission a request counts as running, even while it is preempted."""
+        now = self._clock()
+        self._waiting.cancel(state)
+        self._running.start(state, now)
+        self._queue_times.add(now - state.arrived)
 
     def leave(self, state: RequestState) -> None:
-        self._waiting.deadlines.pop(state, None)
-        self._running.deadlines.pop(state, None)
+        self._waiting.cancel(state)
+        self._running.cancel(state)
 
-    def passed(self) -> Iterator[tuple[RequestState, str]]:
-        """Each overdue request, once, with what to tell it."""
-        for each in (self._waiting, self._running):
-            while each.deadlines and next(iter(each.deadlines.values())) <= self._clock():
-                state, _ = each.deadlines.popitem(last=False)
-                yield state, f"the request was still {each.name} after the --{each.name}-timeout of {each.seconds:g} s"
+    def overdue(self) -> Iterator[tuple[RequestState, str]]:
+        """Each request that has passed its deadline, once, with its error message."""
+        yield from self._waiting.pop_overdue(self._clock)
+        yield from self._running.pop_overdue(self._clock)

@@ -1,13 +1,14 @@
-"""Continuous batching over one KV pool.
+"""Continuous batching over one KV pool. An engine has one group, or one for each DP attention group.
 
-A step is planned while the one before it runs, so pages cover the worst case of both.
+A step is planned while the one before it still runs, so a request's pages must cover the worst case of both.
 """
 
-from collections import deque
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from engine.config import EngineConfig
+from engine.integers import ceil_div
 from engine.protocol import (
     FROM_DEVICE,
     SCRATCH_SLOT,
@@ -23,40 +24,50 @@ from engine.protocol import (
 )
 from engine.scheduler.deadlines import Deadlines
 from engine.scheduler.pages import PagePool
-from engine.scheduler.saved import SavedStates
+from engine.scheduler.prefix_cache import PrefixCache
+from engine.scheduler.saved import SavePoint
 from engine.scheduler.state import Allocation, RequestState
+from engine.scheduler.waiting import WaitingQueue
 
-_Segment = tuple[RequestState, Allocation]
-
-_TEMPLATE_TAIL = 8
-"""A chat's next turn may lack a prompt's last few tokens, such as the opening of a reasoning block."""
+_Running = tuple[RequestState, Allocation]
 
 
 class ScheduledBatch(NamedTuple):
-    """A group's part in a step."""
+    """One group's part of a step."""
 
     plan: StepPlan
-    segments: dict[RequestState, Allocation]  # those that draw a token, in the plan's order
-    unfinished: _Segment | None  # a last chunk, which leaves some of its prompt for later
-    speculating: int
-    decode_slots: list[int]  # they join the plan's segments once the step's draft length is chosen
+    sampling: dict[RequestState, Allocation]  # the requests that sample a token, in the order of the plan's segments
+    partial_prefill: _Running | None  # the request of the last segment, if some of its prompt is left for later
+    num_speculating: int
+    decode_slots: list[int]  # their segments are added to the plan once the step's draft length is chosen
+
+
+class _Blocked(NamedTuple):
+    """A waiting request for which there were too few pages, and how many it would have taken."""
+
+    state: RequestState
+    num_pages: int
 
 
 class Group:
     def __init__(self, config: EngineConfig, report: ShardReport, deadlines: Deadlines) -> None:
-        self.config, self.report, self._deadlines = config, report, deadlines
+        self.config = config
+        self.report = report
         self.pool = PagePool(report.pages)
-        self.states = SavedStates(SCRATCH_SLOT + config.group_requests + 1, report.saved_states)
-        self.requests: dict[str, RequestState] = {}
-        self.running: dict[RequestState, Allocation] = {}  # oldest first
+        self.prefix_cache = PrefixCache(config, report, self.pool)
+        self.requests: dict[str, RequestState] = {}  # every open request, wherever it is
+        self.running: dict[RequestState, Allocation] = {}  # in order of admission
+        self.suspects: dict[str, RequestState] = {}  # kept out of the queue until their trials
         self.outputs: list[Output] = []
-        self.suspects: dict[str, RequestState] = {}  # until their trials
         self.preemptions = 0
-        self._free_slots = list(range(SCRATCH_SLOT + config.group_requests, SCRATCH_SLOT, -1))
-        self._compiling: dict[str, RequestState] = {}  # not yet waiting, so that they hold up nobody
+        self._deadlines = deadlines
+        self._waiting = WaitingQueue()
+        self._blocked: _Blocked | None = None
+        self._compiling: dict[str, RequestState] = {}  # kept out of the queue until their grammars are ready
         self._new_grammars: list[tuple[str, str]] = []
-        self._waiting: deque[RequestState] = deque()
-        self._unusual: set[RequestState] = set()  # those that have options, or take no drafts
+        # Requests that want logprobs, logits processing or no drafts. Without any, planning skips those checks.
+        self._with_options: set[RequestState] = set()
+        self._free_slots = list(range(SCRATCH_SLOT + config.group_requests, SCRATCH_SLOT, -1))
         self._reserved_rows = reserved_rows(report.max_round_rows)
 
     @property
@@ -67,8 +78,8 @@ class Group:
         request = state.request
         self.requests[request.id] = state
         self._deadlines.arrive(state)
-        if state.scored or state.edited or not state.speculates:
-            self._unusual.add(state)
+        if state.wants_logprobs or state.needs_logits_processing or not state.speculates:
+            self._with_options.add(state)
         if request.on_trial:
             self.suspects[request.id] = state
         elif request.params.grammar is None:
@@ -78,234 +89,280 @@ class Group:
             self._new_grammars.append((request.id, request.params.grammar))
 
     def end(self, state: RequestState, reason: FinishReason, error: str | None) -> None:
-        """Does nothing unless the request is this group's, and still open."""
+        """End a request early. Does nothing if it is another group's, or has ended already."""
         if self.requests.get(state.id) is state:
-            self.outputs.append(state.ending(reason, error))
-            self._retire(state)
+            self.outputs.append(state.final_output(reason, error))
+            self._finish(state)
 
-    def clear_for(self, suspect: RequestState) -> None:
-        """Preempt every request, and put the suspect first if it is this group's."""
-        while self.running:
-            self._retire(next(reversed(self.running)), requeue=True)
+    def preempt_all(self) -> None:
+        for state in reversed(list(self.running)):
+            self._preempt(state)
+
+    def begin_trial(self, suspect: RequestState) -> None:
+        """Preempt every request, and queue the suspect if it is this group's."""
+        self.preempt_all()
         if self.suspects.pop(suspect.id, None):
-            self._waiting.appendleft(suspect)
+            self._waiting.prepend(suspect)
 
-    def cached_pages(self, state: RequestState) -> list[int]:
-        """Those that the request can go on from."""
-        found = self._matching_pages(state)
-        while self.report.saved_states and found and state.keys[len(found) - 1] not in self.states:
-            found.pop()
-        return found
-
-    def _matching_pages(self, state: RequestState) -> list[int]:
-        found: list[int] = []
-        page_size = self.config.page_size
-        # The last token is always run, for its logits, and so is every token of a prompt that is still to be scored.
-        while state.prompt_logprobs is None and len(found) < (len(state.tokens) - 1) // page_size:
-            if (page := self.pool.find(state.key(len(found), page_size, self.report.kv_lookahead))) is None:
-                break
-            found.append(page)
-        return found
-
-    def propose(
-        self, step: int, ahead: Sequence[ScheduledBatch], wait_for_grammar: bool, only: RequestState | None
+    def schedule(
+        self, step: int, in_flight: Sequence[ScheduledBatch], wait_for_grammar: bool, only: RequestState | None
     ) -> ScheduledBatch:
-        """The group's segments, which may be none. The depth, the bucket and the padding are left open.
+        """Choose the group's requests for a step. The caller adds the draft length, the bucket and the padding.
 
-        `ahead` are its turns in flight. With `only`, no other request is admitted.
+        With `wait_for_grammar`, one request may be admitted although its grammar is still compiling. With `only`, no
+        other request is admitted.
         """
         if wait_for_grammar and self._compiling:
-            self._take_compiled([next(iter(self._compiling))])
+            self._queue_compiled([next(iter(self._compiling))])
+        if self.config.enable_priority_scheduling and only is None:
+            self._preempt_for_priority()
+
+        # Running requests decode in every step, prefill steps too, so a long prompt never starves them.
         plan = StepPlan(step)
-        preemptions = self.preemptions
-        segments = self._reserve_round(plan, ahead)
-        decode_slots = [allocation.slot for allocation in segments.values()]
-        # Running requests get a row in every prefill step, so a long prompt never starves them.
-        segments.update(self._plan_chunks(plan, self.preemptions == preemptions, only))
-        unfinished = self._prefilling() if len(segments) < len(decode_slots) + len(plan.segments) else None
-        speculating = len(segments)
-        if self._unusual:
-            self._plan_options(plan, [*segments, unfinished[0]] if unfinished else segments, len(decode_slots))
-            speculating = sum([state.speculates for state in segments])
-        return ScheduledBatch(plan, segments, unfinished, 0 if plan.prefills else speculating, decode_slots)
+        preemptions_before = self.preemptions
+        sampling = self._schedule_decodes(plan, in_flight)
+        decode_slots = [allocation.slot for allocation in sampling.values()]
+        ran_out_of_pages = self.preemptions > preemptions_before
+        sampling.update(self._schedule_prefills(plan, not ran_out_of_pages, only))
+        partial_prefill = self._partial_prefill()
+
+        num_speculating = len(sampling)
+        if self._with_options:
+            states = [*sampling, partial_prefill[0]] if partial_prefill else sampling
+            self._plan_options(plan, states, len(decode_slots))
+            num_speculating = sum([state.speculates for state in sampling])
+        if plan.prefills:
+            num_speculating = 0
+        return ScheduledBatch(plan, sampling, partial_prefill, num_speculating, decode_slots)
 
     def take_grammars(self) -> list[tuple[str, str]]:
-        """Those that the shards have yet to be sent."""
-        grammars, self._new_grammars = self._new_grammars, []
+        """The grammars that have not been sent to the shards yet."""
+        grammars = self._new_grammars
+        self._new_grammars = []
         return grammars
 
-    def commit(self, turn: ScheduledBatch, result: StepResult) -> None:
-        plan, segments, unfinished, *_ = turn
+    def commit(self, batch: ScheduledBatch, result: StepResult) -> None:
+        """Apply a step's result to the requests that were in it."""
+        plan = batch.plan
         if result.step != plan.step:
             raise RuntimeError(f"a shard answered step {result.step} when step {plan.step} was due")
-        self._take_compiled(result.compiled)
-        errors = result.errors
-        for segment, ((state, allocation), tokens) in enumerate(zip(segments.items(), result.tokens, strict=False)):
+        self._queue_compiled(result.compiled)
+        for index, (state, allocation) in enumerate(batch.sampling.items()):
             if state.allocation is not allocation:
-                continue
-            if segment in errors:
-                output = state.ending("error", errors[segment])
+                continue  # it ended or was preempted while the step ran
+            if index in result.errors:
+                output = state.final_output("error", result.errors[index])
             else:
-                output = state.extend(tokens, plan.segments[segment].draft_length)
-                if state.scored:
-                    state.take_scores(result.logprobs[segment], output)
+                output = state.extend(result.tokens[index], plan.segments[index].draft_length)
+                if state.wants_logprobs:
+                    state.take_logprobs(result.logprobs[index], output)
             self.outputs.append(output)
             if output.finish_reason:
-                self._retire(state)
-        if unfinished and unfinished[0].scored and unfinished[0].allocation is unfinished[1]:
-            unfinished[0].take_scores(result.logprobs[len(segments)], None)
+                self._finish(state)
+        if batch.partial_prefill:
+            state, allocation = batch.partial_prefill
+            if state.wants_logprobs and state.allocation is allocation:
+                state.take_logprobs(result.logprobs[len(batch.sampling)], None)
 
-    def _reserve_round(self, plan: StepPlan, ahead: Sequence[ScheduledBatch]) -> dict[RequestState, Allocation]:
-        """The requests that decode in this step, with pages for it."""
-        due = [state for state, allocation in self.running.items() if len(state.tokens) >= allocation.review_at]
-        resting = [state for state in due if not self._reserve(state, plan, ahead)]
-        segments = self.running.copy()
-        for state in resting:
-            segments.pop(state, None)
-        return segments
+    def _schedule_decodes(self, plan: StepPlan, in_flight: Sequence[ScheduledBatch]) -> dict[RequestState, Allocation]:
+        """The requests that decode in this step. Each has the pages that it needs."""
+        to_check = [
+            state for state, allocation in self.running.items() if len(state.tokens) >= allocation.next_check_length
+        ]
+        skipped = [state for state in to_check if not self._prepare_decode(state, plan, in_flight)]
+        decoding = self.running.copy()
+        for state in skipped:
+            decoding.pop(state, None)
+        return decoding
 
-    def _reserve(self, state: RequestState, plan: StepPlan, ahead: Sequence[ScheduledBatch]) -> bool:
-        """Whether the request decodes in this step. The youngest give way when pages run short."""
-        allocation, length, page_size = state.allocation, len(state.tokens), self.config.page_size
+    def _prepare_decode(self, state: RequestState, plan: StepPlan, in_flight: Sequence[ScheduledBatch]) -> bool:
+        """Give a request the pages for this step, preempting if they run short. Returns whether it decodes."""
+        allocation = state.allocation
         if allocation is None or allocation.prefilling:
             return False
-        self._share(state, allocation, length)
-        near_end = state.limit - (STEPS_IN_FLIGHT - 1)
+        length = len(state.tokens)
+        self.prefix_cache.share(state, allocation, length)
+
+        # Each step in flight adds at least one token, so those may be enough to finish the request.
+        near_end = state.max_length - (STEPS_IN_FLIGHT - 1)
         if length >= near_end:
-            draws = sum(turn.segments.get(state) is allocation for turn in ahead)
-            if length + draws >= state.limit:
+            steps_ahead = sum(batch.sampling.get(state) is allocation for batch in in_flight)
+            if length + steps_ahead >= state.max_length:
                 return False
-        # The first length at which the `length - 1` rows written, and those of the steps in flight, do not fit.
-        while (outgrown := len(allocation.pages) * page_size + 2 - self._reserved_rows) <= length:
+
+        # The last token has no KV yet. The pages must hold all the others, and what the steps in flight may write.
+        num_rows = length - 1 + self._reserved_rows
+        page_size = self.config.page_size
+        while len(allocation.pages) * page_size < num_rows:
             if self.pool.available:
-                self._grow(allocation, self.pool.allocate(), plan)
+                self._append_page(allocation, self.pool.allocate(), plan)
             else:
-                self._retire(next(reversed(self.running)), requeue=True)
+                self._preempt(self._next_victim())
                 if state.allocation is None:
                     return False
-        allocation.review_at = min(outgrown, near_end)
+        spare_rows = len(allocation.pages) * page_size - num_rows
+        allocation.next_check_length = min(length + spare_rows + 1, near_end)
         return True
 
-    def _plan_chunks(self, plan: StepPlan, admit: bool, only: RequestState | None) -> list[_Segment]:
-        """Fill the step with prompt rows. Returns the requests whose prefill it completes, which draw a token."""
-        completed, budget, reached = [], self.report.chunk_size, []
-        segment = self._prefilling()
-        while budget and (segment := segment or (self._admit(plan, only) if admit else None)):
-            state, allocation = segment
-            start = allocation.planned
-            end = allocation.planned = min(start + budget, allocation.prefill_end)
-            next_token = state.tokens[end] if allocation.prefilling else FROM_DEVICE
-            tokens = state.tokens[start:end].tolist()
-            plan.segments.append(Segment(SegmentKind.PREFILL, allocation.slot, len(tokens), tokens, next_token))
-            # Whoever finds these pages runs in this step or a later one, and so after they are written.
-            self._share(state, allocation, end + allocation.prefilling)
-            reached += [save_point for save_point in allocation.save_points if save_point.length <= end]
-            allocation.save_points = tuple(
-                save_point for save_point in allocation.save_points if save_point.length > end
-            )
+    def _schedule_prefills(self, plan: StepPlan, may_admit: bool, only: RequestState | None) -> list[_Running]:
+        """Add prefill chunks up to the step's token budget. Returns the requests whose prefill they complete."""
+        completed = []
+        reached: list[SavePoint] = []
+        budget = self.report.chunk_size
+        while budget:
+            running = self._partial_prefill()
+            if running is None and may_admit:
+                running = self._admit(plan, only)
+            if running is None:
+                break
+            state, allocation = running
+            budget -= self._add_chunk(plan, state, allocation, budget)
+            reached += [each for each in allocation.save_points if each.length <= allocation.planned]
+            allocation.save_points = tuple(each for each in allocation.save_points if each.length > allocation.planned)
             if not allocation.prefilling:
-                completed.append(segment)
-            budget, segment = budget - (end - start), None
+                completed.append(running)
+        # Only now: a request that is admitted in this step cannot start from a state that this step saves.
         for save_point in reached:
-            self.states.keep(save_point)
+            self.prefix_cache.states.publish(save_point)
         return completed
 
-    def _prefilling(self) -> _Segment | None:
-        """Prompts are prefilled in order, so only the youngest request can be part of the way through."""
-        youngest = next(reversed(self.running.items()), None)
-        return youngest if youngest and youngest[1].prefilling else None
+    def _add_chunk(self, plan: StepPlan, state: RequestState, allocation: Allocation, budget: int) -> int:
+        """Plan the next chunk of a request's prefill, and return its length."""
+        start = allocation.planned
+        end = min(start + budget, allocation.prefill_end)
+        allocation.planned = end
+        tokens = state.tokens[start:end].tolist()
+        next_token = state.tokens[end] if allocation.prefilling else FROM_DEVICE
+        plan.segments.append(Segment(SegmentKind.PREFILL, allocation.slot, len(tokens), tokens, next_token))
+        # The pages can be shared before they are written: whoever finds them reads them in this step or a later one.
+        num_known_tokens = end + 1 if allocation.prefilling else end
+        self.prefix_cache.share(state, allocation, num_known_tokens)
+        self._blocked = None  # the blocked request may be able to share these pages
+        return len(tokens)
+
+    def _partial_prefill(self) -> _Running | None:
+        """The request whose prefill is under way. Prompts are prefilled in order, so it can only be the newest."""
+        newest = next(reversed(self.running.items()), None)
+        return newest if newest and newest[1].prefilling else None
 
     def _plan_options(self, plan: StepPlan, states: Iterable[RequestState], num_decoding: int) -> None:
-        for segment, state in enumerate(states):
-            if state.scored:
-                params, whole = state.request.params, segment >= num_decoding and state.prompt_logprobs is not None
-                plan.logprob_segments[segment] = whole
+        """Note in the plan which segments want logprobs, and whether any needs the logits processor."""
+        for index, state in enumerate(states):
+            if state.wants_logprobs:
+                params = state.request.params
+                is_prefill = index >= num_decoding
+                plan.logprob_segments[index] = is_prefill and state.prompt_logprobs is not None
                 plan.top_logprobs = max(plan.top_logprobs, params.logprobs or 0, params.prompt_logprobs or 0)
-            if state.scored or state.edited:
+            if state.wants_logprobs or state.needs_logits_processing:
                 plan.needs_logits_processing = True
 
-    def _take_compiled(self, request_ids: list[str]) -> None:
-        self._waiting += (self._compiling.pop(each) for each in request_ids if each in self._compiling)
+    def _queue_compiled(self, request_ids: list[str]) -> None:
+        for request_id in request_ids:
+            if request_id in self._compiling:
+                self._waiting.append(self._compiling.pop(request_id))
 
-    def _admit(self, plan: StepPlan, only: RequestState | None) -> _Segment | None:
-        if not self._waiting or not self._free_slots or only not in (None, self._waiting[0]):
+    def _admit(self, plan: StepPlan, only: RequestState | None) -> _Running | None:
+        """Give the first waiting request a slot and the pages for its prompt, if there is room."""
+        state = only or self._waiting.first()
+        if state is None or state not in self._waiting:
             return None
-        state, pool, page_size = self._waiting[0], self.pool, self.config.page_size
-        found = self.cached_pages(state)
-        promised = self.states.promised
-        if promised and not promised.isdisjoint(state.keys[len(found) : len(self._matching_pages(state))]):
-            return None  # this step saves a state further on, which the next one can start from
-        needed = -(-len(state.tokens) // page_size)
-        taken = needed - sum(map(pool.is_held, found))
-        # Room for everyone's next rounds, so that an admission does not force a preemption at once.
-        headroom = -(-self._reserved_rows // page_size) * (1 + len(self.running))
-        if self.running and taken + headroom > pool.available:
+        reused = self._find_room(state)
+        if reused is None or self.prefix_cache.will_reach_further(state, len(reused)):
             return None
 
-        self._waiting.popleft()
-        allocation = Allocation(self._free_slots.pop(), [], len(found), len(found) * page_size, len(state.tokens))
-        state.allocation = self.running[state] = allocation
-        if self.report.saved_states:
-            self._plan_states(state, allocation)
-        for page in found:
-            pool.hold(page)
-            self._grow(allocation, page, plan)
-        while len(allocation.pages) < needed:
-            self._grow(allocation, pool.allocate(), plan)
+        self._waiting.remove(state)
+        page_size = self.config.page_size
+        allocation = Allocation(
+            slot=self._free_slots.pop(),
+            pages=[],
+            shared=len(reused),
+            planned=len(reused) * page_size,
+            prefill_end=len(state.tokens),
+        )
+        state.allocation = allocation
+        self.running[state] = allocation
+        self.prefix_cache.plan_states(state, allocation)
+        for page in reused:
+            self.pool.hold(page)
+            self._append_page(allocation, page, plan)
+        for _ in range(ceil_div(len(state.tokens), page_size) - len(reused)):
+            self._append_page(allocation, self.pool.allocate(), plan)
         if state.prompt_logprobs:
-            state.prompt_logprobs.clear()
+            state.prompt_logprobs.clear()  # it was preempted during its prefill, which now starts again
         if state.cached_tokens is None:
             state.cached_tokens = allocation.planned
             self._deadlines.start(state)
         plan.admissions.append(state.admission(allocation))
         return state, allocation
 
-    def _plan_states(self, state: RequestState, allocation: Allocation) -> None:
-        """Save where others are likely to go on from: where this prompt parts from the cache, and near its end."""
-        page_size, cached = self.config.page_size, allocation.shared
-        if cached:
-            allocation.saved_state = self.states.use(state.keys[cached - 1])
-        near_end = (len(state.tokens) - _TEMPLATE_TAIL) // page_size
-        for pages in sorted({min(len(self._matching_pages(state)), near_end), near_end}):
-            if pages > cached:
-                save_point = self.states.promise(
-                    pages * page_size, state.key(pages - 1, page_size, self.report.kv_lookahead)
-                )
-                allocation.save_points += (save_point,) if save_point else ()
+    def _find_room(self, state: RequestState) -> list[int] | None:
+        """The cached pages that a waiting request would reuse, or `None` if there is no slot or too few pages."""
+        if not self._free_slots:
+            return None
+        # Matching a long prefix takes as long as a round, so it is not repeated until enough pages have been freed.
+        if self._blocked and self._blocked.state is state and not self._can_spare(self._blocked.num_pages):
+            return None
+        reused = self.prefix_cache.reusable_pages(state)
+        num_pages = ceil_div(len(state.tokens), self.config.page_size) - sum(map(self.pool.is_held, reused))
+        if self._can_spare(num_pages):
+            return reused
+        self._blocked = _Blocked(state, num_pages)
+        return None
 
-    def _grow(self, allocation: Allocation, page: int, plan: StepPlan) -> None:
+    def _can_spare(self, num_pages: int) -> bool:
+        """Whether an admission leaves room for everyone's next rounds, so that it forces no preemption at once."""
+        if not self.running:
+            return True
+        headroom = ceil_div(self._reserved_rows, self.config.page_size) * (len(self.running) + 1)
+        return num_pages + headroom <= self.pool.available
+
+    def _append_page(self, allocation: Allocation, page: int, plan: StepPlan) -> None:
         plan.new_pages.append((allocation.slot, len(allocation.pages), page))
         allocation.pages.append(page)
 
-    def _share(self, state: RequestState, allocation: Allocation, known: int) -> None:
-        """Offer the cache each full page among the first `known` tokens, the last of which has no KV yet."""
-        page_size = self.config.page_size
-        while allocation.shared < (known - 1) // page_size:
-            key = state.key(allocation.shared, page_size, self.report.kv_lookahead)
-            self.pool.share(allocation.pages[allocation.shared], key)
-            allocation.shared += 1
+    def _preempt_for_priority(self) -> None:
+        """Preempt requests of lower priority until the first waiting request has room."""
+        first = self._waiting.first()
+        if first is None:
+            return
+        while self.running:
+            victim = self._next_victim()
+            if victim.priority >= first.priority or self._find_room(first) is not None:
+                return
+            self._preempt(victim)
 
-    def _retire(self, state: RequestState, requeue: bool = False) -> None:
-        """The one place where a request gives up its slot and pages (I3).
+    def _next_victim(self) -> RequestState:
+        """The newest of the running requests with the lowest priority."""
+        return min(reversed(self.running), key=attrgetter("priority"))
+
+    def _preempt(self, state: RequestState) -> None:
+        self._release(state, self.running[state])
+        self._waiting.prepend(state)
+        self.preemptions += 1
+
+    def _finish(self, state: RequestState) -> None:
+        if state.allocation is not None:
+            self._release(state, state.allocation)
+        elif state.id in self._compiling:
+            del self._compiling[state.id]
+        elif state.id in self.suspects:
+            del self.suspects[state.id]
+        else:
+            self._waiting.remove(state)
+        del self.requests[state.id]
+        self._with_options.discard(state)
+        self._deadlines.leave(state)
+
+    def _release(self, state: RequestState, allocation: Allocation) -> None:
+        """Free a request's slot and pages. Nothing else frees them, whether it finishes, is aborted or is preempted.
 
         A step in flight may still write them, but their next owner's steps come after it on the same stream.
         """
-        if state.allocation is None:
-            if not (self._compiling.pop(state.id, None) or self.suspects.pop(state.id, None)):
-                self._waiting.remove(state)
-        else:
-            if not state.allocation.prefilling:
-                self._share(state, state.allocation, len(state.tokens))
-            self.pool.release(state.allocation.pages)
-            for save_point in state.allocation.save_points:
-                self.states.cancel(save_point)
-            self._free_slots.append(state.allocation.slot)
-            del self.running[state]
-            state.allocation = None
-        if requeue:
-            self._waiting.appendleft(state)
-            self.preemptions += 1
-        else:
-            del self.requests[state.id]
-            self._unusual.discard(state)
-            self._deadlines.leave(state)
+        if not allocation.prefilling:
+            self.prefix_cache.share(state, allocation, len(state.tokens))
+        self.pool.release(allocation.pages)
+        for save_point in allocation.save_points:
+            self.prefix_cache.states.cancel(save_point)
+        self._free_slots.append(allocation.slot)
+        del self.running[state]
+        state.allocation = None

@@ -1,4 +1,4 @@
-"""An engine's running totals, for its metrics."""
+"""An engine's running totals, from which its metrics are made."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -8,12 +8,12 @@ from msgspec import Struct, field
 from engine.protocol import ShardReport, StepResult
 
 BOUNDS = tuple(float(f"{digits}e{power}") for power in range(-4, 3) for digits in (1, 1.5, 2, 3, 5, 7))
-"""In seconds, for every histogram: from a small model's token to a long reply."""
+"""The upper bounds of every histogram's buckets, in seconds: from a small model's token to a long reply."""
 
 
 class Histogram(Struct):
     counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS) + 1))
-    """Not cumulative. The last is of what exceeds every bound."""
+    """Events in each bucket, not cumulative. The last bucket has those above every bound."""
     seconds: float = 0.0
 
     def add(self, seconds: float, parts: int = 1) -> None:
@@ -24,24 +24,34 @@ class Histogram(Struct):
 
 class Meter(Struct):
     rounds: dict[int, int]
-    """By depth."""
+    """Decode rounds, by draft length."""
     verified: list[int]
-    """By the draft's place in its round, like `accepted`."""
+    """Draft tokens verified, by their position in the draft."""
     accepted: list[int]
+    """Draft tokens accepted, by their position in the draft."""
     round_requests: int = 0
+    """Batch sizes, summed over the decode rounds."""
     round_tokens: int = 0
+    """Tokens that the decode rounds generated."""
     idle_seconds: float = 0.0
+    """Time that the device had no step although requests were running."""
     queue: Histogram = field(default_factory=Histogram)
+    """Time from a request's arrival to its first admission."""
     round: Histogram = field(default_factory=Histogram)
+    """Time per decode round."""
 
     @classmethod
     def of(cls, report: ShardReport) -> "Meter":
-        return cls(dict.fromkeys(report.draft_lengths, 0), [0] * report.draft_length, [0] * report.draft_length)
+        return cls(
+            rounds=dict.fromkeys(report.draft_lengths, 0),
+            verified=[0] * report.draft_length,
+            accepted=[0] * report.draft_length,
+        )
 
-    def add_drafts(self, speculating: int, hits: Sequence[int]) -> None:
-        for index, count in enumerate(hits):
-            self.verified[index] += speculating
-            self.accepted[index] += count
+    def add_drafts(self, num_speculating: int, hits: Sequence[int]) -> None:
+        for position, count in enumerate(hits):
+            self.verified[position] += num_speculating
+            self.accepted[position] += count
 
     def add_round(self, draft_length: int, results: Sequence[StepResult], seconds: float) -> None:
         self.rounds[draft_length] += 1

@@ -1,4 +1,7 @@
-"""One engine's decisions: which group takes a request, and each step's depth, bucket and padding (I5)."""
+"""One engine's scheduler: which group takes a request, and each step's draft length, graph bucket and padding.
+
+Only the scheduler decides the shape of a step. Ranks that decided for themselves could disagree, and hang.
+"""
 
 import time
 from bisect import bisect_left
@@ -30,32 +33,44 @@ from engine.scheduler.padding import choose_padding, padded_rows
 from engine.scheduler.state import RequestState
 from engine.scheduler.tuner import Tuner
 
-_TOKENS_A_REQUEST = 256  # a cached prefix this long is worth going to a group with one more request
+_CACHED_TOKENS_PER_REQUEST = 256
+"""When a group is chosen, this many cached tokens of the prompt make up for one more request in the group."""
 
 
-class _Flight(NamedTuple):
-    turns: list[ScheduledBatch]
+class _StepInFlight(NamedTuple):
+    batches: list[ScheduledBatch]  # one for each group
     draft_length: int | None  # `None` if any group prefills
-    follows_its_like: bool  # queued behind a round of the same depth, so the gap between their results is its cost
-    planned: float
-    awaited: bool  # by running requests, so a shard that waited for it was kept from work
+    # It was queued behind a step of the same draft length, so the time between their results is its duration.
+    back_to_back: bool
+    planned_at: float
+    had_running: bool  # requests were running already, so any time that a shard waited for this step was lost
 
 
 class Scheduler:
+    """Call `plan` until it returns nothing, send the plans to the shards, and `commit` each step's results in order."""
+
     def __init__(
         self, config: EngineConfig, reports: Sequence[ShardReport], clock: Callable[[], float] = time.perf_counter
     ) -> None:
-        self.config, self._clock, self._last_commit = config, clock, 0.0
-        self.report = min(reports, key=lambda report: report.pages)
-        self.tuner, self.meter = Tuner(self.report), Meter.of(self.report)
+        self.config = config
+        self.report = min(reports, key=lambda report: report.pages)  # every rank must have every page
+        self.tuner = Tuner(self.report)
+        self.meter = Meter.of(self.report)
+        self.paused = False
+        """While set, no step is planned. Requests still join the queue, time out and can be aborted."""
+        self._clock = clock
         self._deadlines = Deadlines(config, clock, self.meter.queue)
         self._groups = [Group(config, self.report, self._deadlines) for _ in range(config.groups)]
-        self._marked: list[tuple[RequestState, FinishReason, str | None]] = []
+        self._to_end: list[tuple[RequestState, FinishReason, str | None]] = []
         self._trial: RequestState | None = None
-        self._trial_ends = 0  # at this length
-        self._in_flight: deque[_Flight] = deque()
+        self._trial_end_length = 0
+        self._in_flight: deque[_StepInFlight] = deque()
+        self._last_commit_at = 0.0
+        self._steps = 0
+        self._largest_round = 0
         self._padded_steps: dict[PaddingMode, int] = {"max_len": 0, "sum_len": 0}
-        self._steps = self._largest_round = self._pad_rows = self._idle_steps = 0
+        self._pad_rows = 0
+        self._idle_steps = 0
 
     @property
     def idle(self) -> bool:
@@ -63,22 +78,41 @@ class Scheduler:
 
     @property
     def on_trial(self) -> str | None:
-        """The request that has the engine to itself, if one does."""
+        """The id of the request that has the engine to itself, if one does."""
         return None if self._trial is None else self._trial.id
 
     def add(self, request: Request) -> None:
+        """Queue a request, or raise `RequestError` or `QueueFullError`."""
         self.report.check(request)
-        if any(request.id in group.requests for group in self._groups):
+        priority = self._priority(request)
+        if self._find(request.id) is not None:
             raise RequestError(f"a request with the id {request.id!r} is already running", "id")
-        running, queued = self.config.max_running_requests, self.config.max_queued_requests
-        if sum(len(group.requests) for group in self._groups) >= running + queued:
-            raise QueueFullError(f"the engine is full, with {running} requests running and {queued} waiting")
-        state = RequestState.of(request, self.report)
-        self._route(state).add(state)
+        if sum(len(group.requests) for group in self._groups) >= self.config.capacity:
+            raise QueueFullError(
+                f"the engine is full, with {self.config.max_running_requests} requests running "
+                f"and {self.config.max_queued_requests} waiting"
+            )
+        state = RequestState.of(request, self.report, priority)
+        self._choose_group(state).add(state)
 
     def abort(self, request_id: str) -> None:
-        """Only marks the request; it ends before the next step is planned (I3)."""
-        self._marked += ((state, "abort", None) for group in self._groups if (state := group.requests.get(request_id)))
+        """Mark a request as aborted. It ends, and frees its pages, before the next step is planned."""
+        state = self._find(request_id)
+        if state is not None:
+            self._to_end.append((state, "abort", None))
+
+    def preempt_all(self) -> None:
+        """Put every running request back in the queue."""
+        for group in self._groups:
+            group.preempt_all()
+
+    def flush_cache(self) -> bool:
+        """Empty the prefix cache. Does nothing and returns false while running requests hold pages."""
+        if any(group.running for group in self._groups):
+            return False
+        for group in self._groups:
+            group.prefix_cache.flush()
+        return True
 
     def take_outputs(self) -> list[Output]:
         outputs = []
@@ -88,130 +122,185 @@ class Scheduler:
         return outputs
 
     def plan(self) -> list[StepPlan]:
-        """The next step of each group, or nothing if there is nothing to add to the steps in flight."""
-        self._marked += ((state, "timeout", why) for state, why in self._deadlines.passed())
-        while self._marked:
-            ending = self._marked.pop()
-            for group in self._groups:
-                group.end(*ending)
-        if len(self._in_flight) == STEPS_IN_FLIGHT or not self._hold_trials():
+        """The next step, as a plan for each group. Empty if there is nothing to add to the steps in flight."""
+        self._end_aborted_and_overdue()
+        if self.paused or len(self._in_flight) == STEPS_IN_FLIGHT or not self._advance_trials():
             return []
-        # With no step to bring word of a grammar, the shards may as well wait for it.
-        quiet = not any(group.has_work for group in self._groups)
-        awaited = any(group.running for group in self._groups)
-        turns = [
-            group.propose(self._steps, [flight.turns[index] for flight in self._in_flight], quiet, self._trial)
-            for index, group in enumerate(self._groups)
-        ]
-        plans = [turn.plan for turn in turns]
-        if not any(turn.decode_slots or turn.plan.segments for turn in turns):
+        # Only a step's result says that a grammar is compiled. So if there is no other work, admit a request whose
+        # grammar is still compiling, and let the shards wait for it.
+        wait_for_grammar = not any(group.has_work for group in self._groups)
+        had_running = any(group.running for group in self._groups)
+        batches = []
+        for index, group in enumerate(self._groups):
+            in_flight = [step.batches[index] for step in self._in_flight]
+            batches.append(group.schedule(self._steps, in_flight, wait_for_grammar, self._trial))
+        if not any(batch.decode_slots or batch.plan.segments for batch in batches):
             return []
 
-        draft_length = self._settle(turns)
-        if self._trial is None:
-            for group, plan in zip(self._groups, plans, strict=True):
-                plan.grammars = group.take_grammars()
-        follows_its_like = any(ahead.draft_length == draft_length for ahead in self._in_flight)
-        self._in_flight.append(_Flight(turns, draft_length, follows_its_like, self._clock(), awaited))
+        draft_length = self._shape_step(batches)
+        if self._trial is None:  # another request's grammar could crash the engine, and the suspect would be blamed
+            for group, batch in zip(self._groups, batches, strict=True):
+                batch.plan.grammars = group.take_grammars()
+        back_to_back = any(step.draft_length == draft_length for step in self._in_flight)
+        self._in_flight.append(_StepInFlight(batches, draft_length, back_to_back, self._clock(), had_running))
         self._steps += 1
-        self._largest_round = max(self._largest_round, sum(len(turn.decode_slots) for turn in turns))
-        return plans
+        self._largest_round = max(self._largest_round, sum(len(batch.decode_slots) for batch in batches))
+        return [batch.plan for batch in batches]
 
     def commit(self, results: Sequence[StepResult]) -> None:
-        """Take each group's result of the oldest step in flight."""
-        turns, draft_length, follows_its_like, planned, awaited = self._in_flight.popleft()
-        previous, self._last_commit = self._last_commit, self._clock()
-        if draft_length is not None or any(turn.speculating for turn in turns):
-            hits = [sum(each) for each in zip_longest(*(result.hits for result in results), fillvalue=0)]
-            speculating = sum(turn.speculating for turn in turns)
-            self.tuner.observe(speculating, hits)
-            self.meter.add_drafts(speculating, hits)
-        if draft_length is not None:
-            self.meter.add_round(draft_length, results, self._last_commit - max(previous, planned))
-        if awaited:
-            self.meter.idle_seconds += max(result.idle_seconds for result in results)
-        if draft_length is not None and follows_its_like:
-            self.tuner.observe_time(
-                max(len(turn.segments) for turn in turns), draft_length, self._last_commit - previous
-            )
-        for group, turn, result in zip(self._groups, turns, results, strict=True):
-            group.commit(turn, result)
+        """Apply the results of the oldest step in flight, one for each group."""
+        step = self._in_flight.popleft()
+        self._measure(step, results)
+        for group, batch, result in zip(self._groups, step.batches, results, strict=True):
+            group.commit(batch, result)
 
     def stats(self) -> SchedulerStats:
-        groups, running = self._groups, tuple(len(group.running) for group in self._groups)
-        plans = [turn.plan for turn in self._in_flight[0].turns] if self._in_flight else []
+        groups = self._groups
+        running_by_group = tuple(len(group.running) for group in groups)
+        running = sum(running_by_group)
         return SchedulerStats(
-            running=sum(running),
-            waiting=sum(len(group.requests) for group in groups) - sum(running),
+            running=running,
+            waiting=sum(len(group.requests) for group in groups) - running,
             free_pages=sum(group.pool.free for group in groups),
             cached_pages=sum(group.pool.cached for group in groups),
             active_pages=sum(group.pool.active for group in groups),
             steps=self._steps,
             largest_round=self._largest_round,
             preemptions=sum(group.preemptions for group in groups),
-            running_by_group=running,
+            running_by_group=running_by_group,
             padded_steps=dict(self._padded_steps),
             pad_rows=self._pad_rows,
             idle_steps=self._idle_steps,
-            awaited=f"step {plans[0].step}: {'; '.join(plan.summary() for plan in plans)}" if plans else None,
+            awaited=self._describe_oldest_step(),
         )
 
-    def _hold_trials(self) -> bool:
-        """Give each suspect the engine in turn. False while the steps of others have still to drain."""
-        if (state := self._trial) is not None:
-            if len(state.tokens) < self._trial_ends and any(self.on_trial in group.requests for group in self._groups):
-                return True
-            self._trial = None
-        if (state := next((each for group in self._groups for each in group.suspects.values()), None)) is None:
-            return True
-        if self._in_flight:
-            return False
-        self._trial, self._trial_ends = state, len(state.tokens) + TRIAL_TOKENS
+    def _find(self, request_id: str) -> RequestState | None:
         for group in self._groups:
-            group.clear_for(state)
-        return True
+            if request_id in group.requests:
+                return group.requests[request_id]
+        return None
 
-    def _route(self, state: RequestState) -> Group:
-        """By load and by cached prefix; but no prefix is worth a wait while another group has a slot."""
+    def _priority(self, request: Request) -> int:
+        """The request's priority, signed so that higher runs first."""
+        if request.priority and not self.config.enable_priority_scheduling:
+            raise RequestError(
+                "priority needs a server started with --enable-priority-scheduling; leave it out, or send 0", "priority"
+            )
+        return -request.priority if self.config.schedule_low_priority_values_first else request.priority
+
+    def _choose_group(self, state: RequestState) -> Group:
+        """Weigh each group's load against its cached prefix. A group with a free slot always beats one without."""
         if len(self._groups) == 1:
             return self._groups[0]
 
         def cost(group: Group) -> tuple[bool, int]:
-            load, cached = len(group.requests), len(group.cached_pages(state)) * self.config.page_size
-            return load >= self.config.group_requests, load * _TOKENS_A_REQUEST - cached
+            load = len(group.requests)
+            is_full = load >= self.config.group_requests
+            cached_tokens = len(group.prefix_cache.reusable_pages(state)) * self.config.page_size
+            return is_full, load * _CACHED_TOKENS_PER_REQUEST - cached_tokens
 
         return min(self._groups, key=cost)
 
-    def _settle(self, turns: list[ScheduledBatch]) -> int | None:
-        """Fill in what the groups must agree on. Returns the draft length, unless a group prefills."""
-        plans = [turn.plan for turn in turns]
+    def _end_aborted_and_overdue(self) -> None:
+        for state, message in self._deadlines.overdue():
+            self._to_end.append((state, "timeout", message))
+        while self._to_end:
+            state, reason, error = self._to_end.pop()
+            for group in self._groups:
+                group.end(state, reason, error)
+
+    def _advance_trials(self) -> bool:
+        """Run the suspects alone, one after another. Returns false while a trial waits for the steps in flight."""
+        if self._trial is not None:
+            is_open = self._find(self._trial.id) is not None
+            if is_open and len(self._trial.tokens) < self._trial_end_length:
+                return True
+            self._trial = None
+        suspects = (state for group in self._groups for state in group.suspects.values())
+        suspect = next(suspects, None)
+        if suspect is None:
+            return True
+        if self._in_flight:
+            return False
+        self._trial = suspect
+        self._trial_end_length = len(suspect.tokens) + TRIAL_TOKENS
+        for group in self._groups:
+            group.begin_trial(suspect)
+        return True
+
+    def _shape_step(self, batches: list[ScheduledBatch]) -> int | None:
+        """Fill in what the groups must agree on. Returns the draft length, or `None` if any group prefills."""
+        plans = [batch.plan for batch in batches]
         prefilling = any(plan.prefills for plan in plans)
         needs_logits_processing = any(plan.needs_logits_processing for plan in plans)
-        sizes = [len(turn.decode_slots) for turn in turns if turn.decode_slots and not turn.plan.prefills]
-        draft_length = 0
-        if sizes:
-            # The fullest group sets a round's cost.
-            speculating = sum(turn.speculating for turn in turns)
-            draft_length = self.tuner.choose(max(sizes), speculating * max(sizes) / sum(sizes))
-        buckets = self.report.prefill_buckets if prefilling else self.report.decode_buckets
-        index = bisect_left(buckets, max(len(turn.decode_slots) + turn.plan.rows for turn in turns))
-        bucket = buckets[index] if index < len(buckets) else 0
-        for turn, plan in zip(turns, plans, strict=True):
+        draft_length = self._choose_draft_length(batches)
+        bucket = self._choose_bucket(batches, prefilling)
+        for batch in batches:
+            plan = batch.plan
             plan.bucket = bucket
             plan.needs_logits_processing = needs_logits_processing
-            if bucket or (turn.decode_slots and not plan.prefills):
+            # All groups replay the same graph. Without one, a group verifies drafts unless it prefills itself.
+            if bucket or (batch.decode_slots and not plan.prefills):
                 plan.draft_length = draft_length
             kind = SegmentKind.VERIFY if plan.draft_length else SegmentKind.DECODE
             length = 1 + plan.draft_length
-            plan.segments[:0] = [Segment(kind, slot, length) for slot in turn.decode_slots]
+            plan.segments[:0] = [Segment(kind, slot, length) for slot in batch.decode_slots]
+        self._pad(plans, prefilling, graph_rows=bucket * (1 + draft_length))
+        return None if prefilling else draft_length
 
-        counts, captured_rows = [plan.rows for plan in plans], bucket * (1 + draft_length)
-        if len(plans) > 1 and (padding := choose_padding(counts, prefilling, captured_rows)):
+    def _choose_draft_length(self, batches: list[ScheduledBatch]) -> int:
+        sizes = [len(batch.decode_slots) for batch in batches if batch.decode_slots and not batch.plan.prefills]
+        if not sizes:
+            return 0
+        # The fullest group sets the round's cost, so the tuner is asked about a batch of that size.
+        largest = max(sizes)
+        num_speculating = sum(batch.num_speculating for batch in batches)
+        return self.tuner.choose(largest, num_speculating * largest / sum(sizes))
+
+    def _choose_bucket(self, batches: list[ScheduledBatch], prefilling: bool) -> int:
+        """The smallest CUDA graph that holds the fullest group's step, or 0 if none does."""
+        buckets = self.report.prefill_buckets if prefilling else self.report.decode_buckets
+        size = max(len(batch.decode_slots) + batch.plan.rows for batch in batches)
+        index = bisect_left(buckets, size)
+        return buckets[index] if index < len(buckets) else 0
+
+    def _pad(self, plans: list[StepPlan], prefilling: bool, graph_rows: int) -> None:
+        """Choose the padding under DP attention, and count the pad rows."""
+        row_counts = [plan.rows for plan in plans]
+        padding = choose_padding(row_counts, prefilling, graph_rows) if len(plans) > 1 else None
+        if padding is not None:
             for plan in plans:
                 plan.padding = padding
             self._padded_steps[padding.mode] += 1
-            self._pad_rows += padded_rows(padding) - sum(counts)
-            self._idle_steps += counts.count(0)
-        elif bucket:
-            self._pad_rows += captured_rows - counts[0]
-        return None if prefilling else draft_length
+            self._pad_rows += padded_rows(padding) - sum(row_counts)
+            self._idle_steps += row_counts.count(0)
+        elif graph_rows:
+            self._pad_rows += graph_rows - row_counts[0]
+
+    def _measure(self, step: _StepInFlight, results: Sequence[StepResult]) -> None:
+        """Give a finished step's acceptance and timing to the tuner and the metrics."""
+        previous_commit_at = self._last_commit_at
+        now = self._clock()
+        self._last_commit_at = now
+        num_speculating = sum(batch.num_speculating for batch in step.batches)
+        if step.draft_length is not None or num_speculating:
+            hits_by_position = zip_longest(*(result.hits for result in results), fillvalue=0)
+            hits = [sum(group_hits) for group_hits in hits_by_position]
+            self.tuner.observe(num_speculating, hits)
+            self.meter.add_drafts(num_speculating, hits)
+        if step.had_running:
+            self.meter.idle_seconds += max(result.idle_seconds for result in results)
+        if step.draft_length is None:
+            return
+        started_at = max(previous_commit_at, step.planned_at)
+        self.meter.add_round(step.draft_length, results, now - started_at)
+        if step.back_to_back:
+            largest = max(len(batch.sampling) for batch in step.batches)
+            self.tuner.observe_time(largest, step.draft_length, now - previous_commit_at)
+
+    def _describe_oldest_step(self) -> str | None:
+        if not self._in_flight:
+            return None
+        plans = [batch.plan for batch in self._in_flight[0].batches]
+        summaries = "; ".join(plan.summary() for plan in plans)
+        return f"step {plans[0].step}: {summaries}"

@@ -1,4 +1,4 @@
-"""What the host knows of one request."""
+"""The scheduler's record of one request."""
 
 import secrets
 from array import array
@@ -8,23 +8,27 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from engine.protocol import Admission, FinishReason, LogitsParams, Logprobs, Output, Request, ShardReport
-from engine.scheduler.pages import page_key
+from engine.sampling_params import SamplingParams
 from engine.scheduler.saved import SavePoint
 
-_CHOICE_STRIDE = 0x9E3779B97F4A7C15  # odd and large, so that one seed's choices are not the next seeds
+_CHOICE_STRIDE = 0x9E3779B97F4A7C15
+"""Added to the seed once for each choice. It is odd and large, so one seed's choices do not repeat nearby seeds."""
 
 
 @dataclass(slots=True, eq=False)
 class Allocation:
-    """One stay on the device. Results of an earlier stay, or of one that has ended, are dropped."""
+    """The slot and pages that a request holds from its admission until it ends or is preempted.
+
+    A step's result counts only if the request still has the allocation with which the step was planned.
+    """
 
     slot: int
     pages: list[int]
-    shared: int  # leading pages already offered to the prefix cache
-    planned: int  # rows of the prefill that have been planned or found in the cache
+    shared: int  # how many leading pages came from the prefix cache, or have been offered to it
+    planned: int  # how many tokens of the prefill were cached or have been planned
     prefill_end: int
-    review_at: int = 0  # below this length, a round needs no new page and cannot be one too many
-    saved_state: int = 0  # the entry that it starts from
+    next_check_length: int = 0  # rounds skip the page and `max_tokens` checks until the request is this long
+    saved_state: int = 0  # the entry of the state pool that its recurrent state starts from
     save_points: tuple[SavePoint, ...] = ()  # those that its prefill has yet to reach
 
     @property
@@ -35,19 +39,21 @@ class Allocation:
 @dataclass(slots=True, eq=False)
 class RequestState:
     request: Request
-    # The next three are copies: with thousands of requests, each object that a round touches is a cache miss.
+    # The next three repeat what `request` holds. With thousands of requests, each object that a round has to
+    # touch is a CPU cache miss.
     id: str
     prompt_length: int
     speculates: bool
     tokens: "array[int]"  # the prompt, then the output
-    limit: int  # the most that `tokens` may hold
+    max_length: int  # of prompt plus output
     stop_tokens: frozenset[int]
     seed: int
-    edited: bool
-    scored: bool
-    prompt_logprobs: list[Logprobs] | None  # those so far, until they are sent
+    priority: int  # higher runs first, whichever way the engine reads `request.priority`
+    needs_logits_processing: bool
+    wants_logprobs: bool
+    prompt_logprobs: list[Logprobs] | None  # those computed so far; `None` if not wanted, or already sent
     allocation: Allocation | None = None
-    keys: list[bytes] = field(default_factory=list)
+    page_hashes: list[bytes] = field(default_factory=list)  # of its leading pages, computed on demand
     cached_tokens: int | None = None  # set at the first admission
     rounds: int = 0
     drafted: int = 0
@@ -55,98 +61,122 @@ class RequestState:
     arrived: float = 0.0
 
     @classmethod
-    def of(cls, request: Request, report: ShardReport) -> "RequestState":
+    def of(cls, request: Request, report: ShardReport, priority: int = 0) -> "RequestState":
         params = request.params
-        seed = secrets.randbits(64) if params.seed is None else params.seed
-        most = report.context_length if params.max_tokens is None else params.max_tokens
-        changes = params.frequency_penalty, params.presence_penalty, params.repetition_penalty != 1, params.logit_bias
+        prompt_length = len(request.prompt)
+        max_tokens = report.context_length if params.max_tokens is None else params.max_tokens
+        eos_tokens = () if params.ignore_eos else report.eos_token_ids
         state = cls(
             request=request,
             id=request.id,
-            prompt_length=len(request.prompt),
+            prompt_length=prompt_length,
             speculates=params.speculate,
             tokens=array("i", request.prompt),
-            limit=min(len(request.prompt) + most, report.context_length),
-            stop_tokens=_shared_set(params.stop_token_ids + (() if params.ignore_eos else report.eos_token_ids)),
-            seed=(seed + request.choice * _CHOICE_STRIDE + 2**63) % 2**64 - 2**63,
-            edited=any((*changes, params.min_tokens, params.grammar is not None)),
-            scored=params.logprobs is not None or params.prompt_logprobs is not None,
+            max_length=min(prompt_length + max_tokens, report.context_length),
+            stop_tokens=_shared_set(params.stop_token_ids + eos_tokens),
+            seed=_choice_seed(params.seed, request.choice),
+            priority=priority,
+            needs_logits_processing=_changes_logits(params),
+            wants_logprobs=params.logprobs is not None or params.prompt_logprobs is not None,
             prompt_logprobs=None if params.prompt_logprobs is None else [],
         )
-        if (earlier := request.earlier) is not None:
-            state.tokens.fromlist(earlier.tokens)
-            state.prompt_logprobs, state.cached_tokens = None, earlier.cached_tokens
-            state.rounds, state.drafted, state.accepted = earlier.rounds, earlier.drafted, earlier.accepted
+        if request.earlier is not None:
+            state._resume_from(request.earlier)
         return state
-
-    def key(self, index: int, page_size: int, kv_lookahead: int) -> bytes:
-        while (known := len(self.keys)) <= index:
-            covered = self.tokens[known * page_size : (known + 1) * page_size + kv_lookahead]
-            self.keys.append(page_key(self.keys[-1] if known else b"", covered))
-        return self.keys[index]
 
     def admission(self, allocation: Allocation) -> Admission:
         params = self.request.params
-        knobs = params.temperature, params.top_k, params.top_p, params.min_p
-        states = (
-            allocation.saved_state,
-            [(save_point.length, save_point.entry) for save_point in allocation.save_points],
-        )
         return Admission(
-            allocation.slot, allocation.planned, self.seed, *knobs, params.speculate, self._logits_params(), *states
+            slot=allocation.slot,
+            length=allocation.planned,
+            seed=self.seed,
+            temperature=params.temperature,
+            top_k=params.top_k,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            speculate=params.speculate,
+            logits_params=self._logits_params() if self.needs_logits_processing else None,
+            saved_state=allocation.saved_state,
+            save_points=[(save_point.length, save_point.entry) for save_point in allocation.save_points],
         )
-
-    def _logits_params(self) -> LogitsParams | None:
-        if not self.edited:
-            return None
-        params, prompt = self.request.params, self.request.prompt
-        return LogitsParams(
-            penalties=(params.frequency_penalty, params.presence_penalty, params.repetition_penalty),
-            biases=params.logit_bias,
-            min_length=len(prompt) + params.min_tokens,
-            stop_tokens=list(self.stop_tokens),
-            grammar=params.grammar,
-            in_prompt=list(set(prompt)) if params.repetition_penalty != 1 else [],
-            output=self.tokens[len(prompt) :].tolist(),
-        )
-
-    def take_scores(self, scores: list[Logprobs], output: Output | None) -> None:
-        """Take the scores of a segment's rows. `output` is what the segment gave, if it drew."""
-        params = self.request.params
-        if self.prompt_logprobs is not None:
-            own = len(scores) - (output is not None)
-            self.prompt_logprobs += _trim(scores[:own], params.prompt_logprobs)
-            scores = scores[own:]
-        if output is not None:
-            output.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
-            if params.logprobs is not None:
-                output.logprobs = _trim(scores[: len(output.tokens)], params.logprobs)
 
     def extend(self, tokens: list[int], draft_length: int) -> Output:
-        """Take a step's tokens as if they came one at a time (I7)."""
+        """Append a step's tokens, up to where the request would have ended had they come one at a time."""
         reason: FinishReason | None = None
         length = len(self.tokens)
-        if length + len(tokens) >= self.limit:
-            tokens, reason = tokens[: self.limit - length], "length"
+        if length + len(tokens) >= self.max_length:
+            tokens = tokens[: self.max_length - length]
+            reason = "length"
         if not self.stop_tokens.isdisjoint(tokens):
-            first = next(index for index, token in enumerate(tokens) if token in self.stop_tokens)
-            tokens, reason = tokens[: first + 1], "stop"
+            first_stop = next(index for index, token in enumerate(tokens) if token in self.stop_tokens)
+            tokens = tokens[: first_stop + 1]
+            reason = "stop"
         if draft_length and self.speculates:
             self.rounds += 1
             self.drafted += draft_length
             self.accepted += len(tokens) - 1
         self.tokens.fromlist(tokens)
-        offset, cached = length - self.prompt_length, self.cached_tokens or 0
-        return Output(self.id, offset, tokens, reason, cached, self.rounds, self.drafted, self.accepted)
+        offset = length - self.prompt_length
+        cached_tokens = self.cached_tokens or 0
+        return Output(self.id, offset, tokens, reason, cached_tokens, self.rounds, self.drafted, self.accepted)
 
-    def ending(self, reason: FinishReason, error: str | None) -> Output:
+    def final_output(self, reason: FinishReason, error: str | None) -> Output:
+        """An output without tokens, for a request that is aborted, times out or fails."""
         return replace(self.extend([], 0), finish_reason=reason, error=error)
+
+    def take_logprobs(self, logprobs: list[Logprobs], output: Output | None) -> None:
+        """Take the logprobs of a segment's rows. `output` is `None` for a prefill chunk that sampled no token."""
+        params = self.request.params
+        if self.prompt_logprobs is not None:
+            num_prompt_rows = len(logprobs) if output is None else len(logprobs) - 1
+            self.prompt_logprobs += _keep_top(logprobs[:num_prompt_rows], params.prompt_logprobs)
+            logprobs = logprobs[num_prompt_rows:]
+        if output is None:
+            return
+        output.prompt_logprobs = self.prompt_logprobs
+        self.prompt_logprobs = None
+        if params.logprobs is not None:
+            output.logprobs = _keep_top(logprobs[: len(output.tokens)], params.logprobs)
+
+    def _resume_from(self, earlier: Output) -> None:
+        self.tokens.fromlist(earlier.tokens)
+        self.prompt_logprobs = None  # they went out with the first output
+        self.cached_tokens = earlier.cached_tokens
+        self.rounds = earlier.rounds
+        self.drafted = earlier.drafted
+        self.accepted = earlier.accepted
+
+    def _logits_params(self) -> LogitsParams:
+        params = self.request.params
+        return LogitsParams(
+            penalties=(params.frequency_penalty, params.presence_penalty, params.repetition_penalty),
+            biases=params.logit_bias,
+            min_length=self.prompt_length + params.min_tokens,
+            stop_tokens=list(self.stop_tokens),
+            grammar=params.grammar,
+            in_prompt=list(set(self.request.prompt)) if params.repetition_penalty != 1 else [],
+            output=self.tokens[self.prompt_length :].tolist(),
+        )
+
+
+def _choice_seed(seed: int | None, choice: int) -> int:
+    """The seed of one choice, wrapped into a signed 64-bit integer."""
+    if seed is None:
+        seed = secrets.randbits(64)
+    return (seed + choice * _CHOICE_STRIDE + 2**63) % 2**64 - 2**63
+
+
+def _changes_logits(params: SamplingParams) -> bool:
+    has_penalty = params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1
+    return bool(has_penalty or params.logit_bias or params.min_tokens or params.grammar is not None)
 
 
 @lru_cache(maxsize=64)
 def _shared_set(tokens: tuple[int, ...]) -> frozenset[int]:
+    """Most requests have the same stop tokens, and one set for all of them stays in the CPU's cache."""
     return frozenset(tokens)
 
 
-def _trim(scores: list[Logprobs], top: int | None) -> list[Logprobs]:
-    return [Logprobs(each.chosen, each.top[:top]) for each in scores]
+def _keep_top(logprobs: list[Logprobs], count: int | None) -> list[Logprobs]:
+    """A step computes as many top logprobs as its most demanding request wants. Keep this request's share."""
+    return [Logprobs(each.chosen, each.top[:count]) for each in logprobs]

@@ -1,4 +1,4 @@
-"""Chooses each round's depth for the most tokens a second."""
+"""Chooses each round's draft length, for the most tokens per second."""
 
 import logging
 import math
@@ -9,86 +9,117 @@ from engine.protocol import ShardReport
 logger = logging.getLogger(__name__)
 
 _MEMORY_ROUNDS = 512
-_HOPE = 0.9
-_HOPE_WEIGHT = 3.0
-_POOR_AFTER = 200  # verifies
-_HOPELESS_AFTER = 16  # verifies, all in vain, of a draft that is seldom tried any more
-_POOR_BELOW = 0.03  # accepted drafts a verify
+"""Observed acceptance decays exponentially, with this time constant."""
+_PRIOR_RATIO = 0.9
+"""Without observations, a draft position is taken to be accepted this often, relative to the position before it."""
+_PRIOR_WEIGHT = 3.0
+"""How much that assumption weighs against observations. A round of one request weighs 1."""
+_OVERHEAD_SMOOTHING = 0.05
+
+# When to warn that the draft is useless. A "verification" is one request's draft in one round.
+_POOR_ACCEPTANCE = 0.03  # accepted draft tokens per verification
+_VERIFICATIONS_TO_JUDGE = 200
+_VERIFICATIONS_TO_JUDGE_UNUSED = 16  # enough if all failed, and the tuner has all but stopped trying the draft
 
 
 class Tuner:
-    """Weighs the shard's measured costs against the acceptance seen lately.
+    """Weighs the round times that the shard measured at start-up against the acceptance seen lately.
 
-    Evidence fades, and a draft without evidence is hoped to do nearly as well as the one before it. So a depth that
-    has not run for a while gets tried again, the sooner the less it costs, and that is all the probing there is.
+    Observations decay towards an optimistic prior. So a draft length that has not been used for a while is tried
+    again, and sooner if it is cheap. No other exploration is needed.
     """
 
     def __init__(self, report: ShardReport) -> None:
         self._report = report
-        self._hits, self._trials = [0.0] * report.draft_length, [0.0] * report.draft_length
-        self._overhead = 0.0
-        self._rounds = self._verifies = self._accepted = 0
+        # Weighted, decaying counts for each draft position.
+        self._accepted = [0.0] * report.draft_length
+        self._verified = [0.0] * report.draft_length
+        self._overhead_seconds = 0.0
+        # Plain totals, kept until the draft has been judged.
         self._judged = False
+        self._total_rounds = 0
+        self._total_verifications = 0
+        self._total_accepted = 0
 
-    def choose(self, requests: int, speculating: float) -> int:
-        """The depth for a round of `requests`, of which `speculating` take drafts."""
+    def choose(self, batch_size: int, num_speculating: float) -> int:
+        """The draft length for a round of `batch_size` requests, of which `num_speculating` take drafts."""
         draft_lengths = self._report.draft_lengths
         if len(draft_lengths) == 1:
             return draft_lengths[0]
-        if not speculating:
+        if not num_speculating:
             return 0
-        chance, gains = 1.0, [0.0]
-        for hits, trials in zip(self._hits, self._trials, strict=True):
-            chance = (hits + _HOPE_WEIGHT * _HOPE * chance) / (trials + _HOPE_WEIGHT)
-            gains.append(gains[-1] + chance)
-        rates = [
-            (requests + speculating * gains[draft_length]) / (cost + self._overhead)
-            for draft_length, cost in zip(draft_lengths, self._costs(requests), strict=True)
-        ]
-        return draft_lengths[rates.index(max(rates))]
+        expected_accepted = self._expected_accepted()
+        throughputs = []
+        for draft_length, seconds in zip(draft_lengths, self._round_seconds(batch_size), strict=True):
+            tokens = batch_size + num_speculating * expected_accepted[draft_length]
+            throughputs.append(tokens / (seconds + self._overhead_seconds))
+        return draft_lengths[throughputs.index(max(throughputs))]
 
-    def observe(self, speculating: int, hits: list[int]) -> None:
-        """`hits` counts, for each draft of a round, the requests that accepted it."""
-        # A large batch says more than a small one, but its requests are alike from round to round.
-        weight, fade = math.log2(1 + speculating), 1 - 1 / _MEMORY_ROUNDS
-        self._hits, self._trials = [each * fade for each in self._hits], [each * fade for each in self._trials]
-        if not speculating:
+    def observe(self, num_speculating: int, hits: list[int]) -> None:
+        """Learn from a round. `hits` counts, for each draft position, the requests that accepted their draft there."""
+        decay = 1 - 1 / _MEMORY_ROUNDS
+        self._accepted = [count * decay for count in self._accepted]
+        self._verified = [count * decay for count in self._verified]
+        if not num_speculating:
             return
-        for index, count in enumerate(hits):
-            self._hits[index] += weight * count / speculating
-            self._trials[index] += weight
+        # A large batch says more than a small one, but not in proportion: it has the same requests round after round.
+        weight = math.log2(1 + num_speculating)
+        for position, count in enumerate(hits):
+            self._accepted[position] += weight * count / num_speculating
+            self._verified[position] += weight
         if not self._judged:
-            self._judge(speculating if hits else 0, sum(hits))
+            self._judge_draft(num_speculating if hits else 0, sum(hits))
 
-    def observe_time(self, requests: int, draft_length: int, seconds: float) -> None:
-        """Learn what the measured costs leave out at any depth: attention over real contexts, and the host."""
-        if len(self._report.draft_lengths) > 1:
-            cost = self._costs(requests)[self._report.draft_lengths.index(draft_length)]
-            # One stall must not pass for the norm.
-            self._overhead += 0.05 * (min(max(seconds - cost, 0), cost + 2 * self._overhead) - self._overhead)
+    def observe_time(self, batch_size: int, draft_length: int, seconds: float) -> None:
+        """Learn the time that start-up's measurements leave out: attention over real contexts, and the host's work."""
+        draft_lengths = self._report.draft_lengths
+        if len(draft_lengths) == 1:
+            return
+        measured = self._round_seconds(batch_size)[draft_lengths.index(draft_length)]
+        overhead = max(seconds - measured, 0)
+        overhead = min(overhead, measured + 2 * self._overhead_seconds)  # so that one stall cannot move the average far
+        self._overhead_seconds += _OVERHEAD_SMOOTHING * (overhead - self._overhead_seconds)
 
-    def _costs(self, requests: int) -> tuple[float, ...]:
-        """Seconds at each depth: those of the graph that the round will use, or else on the line between two sizes."""
-        sizes, costs = self._report.costed_sizes, self._report.costs
-        above = min(bisect_left(sizes, requests), len(sizes) - 1)
-        if not above or self._report.decode_buckets:
-            return costs[above]
-        share = (requests - sizes[above - 1]) / (sizes[above] - sizes[above - 1])
-        return tuple(low + share * max(high - low, 0) for low, high in zip(costs[above - 1], costs[above], strict=True))
+    def _expected_accepted(self) -> list[float]:
+        """The draft tokens that a request can expect to have accepted, indexed by draft length."""
+        expected = [0.0]
+        probability = 1.0  # that a draft is accepted up to and including this position
+        for accepted, verified in zip(self._accepted, self._verified, strict=True):
+            prior_accepted = _PRIOR_WEIGHT * _PRIOR_RATIO * probability
+            probability = (accepted + prior_accepted) / (verified + _PRIOR_WEIGHT)
+            expected.append(expected[-1] + probability)
+        return expected
 
-    def _judge(self, verifies: int, accepted: int) -> None:
-        """Report a poor draft, once. One that has been given up would take many thousands of rounds to prove it."""
-        self._rounds += 1
-        self._verifies += verifies
-        self._accepted += accepted
-        hopeless = self._rounds >= _MEMORY_ROUNDS and self._verifies >= _HOPELESS_AFTER and not self._accepted
-        self._judged = hopeless or self._verifies >= _POOR_AFTER
-        if self._judged and self._accepted < _POOR_BELOW * self._verifies and self._report.aux_layers:
+    def _round_seconds(self, batch_size: int) -> tuple[float, ...]:
+        """The time at each draft length: of the graph that the round will use, or interpolated if there are none."""
+        sizes = self._report.costed_sizes
+        costs = self._report.costs
+        upper = min(bisect_left(sizes, batch_size), len(sizes) - 1)
+        if upper == 0 or self._report.decode_buckets:
+            return costs[upper]
+        lower = upper - 1
+        fraction = (batch_size - sizes[lower]) / (sizes[upper] - sizes[lower])
+        return tuple(low + fraction * max(high - low, 0) for low, high in zip(costs[lower], costs[upper], strict=True))
+
+    def _judge_draft(self, verifications: int, accepted: int) -> None:
+        """Warn, once, if a trained draft is almost never accepted."""
+        self._total_rounds += 1
+        self._total_verifications += verifications
+        self._total_accepted += accepted
+        # The tuner rarely tries a draft that always fails, so the usual sample would take many thousands of rounds.
+        given_up = (
+            self._total_rounds >= _MEMORY_ROUNDS
+            and self._total_verifications >= _VERIFICATIONS_TO_JUDGE_UNUSED
+            and self._total_accepted == 0
+        )
+        self._judged = given_up or self._total_verifications >= _VERIFICATIONS_TO_JUDGE
+        is_poor = self._total_accepted < _POOR_ACCEPTANCE * self._total_verifications
+        if self._judged and is_poor and self._report.aux_layers:
             logger.warning(
                 "the draft is accepted almost never (%d tokens in %d rounds). Output is unaffected, but speed gains "
                 "nothing. Likely causes: it was trained for another model or revision; its layer ids follow another "
                 "convention (it taps %s; see --speculative-taps); or the text is unlike what it was trained on",
-                self._accepted,
-                self._verifies,
+                self._total_accepted,
+                self._total_verifications,
                 list(self._report.aux_layers),
             )

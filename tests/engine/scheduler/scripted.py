@@ -94,20 +94,24 @@ class ScriptedShard:
 class ScriptedEngine:
     """Keeps as many steps in flight as the scheduler will plan. `fields` are those of the shard's report."""
 
-    def __init__(self, running=8, queued=64, page_size=4, chance=0.6, groups=1, timeouts=(None, None), **fields):
+    def __init__(
+        self, running=8, queued=64, page_size=4, chance=0.6, groups=1, timeouts=(None, None), flags=None, **fields
+    ):
         sizes = {"max_running_requests": running, "max_queued_requests": queued, "page_size": page_size}
         limits = dict(zip(("waiting_timeout", "running_timeout"), timeouts, strict=True))
-        config, self.now = EngineConfig(tp_size=groups, attn_dp_size=groups, **sizes, **limits), 0.0
+        config = EngineConfig(tp_size=groups, attn_dp_size=groups, **sizes, **limits, **(flags or {}))
+        self.now = 0.0
         self.scheduler = Scheduler(config, [make_report(**fields)], clock=lambda: self.now)
         self.shards = [ScriptedShard(page_size, chance, bool(fields.get("saved_states"))) for _ in range(groups)]
         self.in_flight, self.plans = deque(), []
         self.tokens, self.endings = defaultdict(list), {}
 
-    def add(self, name, prompt, max_tokens, done=(), age=0.0, on_trial=False, **params):
+    def add(self, name, prompt, max_tokens, done=(), age=0.0, on_trial=False, salt=None, priority=0, **params):
         """`done` is the output of an earlier attempt."""
         earlier = Output(name, 0, list(done), None, 0, 0, 0, 0) if done else None
         params = SamplingParams(max_tokens=max_tokens, **params)
-        self.scheduler.add(Request(name, list(prompt), params, earlier=earlier, age=age, on_trial=on_trial))
+        history = {"earlier": earlier, "age": age, "on_trial": on_trial}
+        self.scheduler.add(Request(name, list(prompt), params, cache_salt=salt, priority=priority, **history))
         self.tokens[name] = list(done)
         self.endings.pop(name, None)
 
@@ -136,7 +140,8 @@ class ScriptedEngine:
         stats = self.scheduler.stats()
         assert (stats.running, stats.waiting, stats.active_pages) == (0, 0, 0)
         for group in self.scheduler._groups:
-            assert len(group.states._free) + len(group.states._saved) == self.scheduler.report.saved_states
+            states = group.prefix_cache.states
+            assert len(states._free) + len(states._saved) == self.scheduler.report.saved_states
         assert stats.free_pages + stats.cached_pages == self.scheduler.report.pages * len(self.shards)
 
     def _collect(self):

@@ -1,0 +1,92 @@
+"""The prefix cache as requests use it: which pages and recurrent state one can start from, and what it adds."""
+
+from engine.config import EngineConfig
+from engine.protocol import SCRATCH_SLOT, ShardReport
+from engine.scheduler.pages import PagePool, namespace_hash, page_hash
+from engine.scheduler.saved import SavedStates
+from engine.scheduler.state import Allocation, RequestState
+
+_TEMPLATE_TAIL = 8
+"""A chat's next turn may lack the last few tokens of this prompt, such as the opening of a reasoning block. So the
+recurrent state is saved at least this many tokens before the end."""
+
+
+class PrefixCache:
+    def __init__(self, config: EngineConfig, report: ShardReport, pool: PagePool) -> None:
+        # In the state pool, the saved states come after the slots of running requests.
+        first_entry = SCRATCH_SLOT + config.group_requests + 1
+        self.states = SavedStates(first_entry, report.saved_states)
+        self._pool = pool
+        self._enabled = not config.disable_radix_cache
+        self._page_size = config.page_size
+        self._kv_lookahead = report.kv_lookahead
+        self._recurrent = report.saved_states > 0
+
+    def reusable_pages(self, state: RequestState) -> list[int]:
+        """The cached pages that a request can start from. A recurrent model needs a saved state where they end."""
+        pages = self._matching_pages(state)
+        while self._recurrent and pages and state.page_hashes[len(pages) - 1] not in self.states:
+            pages.pop()
+        return pages
+
+    def will_reach_further(self, state: RequestState, num_reusable: int) -> bool:
+        """Whether the step being planned saves a recurrent state that lets this request reuse a longer prefix."""
+        if not self.states.reserved:
+            return False
+        further_hashes = state.page_hashes[num_reusable : len(self._matching_pages(state))]
+        return not self.states.reserved.isdisjoint(further_hashes)
+
+    def plan_states(self, state: RequestState, allocation: Allocation) -> None:
+        """Choose the recurrent state that a new allocation starts from, and where its prefill saves states.
+
+        It saves where later prompts are likely to resume: where this one leaves the cached pages, and near its end.
+        """
+        if not (self._recurrent and self._enabled):
+            return
+        num_reused = allocation.shared
+        if num_reused:
+            allocation.saved_state = self.states.use(state.page_hashes[num_reused - 1])
+        near_end = (len(state.tokens) - _TEMPLATE_TAIL) // self._page_size
+        branch_point = min(len(self._matching_pages(state)), near_end)
+        for num_pages in sorted({branch_point, near_end}):
+            if num_pages <= num_reused:
+                continue
+            save_point = self.states.reserve(num_pages * self._page_size, self._hash(state, num_pages - 1))
+            if save_point is not None:
+                allocation.save_points += (save_point,)
+
+    def share(self, state: RequestState, allocation: Allocation, num_tokens: int) -> None:
+        """Add the full pages among a request's first `num_tokens` tokens, the last of which has no KV yet."""
+        if not self._enabled:
+            return
+        num_full_pages = (num_tokens - 1) // self._page_size
+        while allocation.shared < num_full_pages:
+            self._pool.share(allocation.pages[allocation.shared], self._hash(state, allocation.shared))
+            allocation.shared += 1
+
+    def flush(self) -> None:
+        self._pool.flush()
+        self.states.flush()
+
+    def _matching_pages(self, state: RequestState) -> list[int]:
+        """The longest run of the request's leading pages that the pool has."""
+        if not self._enabled or state.prompt_logprobs is not None:  # prompt logprobs need every token to be computed
+            return []
+        pages = []
+        # The last token is always computed, because its logits give the first output token.
+        for index in range((len(state.tokens) - 1) // self._page_size):
+            page = self._pool.find(self._hash(state, index))
+            if page is None:
+                break
+            pages.append(page)
+        return pages
+
+    def _hash(self, state: RequestState, index: int) -> bytes:
+        """The hash of the request's page at `index`."""
+        hashes = state.page_hashes
+        while len(hashes) <= index:
+            parent = hashes[-1] if hashes else namespace_hash(state.request.cache_salt)
+            start = len(hashes) * self._page_size
+            end = start + self._page_size + self._kv_lookahead
+            hashes.append(page_hash(parent, state.tokens[start:end]))
+        return hashes[index]
