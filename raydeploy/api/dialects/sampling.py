@@ -1,25 +1,46 @@
-"""The fields that all three generating routes share: how tokens are chosen, and what shape the reply must take."""
+"""The fields that every generating route shares: how tokens are chosen, and what shape the reply must take."""
 
 # ruff: noqa: RUF012  (msgspec copies a struct's empty defaults)
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
 from engine.errors import RequestError
 from engine.sampling_params import MAX_BIASES, SamplingParams
 from engine.text.grammar import Constraint
-from raydeploy.api.dialects.fields import Body, Lacking, read_json
+from raydeploy.api.dialects.fields import Body, Unsupported, read_json
 from raydeploy.api.http import limits
 
-_PASSED_ON = (
-    *("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty"),
-    *("stop_token_ids", "ignore_eos", "speculate"),
+_SAME_IN_ENGINE = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
+    "stop_token_ids",
+    "ignore_eos",
+    "skip_special_tokens",
+    "spaces_between_special_tokens",
+    "speculate",
 )
+"""Fields that `SamplingParams` takes under the same name."""
+
+ANY_OBJECT = {"type": "object"}
 
 Schema = str | dict[str, Any]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class Given(NamedTuple):
+    """A value for `SamplingParams`, and the dialect's own name for it, which errors use."""
+
+    field: str
+    value: Any
 
 
 class NamedSchema(Struct):
@@ -30,11 +51,31 @@ class ResponseFormat(Body, kw_only=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
+    def constraints(self) -> list[Constraint]:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise RequestError("response_format needs json_schema if, and only if, that is its type", "response_format")
+        if self.type == "text":
+            return []
+        return [Constraint("response_format", schema=self.json_schema.schema if self.json_schema else ANY_OBJECT)]
+
 
 class StructuredOutputs(Body, kw_only=True):
     json: Schema | None = None
     regex: str | None = None
     choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    grammar: str | None = None
+
+    def constraints(self) -> list[Constraint]:
+        found = []
+        if self.json is not None:
+            found.append(_schema_constraint("structured_outputs.json", self.json))
+        if self.regex is not None:
+            found.append(Constraint("structured_outputs.regex", regex=self.regex))
+        if self.choice is not None:
+            found.append(Constraint("structured_outputs.choice", choices=self.choice))
+        if self.grammar is not None:
+            found.append(Constraint("structured_outputs.grammar", ebnf=self.grammar))
+        return found
 
 
 class Sampling(Body, kw_only=True):
@@ -50,62 +91,66 @@ class Sampling(Body, kw_only=True):
     stop: str | list[str] = []
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
     speculate: bool = True
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     json_schema: Schema | None = None
     regex: str | None = None
+    ebnf: str | None = None
 
-    lacking: ClassVar[Lacking] = {
-        "skip_special_tokens": (True,),
-        "spaces_between_special_tokens": (True,),
-        "no_stop_trim": (False,),
-        "stop_regex": ([],),
-        "ebnf": (),
-        "structural_tag": (),
-    }
+    unsupported: ClassVar[Unsupported] = {"stop_regex": ([],), "structural_tag": ()}
 
     def is_costly(self) -> bool:
-        return any((self.response_format, self.structured_outputs, self.json_schema, self.regex, self.n > 1))
+        return self.n > 1
 
-    def params(self, defaults: Mapping[str, Any], **own: tuple[str, Any]) -> SamplingParams:
-        """`own` gives further fields of `SamplingParams`, each with this route's word for it, which errors use."""
-        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
-        limits.check_count("stop", len(stop), limits.STOP_STRINGS, "strings")
-        limits.check_count("stop", max(map(len, stop), default=0), limits.STOP_CHARACTERS, "characters in one string")
+    def params(self, defaults: Mapping[str, Any], **own: Given) -> SamplingParams:
+        """`own` holds the fields of `SamplingParams` that each dialect names in its own way."""
+        own.setdefault("stop", Given("stop", [self.stop] if isinstance(self.stop, str) else self.stop))
+        stop = own["stop"]
+        longest_stop = max(map(len, stop.value), default=0)
+        limits.check_count(stop.field, len(stop.value), limits.STOP_STRINGS, "strings")
+        limits.check_count(stop.field, longest_stop, limits.STOP_CHARACTERS, "characters in one string")
         limits.check_count("stop_token_ids", len(self.stop_token_ids), limits.STOP_TOKENS, "entries")
-        given = {name: value for name in _PASSED_ON if (value := getattr(self, name)) is not None}
-        given |= {name: value for name, (_, value) in own.items()}
+
+        values = dict(defaults)
+        values |= {name: getattr(self, name) for name in _SAME_IN_ENGINE if getattr(self, name) is not None}
+        values |= {name: given.value for name, given in own.items()}
+        values["include_stop_str_in_output"] = self.include_stop_str_in_output or self.no_stop_trim
+        values["logit_bias"] = self._logit_bias()
         try:
-            return SamplingParams(**{**defaults, **given}, stop=stop, logit_bias=self._biases())
+            return SamplingParams(**values)
         except RequestError as error:
             if error.param is None or error.param not in own:
                 raise
-            word = own[error.param][0]
-            raise RequestError(str(error).replace(error.param, word, 1), word) from None
+            field = own[error.param].field
+            raise RequestError(str(error).replace(error.param, field, 1), field) from None
 
-    def constraint(self) -> Constraint | None:
-        form, outputs = self.response_format or ResponseFormat(type="text"), self.structured_outputs
-        if (form.type == "json_schema") != (form.json_schema is not None):
-            raise RequestError("response_format needs json_schema if, and only if, that is its type", "response_format")
-        schemas: dict[str, Schema | None] = {"json_schema": self.json_schema}
-        regexes = {"regex": self.regex}
-        found = []
-        if form.type != "text":
-            schemas["response_format"] = form.json_schema.schema if form.json_schema else {"type": "object"}
-        if outputs is not None:
-            schemas["structured_outputs.json"], regexes["structured_outputs.regex"] = outputs.json, outputs.regex
-            if outputs.choice is not None:
-                found.append(Constraint("structured_outputs.choice", choices=outputs.choice))
-        found += [Constraint(param, schema=_read(each, param)) for param, each in schemas.items() if each is not None]
-        found += [Constraint(param, regex=each) for param, each in regexes.items() if each is not None]
+    def constraint(self, *own: Constraint) -> Constraint | None:
+        """The one constraint on the reply, if there is any. `own` are those given in a dialect's own fields."""
+        found = list(own)
+        if self.json_schema is not None:
+            found.append(_schema_constraint("json_schema", self.json_schema))
+        if self.response_format is not None:
+            found += self.response_format.constraints()
+        if self.regex is not None:
+            found.append(Constraint("regex", regex=self.regex))
+        if self.ebnf is not None:
+            found.append(Constraint("ebnf", ebnf=self.ebnf))
+        if self.structured_outputs is not None:
+            found += self.structured_outputs.constraints()
+        if not found:
+            return None
         if len(found) > 1:
             raise RequestError(f"{found[0].param} and {found[1].param} cannot be used together", found[1].param)
-        for each in found:
-            limits.check_grammar(each.param, each.schema or each.regex or each.choices)
-        return found[0] if found else None
+        (only,) = found
+        limits.check_grammar(only.param, only.schema or only.regex or only.ebnf or only.choices)
+        return only
 
-    def _biases(self) -> dict[int, float]:
+    def _logit_bias(self) -> dict[int, float]:
         limits.check_count("logit_bias", len(self.logit_bias), MAX_BIASES, "entries")
         for key in self.logit_bias:
             if not re.fullmatch("[0-9]{1,10}", key):
@@ -113,7 +158,8 @@ class Sampling(Body, kw_only=True):
         return {int(key): value for key, value in self.logit_bias.items()}
 
 
-def _read(schema: Schema, param: str) -> dict[str, Any]:
-    if not isinstance(decoded := read_json(schema, param, param) if isinstance(schema, str) else schema, dict):
+def _schema_constraint(param: str, schema: Schema) -> Constraint:
+    decoded = read_json(schema, param, param) if isinstance(schema, str) else schema
+    if not isinstance(decoded, dict):
         raise RequestError(f"{param} must be a JSON object", param)
-    return decoded
+    return Constraint(param, schema=decoded)

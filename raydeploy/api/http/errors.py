@@ -1,4 +1,4 @@
-"""Every failure as a status code and a body in OpenAI's error shape."""
+"""Gives every failure its HTTP status, and a body in the dialect of the route that was called."""
 
 import logging
 from typing import Any
@@ -7,19 +7,18 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
+from starlette.types import Scope
 
-from engine.errors import DeadlineError, QueueFullError, RequestError
+from engine.errors import ContextLengthError, DeadlineError, QueueFullError, RequestError
 from raydeploy.api.client.attempts import HarmfulRequestError
-from raydeploy.api.dialects.shapes import Failure, Problem
+from raydeploy.api.dialects.errors import CONTEXT_LENGTH_EXCEEDED, Problem, UnknownModelError
+from raydeploy.api.dialects.registry import dialect_for
+from raydeploy.api.metrics.traffic import path_in_app
 from raydeploy.cluster.supervisor import EngineDownError
 
 logger = logging.getLogger("ray.serve")
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
-
-
-class UnknownModelError(RequestError):
-    pass
 
 
 class BodyTooLargeError(RequestError):
@@ -34,35 +33,45 @@ def json_response(body: Any, status: int = 200, headers: dict[str, str] | None =
     return Response(msgspec.json.encode(body), status, headers, media_type="application/json")
 
 
-def describe(error: Exception) -> tuple[int, Failure]:
-    message, kind, code = str(error), "invalid_request_error", None
+def describe(error: Exception) -> Problem:
+    message = str(error)
     match error:
+        case ContextLengthError():
+            # Some clients go by the message and not by the code. LiteLLM looks for "this model's maximum context
+            # length is", and LangChain, in a stream, for "exceeds the context window".
+            message = (
+                f"The input exceeds the context window: {error}. This model's maximum context length is "
+                f"{error.context_length} tokens; shorten the prompt"
+            )
+            return Problem(error, 400, message, CONTEXT_LENGTH_EXCEEDED)
         case UnknownModelError():
-            status, code = 404, "model_not_found"
+            return Problem(error, 404, message, "model_not_found")
         case BodyTooLargeError():
-            status = 413
+            return Problem(error, 413, message)
         case WrongKeyError():
-            status, code = 401, "invalid_api_key"
+            return Problem(error, 401, message, "invalid_api_key")
         case RequestError():
-            status = 400
+            return Problem(error, 400, message)
         case HTTPException():
-            status, message = error.status_code, error.detail
+            return Problem(error, error.status_code, error.detail)
         case ClientDisconnect():
-            status, message = 499, "the client left"
+            return Problem(error, 499, "the client left")
         case QueueFullError():
-            status, kind, code = 429, "rate_limit_error", "queue_full"
+            return Problem(error, 429, message, "queue_full")
         case DeadlineError():
-            status, kind, code = 504, "server_error", "timeout"
+            return Problem(error, 504, message, "timeout")
         case HarmfulRequestError():
-            status, code = 422, "request_fails_engines"
+            return Problem(error, 422, message, "request_fails_engines")
         case EngineDownError():
-            status, kind, code = 503, "server_error", "engine_unavailable"
+            return Problem(error, 503, message, "engine_unavailable")
         case _:
             logger.error("a request failed", exc_info=error)
-            status, kind, message = 500, "server_error", "internal error; the API replica's log has the cause"
-    return status, Failure(Problem(message, kind, getattr(error, "param", None), code))
+            return Problem(error, 500, "internal error; the API replica's log has the cause")
 
 
-def error_response(error: Exception) -> Response:
-    status, body = describe(error)
-    return json_response(body, status, _HEADERS.get(status) or getattr(error, "headers", None))
+def error_response(problem: Problem, scope: Scope) -> Response:
+    body = dialect_for(path_in_app(scope)).error_body(problem)
+    headers = dict(_HEADERS.get(problem.status, {}))
+    if isinstance(problem.error, HTTPException):
+        headers.update(problem.error.headers or {})
+    return json_response(body, problem.status, headers)

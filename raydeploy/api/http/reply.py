@@ -1,4 +1,4 @@
-"""The HTTP response that runs a request's choices."""
+"""The HTTP response that runs a request's choices, in any dialect."""
 
 import asyncio
 
@@ -6,9 +6,10 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from engine.text.grammar import Grammars
 from raydeploy.api.client.engines import EngineClient
 from raydeploy.api.client.generation import Generation
-from raydeploy.api.dialects.formats import DONE, Format, event
+from raydeploy.api.dialects.base import Format
 from raydeploy.api.http.errors import describe, error_response, json_response
 from raydeploy.api.metrics.traffic import ARRIVED
 
@@ -17,33 +18,44 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_KEEP_ALIVE = b": waiting for an engine\n\n"
+_MAX_UNCHECKED_TOKENS = 16384
+"""A longer prompt is checked here, because receiving one that is far too long would hold up an engine's rounds."""
 
 
 class Reply(Response):
-    """Holds the choices open for exactly as long as they are being sent, so that a client who leaves aborts them."""
+    """Keeps the choices running for exactly as long as they are being sent, so a client that leaves aborts them."""
 
-    def __init__(self, client: EngineClient, form: Format) -> None:
+    def __init__(self, client: EngineClient, grammars: Grammars, form: Format) -> None:
         super().__init__()
-        self._client, self._form = client, form
+        self._client = client
+        self._grammars = grammars
+        self._form = form
         self._live = list(form.choices)
+        """The choices that have not finished."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher, traffic = asyncio.create_task(self._watch_client(receive)), self._client.traffic
+        traffic = self._client.traffic
+        disconnect = asyncio.create_task(self._watch_client(receive))
         for choice in self._live:
             choice.heard = scope[ARRIVED]
         traffic.open += 1
         try:
+            await self._check_prompts()
+            if self._form.plan.needs_grammar:
+                await self._compile_grammar(disconnect)
             await self._submit()
             # The status line waits for the first round, so that a refusal has its own status code even in a stream.
             await self._first_round()
             whole = None if self._form.streamed else await self._whole()
         except Exception as error:
-            await error_response(error)(scope, receive, send)
+            await self._refuse(error, scope, receive, send)
         else:
-            await (self._stream(send) if whole is None else whole(scope, receive, send))
+            if whole is None:
+                await self._stream(send)
+            else:
+                await whole(scope, receive, send)
         finally:
-            watcher.cancel()
+            disconnect.cancel()
             for choice in self._live:
                 self._client.release(choice)
             traffic.open -= 1
@@ -54,6 +66,30 @@ class Reply(Response):
             pass
         for choice in self._live:
             choice.fail(ClientDisconnect())
+
+    async def _check_prompts(self) -> None:
+        """Refuse here what an engine would, so that no choice starts if another is going to be refused."""
+        choices = self._form.choices
+        if len(choices) == 1 and len(choices[0].request.prompt) <= _MAX_UNCHECKED_TOKENS:
+            return
+        if report := await self._client.report():
+            for choice in choices:
+                if choice.request.choice == 0:
+                    report.check(choice.request)
+
+    async def _compile_grammar(self, disconnect: asyncio.Task[None]) -> None:
+        """A client that leaves cancels the compilation."""
+        plan = self._form.plan
+        building = asyncio.create_task(
+            asyncio.to_thread(self._grammars.build, plan.request.constraint, plan.tool_use, plan.thinking)
+        )
+        try:
+            await asyncio.wait([building, disconnect], return_when=asyncio.FIRST_COMPLETED)
+            if not building.done():
+                raise ClientDisconnect
+        finally:
+            building.cancel()
+        await asyncio.to_thread(plan.set_grammar, building.result())
 
     async def _submit(self) -> None:
         first = self._live[0]
@@ -66,7 +102,9 @@ class Reply(Response):
                 self._client.submit(choice)
 
     async def _first_round(self) -> None:
-        changed, choices = self._form.changed, self._live
+        """Wait until engines have taken every choice, and one has given a round."""
+        changed = self._form.changed
+        choices = self._live
         while True:
             for choice in choices:
                 if choice.error is not None and not choice.unread:
@@ -75,6 +113,16 @@ class Reply(Response):
                 return
             changed.clear()
             await changed.wait()
+
+    async def _refuse(self, error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
+        """Report a failure that came before anything was sent."""
+        form = self._form
+        problem = describe(error)
+        if form.streamed and form.fails_in_stream(problem):
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            await send({"type": "http.response.body", "body": form.opening() + form.failure(problem)})
+        else:
+            await error_response(problem, scope)(scope, receive, send)
 
     async def _whole(self) -> Response:
         form = self._form
@@ -85,22 +133,24 @@ class Reply(Response):
                 choice.read()
                 if choice.finished or choice.error is not None:
                     self._end(choice)
-        if form.choices[0].request.params.logprobs is None:
+        params = form.plan.request.params
+        if params.logprobs is None and params.prompt_logprobs is None:
             return json_response(form.whole())
         return await asyncio.to_thread(lambda: json_response(form.whole()))
 
     async def _stream(self, send: Send) -> None:
-        form, live, changed = self._form, self._live, self._form.changed
+        form = self._form
+        live = self._live
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         events = form.opening()
         try:
             while True:
-                changed.clear()
+                form.changed.clear()
                 for choice in tuple(live):
                     while choice.unread and not choice.finished:
                         scores_prompt = choice.unread[0].prompt_logprobs
                         text, drafted = choice.read_run() if form.marks_drafts else (choice.read(), False)
-                        if scores_prompt:
+                        if scores_prompt:  # writing a long prompt's scores would hold up other streams
                             events += await asyncio.to_thread(form.events, choice, text, drafted)
                         else:
                             events += form.events(choice, text, drafted)
@@ -109,18 +159,18 @@ class Reply(Response):
                 if not live:
                     break
                 if not events and not all(choice.queued for choice in live):
-                    events = _KEEP_ALIVE
+                    events = form.keep_alive
                 if events:
                     await send({"type": "http.response.body", "body": events, "more_body": True})
                     events = b""
-                await changed.wait()
+                await form.changed.wait()
             events += form.closing()
         except Exception as error:
-            events += event(describe(error)[1])
-        await send({"type": "http.response.body", "body": events + DONE})
+            events += form.failure(describe(error))
+        await send({"type": "http.response.body", "body": events})
 
     def _end(self, choice: Generation) -> None:
-        """At once, since after a stop string the engine is still at work on it."""
+        """Release a choice as soon as it ends: after a stop string, the engine is still working on it."""
         if not choice.finished and choice.error is not None:
             raise choice.error
         self._live.remove(choice)

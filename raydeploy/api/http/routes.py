@@ -1,10 +1,11 @@
-"""The HTTP routes."""
+"""The route table, and the handlers of the routes that are too small for a module of their own."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -16,22 +17,16 @@ from engine.config import EngineConfig
 from engine.errors import OutriderError, RequestError
 from raydeploy.api.client.engines import EngineClient
 from raydeploy.api.client.peers import Peers
-from raydeploy.api.dialects import shapes
-from raydeploy.api.dialects.bodies import (
-    AbortBody,
-    ChatBody,
-    CompletionBody,
-    DetokenizeBody,
-    GenerateBody,
-    TokenizeBody,
-)
+from raydeploy.api.dialects.base import Dialect
 from raydeploy.api.dialects.fields import B, read_body
-from raydeploy.api.dialects.formats import Format
 from raydeploy.api.dialects.planner import Planner
-from raydeploy.api.dialects.shapes import Completion
-from raydeploy.api.http.errors import error_response, json_response
+from raydeploy.api.dialects.registry import DIALECTS
+from raydeploy.api.dialects.tokens import DetokenizeBody, Detokenized, TokenizeBody, Tokenized
+from raydeploy.api.http import shapes
+from raydeploy.api.http.errors import describe, error_response, json_response
 from raydeploy.api.http.key import RequireKey
-from raydeploy.api.http.openapi import Operation, describe_api
+from raydeploy.api.http.openapi import describe_api
+from raydeploy.api.http.operations import Operation
 from raydeploy.api.http.reply import Reply
 from raydeploy.api.http.uploads import Uploads
 from raydeploy.api.metrics.prometheus import metrics_response
@@ -41,12 +36,10 @@ from raydeploy.settings import ServeConfig
 
 T = TypeVar("T")
 
-_INLINE_BYTES = 2560
-"""Longer bodies are read and tokenised in a thread, so that other streams keep flowing."""
-_HUGE_BYTES = 1 << 20
-"""Longer ones take turns: tokenising needs over a hundred times the memory of the text."""
-_UNCHECKED_TOKENS = 16384
-"""A longer prompt is checked here, since receiving one that is far too long would hold up an engine's rounds."""
+_MAX_INLINE_BYTES = 2560
+"""Longer bodies are parsed and tokenized in a thread, so that other streams keep flowing."""
+_MAX_CONCURRENT_BYTES = 1 << 20
+"""Longer bodies take turns in one thread: tokenizing needs over a hundred times the memory of the text."""
 
 
 class Routes:
@@ -59,31 +52,20 @@ class Routes:
         peers: Peers,
     ) -> None:
         self._settings = asdict(config) | asdict(deployment) | {"served_model_name": planner.model}
-        self._planner, self._client, self._peers = planner, client, peers
+        self._planner = planner
+        self._client = client
+        self._peers = peers
         self._card = shapes.ModelCard(planner.model, "model", int(time.time()), "outrider")
         self._huge_bodies = ThreadPoolExecutor(1)
         self._uploads = Uploads(client.traffic)
 
-    def app(self, key_digest: bytes | None) -> FastAPI:
-        chat, chunk, text = Completion[shapes.ChatChoice], Completion[shapes.ChatDelta], Completion[shapes.TextChoice]
-        generated = shapes.Generated | list[shapes.Generated]
-        operations = [
-            Operation("/v1/chat/completions", self.chat, "Reply to a conversation", chat, ChatBody, chunk),
-            Operation("/v1/completions", self.complete, "Continue a prompt", text, CompletionBody, text),
-            Operation("/generate", self.generate, "Continue, as SGLang", generated, GenerateBody, shapes.Generated),
-            Operation("/abort_request", self.abort, "End a reply early", shapes.Aborted, AbortBody),
-            Operation("/tokenize", self.tokenize, "Turn text into tokens", shapes.Tokenized, TokenizeBody),
-            Operation("/detokenize", self.detokenize, "Turn tokens into text", shapes.Detokenized, DetokenizeBody),
-            Operation("/v1/models", self.models, "List the served model", shapes.ModelList),
-            Operation("/v1/models/{name:path}", self.model, "Describe the served model", shapes.ModelCard),
-            Operation("/health", self.health, "Say whether a request could be served", shapes.Health),
-            Operation("/server_info", self.server_info, "Give the settings and the engines", shapes.ServerInfo),
-            Operation("/metrics", self.metrics, "Give Prometheus metrics", None),
-        ]
+    def app(self, key_digest: bytes | None, more: Sequence[Operation] = ()) -> FastAPI:
+        """`more` are the routes of other modules, which may use `read` for their bodies."""
+        operations = [*map(self._generating, DIALECTS.values()), *self._operations(), *more]
         self._description = describe_api(operations, self._planner.model, keyed=key_digest is not None)
         app = FastAPI(openapi_url=None)
-        for each in operations:
-            app.add_route(each.path, each.handler, [each.method])
+        for operation in operations:
+            app.add_route(operation.path, operation.handler, [operation.method])
         app.add_route("/openapi.json", self.openapi, ["GET"])
         app.add_route("/docs", self.docs, ["GET"])
         for kind in (OutriderError, HTTPException, ClientDisconnect, Exception):
@@ -93,23 +75,77 @@ class Routes:
         app.add_middleware(CountResponses, traffic=self._client.traffic, routes=[each.path for each in operations])
         return app
 
-    async def chat(self, request: Request) -> Response:
-        return await self._reply(await self._plan(request, ChatBody, self._planner.chat))
+    async def read(self, request: Request, kind: type[B], prepare: Callable[[B], T]) -> T:
+        """Read a body of this kind and pass it to `prepare`, off the event loop if that may take long."""
+        async with self._uploads.read(request) as data:
+            if len(data) > _MAX_INLINE_BYTES:
+                threads = self._huge_bodies if len(data) > _MAX_CONCURRENT_BYTES else None
+                return await asyncio.get_running_loop().run_in_executor(threads, lambda: prepare(read_body(data, kind)))
+            body = read_body(data, kind)
+        return await asyncio.to_thread(prepare, body) if body.is_costly() else prepare(body)
 
-    async def complete(self, request: Request) -> Response:
-        return await self._reply(await self._plan(request, CompletionBody, self._planner.complete))
+    def _generating(self, dialect: Dialect) -> Operation:
+        prepare = partial(self._planner.prepare, dialect)
 
-    async def generate(self, request: Request) -> Response:
-        return await self._reply(await self._plan(request, GenerateBody, self._planner.generate))
+        async def generate(request: Request) -> Response:
+            return Reply(self._client, self._planner.grammars, await self.read(request, dialect.body, prepare))
+
+        return Operation(
+            "POST",
+            dialect.path,
+            generate,
+            dialect.summary,
+            reply=dialect.reply,
+            body=dialect.body,
+            example=dialect.example,
+            events=dialect.events,
+            name=dialect.name,
+        )
+
+    def _operations(self) -> list[Operation]:
+        return [
+            Operation(
+                "POST",
+                "/abort_request",
+                self.abort,
+                "End a reply early",
+                reply=shapes.Aborted,
+                body=shapes.AbortBody,
+                example={"rid": "my-request"},
+            ),
+            Operation(
+                "POST",
+                "/tokenize",
+                self.tokenize,
+                "Turn text into tokens",
+                reply=Tokenized,
+                body=TokenizeBody,
+                example={"prompt": "The sky is blue"},
+            ),
+            Operation(
+                "POST",
+                "/detokenize",
+                self.detokenize,
+                "Turn tokens into text",
+                reply=Detokenized,
+                body=DetokenizeBody,
+                example={"tokens": [72, 73]},
+            ),
+            Operation("GET", "/v1/models", self.models, "List the served model", reply=shapes.ModelList),
+            Operation("GET", "/v1/models/{name:path}", self.model, "Describe the served model", reply=shapes.ModelCard),
+            Operation("GET", "/health", self.health, "Say whether a request could be served", reply=shapes.Health),
+            Operation("GET", "/server_info", self.server_info, "Give settings and engines", reply=shapes.ServerInfo),
+            Operation("GET", "/metrics", self.metrics, "Give Prometheus metrics"),
+        ]
 
     async def tokenize(self, request: Request) -> Response:
-        return json_response(await self._plan(request, TokenizeBody, self._planner.tokenize))
+        return json_response(await self.read(request, TokenizeBody, self._planner.tokenize))
 
     async def detokenize(self, request: Request) -> Response:
-        return json_response(await self._plan(request, DetokenizeBody, self._planner.detokenize))
+        return json_response(await self.read(request, DetokenizeBody, self._planner.detokenize))
 
     async def abort(self, request: Request) -> Response:
-        body = await self._plan(request, AbortBody, lambda body: body)
+        body = await self.read(request, shapes.AbortBody, lambda body: body)
         if not body.rid and not body.abort_all:
             raise RequestError("give the rid of a request, or set abort_all", "rid")
         return json_response(shapes.Aborted(await self._peers.abort(None if body.abort_all else body.rid)))
@@ -143,24 +179,6 @@ class Routes:
             swagger_ui_parameters={"validatorUrl": None},
         )
 
-    async def _plan(self, request: Request, kind: type[B], plan: Callable[[B], T]) -> T:
-        async with self._uploads.read(request) as data:
-            if len(data) > _INLINE_BYTES:
-                threads = self._huge_bodies if len(data) > _HUGE_BYTES else None
-                return await asyncio.get_running_loop().run_in_executor(threads, lambda: plan(read_body(data, kind)))
-            body = read_body(data, kind)
-        return await asyncio.to_thread(plan, body) if body.is_costly() else plan(body)
-
-    async def _reply(self, form: Format) -> Response:
-        choices = form.choices
-        # Of several choices, none should start if another is going to be refused.
-        large = len(choices) > 1 or len(choices[0].request.prompt) > _UNCHECKED_TOKENS
-        if large and (report := await self._client.report()):
-            for choice in choices:
-                if choice.request.choice == 0:
-                    report.check(choice.request)
-        return Reply(self._client, form)
-
 
 async def _on_error(request: Request, error: Exception) -> Response:
-    return error_response(error)
+    return error_response(describe(error), request.scope)

@@ -15,9 +15,11 @@ from engine.checkpoints.hub import resolve
 from engine.config import DEFAULT_MODEL, EngineConfig
 from engine.protocol import Logprobs, Output
 from engine.text import Tokenizer
-from raydeploy.api.dialects.bodies import ChatBody, CompletionBody, GenerateBody
 from raydeploy.api.dialects.fields import read_body
+from raydeploy.api.dialects.openai.chat import CHAT
+from raydeploy.api.dialects.openai.completions import COMPLETIONS
 from raydeploy.api.dialects.planner import Planner
+from raydeploy.api.dialects.sglang import GENERATE
 from raydeploy.settings import ServeConfig
 from tests.engine.text.samples import HERMES, LLAMA, THINKING_TEMPLATE, TOOLS, XML, write_calls
 from tests.raydeploy.asking import MESSAGES, read_events, said
@@ -47,8 +49,7 @@ class Replayer:
             shutil.copy(resolve(DEFAULT_MODEL, weights=False) / name, folder)
         (folder / "chat_template.jinja").write_text(TEMPLATES[form])
         self.form, self.encode = form, Tokenizer(folder).encode
-        planner = Planner(EngineConfig(model=str(folder)), ServeConfig())
-        self._plans = {ChatBody: planner.chat, CompletionBody: planner.complete, GenerateBody: planner.generate}
+        self.planner = Planner(EngineConfig(model=str(folder)), ServeConfig())
 
     def whole(self, kind, body, tokens):
         form, choice = self._start(kind, body)
@@ -64,10 +65,10 @@ class Replayer:
             choice.receive(output)
             while choice.unread and not choice.finished:
                 events += form.events(choice, *(choice.read_run() if form.marks_drafts else (choice.read(),)))
-        return read_events((events + form.closing()).decode())
+        return read_events((events + form.closing()).decode().removesuffix("data: [DONE]\n\n"))
 
     def _start(self, kind, body):
-        form = self._plans[kind](read_body(json.dumps(body).encode(), kind))
+        form = self.planner.prepare(kind, read_body(json.dumps(body).encode(), kind.body))
         return form, form.choices[0]
 
     def _rounds(self, choice, tokens, sizes):
@@ -108,7 +109,7 @@ def test_reasoning_and_two_calls_survive_rounds_of_every_size(replayers, form):
     replayer, body = replayers[form], chat_body(True, tools=OFFERED)
     tokens = [*replayer.encode(f"Two calls.\n</think>\n\n{write_calls(form, CALLS)}"), END]
     for size in range(1, 17):
-        (choice,) = join_chat(replayer.stream(ChatBody, body, tokens, [size])).choices
+        (choice,) = join_chat(replayer.stream(CHAT, body, tokens, [size])).choices
         reasoning, content, calls = said(choice.message)
         assert (reasoning, content, choice.finish_reason) == ("Two calls.", "", "tool_calls")
         assert [(name, json.loads(arguments)) for name, arguments in calls] == CALLS
@@ -124,8 +125,8 @@ def test_a_chat_stream_joins_to_the_whole_reply(replayers, form, thought, words,
     body["stream_options"]["mark_drafts"] = marks
     tokens = [*replayer.encode(f"<think>{thought}</think>{words}{write_calls(form, CALLS)}"), END]
     tokens = tokens[: data.draw(st.integers(1, len(tokens)))] if cut else tokens
-    whole = ChatCompletion.model_validate(replayer.whole(ChatBody, body, tokens))
-    joined = join_chat(replayer.stream(ChatBody, body, tokens, sizes))
+    whole = ChatCompletion.model_validate(replayer.whole(CHAT, body, tokens))
+    joined = join_chat(replayer.stream(CHAT, body, tokens, sizes))
     (expected,), (found,) = whole.choices, joined.choices
     assert (said(found.message), found.finish_reason) == (said(expected.message), expected.finish_reason)
     assert (found.logprobs and found.logprobs.content) == (expected.logprobs and expected.logprobs.content)
@@ -137,8 +138,8 @@ def test_a_chat_stream_joins_to_the_whole_reply(replayers, form, thought, words,
 def test_a_completion_stream_joins_to_the_whole_reply(replayers, words, stop, sizes, echo, logprobs):
     replayer, body = replayers[HERMES], {"prompt": "Un café", "stop": stop, "echo": echo, "logprobs": logprobs}
     tokens = [*replayer.encode(words), END]
-    (whole,) = replayer.whole(CompletionBody, body, tokens)["choices"]
-    pieces = [event["choices"][0] for event in replayer.stream(CompletionBody, body, tokens, sizes)]
+    (whole,) = replayer.whole(COMPLETIONS, body, tokens)["choices"]
+    pieces = [event["choices"][0] for event in replayer.stream(COMPLETIONS, body, tokens, sizes)]
     assert "".join(each["text"] for each in pieces) == whole["text"]
     assert [each["finish_reason"] for each in pieces] == [None] * (len(pieces) - 1) + [whole["finish_reason"]]
     for name, values in (whole["logprobs"] or {}).items():
@@ -150,7 +151,7 @@ def test_a_completion_stream_joins_to_the_whole_reply(replayers, words, stop, si
 def test_a_generate_stream_grows_into_the_whole_reply(replayers, words, stop, sizes):
     replayer, body = replayers[HERMES], {"text": "Hi", "sampling_params": {"stop": stop}, "return_logprob": True}
     tokens = [*replayer.encode(words), END]
-    whole, events = replayer.whole(GenerateBody, body, tokens), replayer.stream(GenerateBody, body, tokens, sizes)
+    whole, events = replayer.whole(GENERATE, body, tokens), replayer.stream(GENERATE, body, tokens, sizes)
     assert all(whole["text"].startswith(each["text"]) for each in events)
     assert (events[-1]["text"], events[-1]["output_ids"]) == (whole["text"], whole["output_ids"])
     for name in ("finish_reason", "output_token_logprobs"):

@@ -5,14 +5,28 @@ from openai.types.chat import ChatCompletionStreamOptionsParam
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as ChatParams
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as CompletionParams
 
-from raydeploy.api.dialects import bodies, sampling
-from raydeploy.api.dialects.fields import Body
+from raydeploy.api.dialects.openai.base import StreamOptions
+from raydeploy.api.dialects.openai.chat import ChatBody
+from raydeploy.api.dialects.openai.completions import CompletionBody
+from raydeploy.api.dialects.sampling import StructuredOutputs
+from raydeploy.api.dialects.sglang import GenerateBody, GenerateSampling
+from raydeploy.api.dialects.tokens import DetokenizeBody, TokenizeBody
+from raydeploy.api.http.shapes import AbortBody
 from tests.raydeploy.processes import ROOT
 
 KINDS = {
-    name: each
-    for name, each in (vars(bodies) | vars(sampling)).items()
-    if isinstance(each, type) and issubclass(each, Body) and each not in (Body, sampling.ResponseFormat)
+    each.__name__: each
+    for each in (
+        ChatBody,
+        CompletionBody,
+        StreamOptions,
+        StructuredOutputs,
+        GenerateBody,
+        GenerateSampling,
+        AbortBody,
+        TokenizeBody,
+        DetokenizeBody,
+    )
 }
 
 
@@ -22,7 +36,7 @@ def test_the_manual_lists_every_field_as_supported_refused_or_ignored(name):
     supported, _, rest = manual.partition("## Fields that are refused or ignored")
     rows = [line.split("|") for line in rest.partition("\n## ")[0].splitlines() if line.startswith("|")]
     refused, ignored = ("".join(row[column] for row in rows) for column in (2, 3))
-    for fields, text in ((kind.__struct_fields__, supported), (kind.lacking, refused), (kind.ignored, ignored)):
+    for fields, text in ((kind.__struct_fields__, supported), (kind.unsupported, refused), (kind.ignored, ignored)):
         assert [field for field in fields if f"`{field}`" not in text] == []
 
 
@@ -30,10 +44,10 @@ def test_the_manual_lists_every_field_as_supported_refused_or_ignored(name):
 @pytest.mark.parametrize(
     ("theirs", "ours"),
     [
-        (ChatParams, bodies.ChatBody),
-        (CompletionParams, bodies.CompletionBody),
-        (ChatCompletionStreamOptionsParam, bodies.StreamOptions),
+        (ChatParams, ChatBody),
+        (CompletionParams, CompletionBody),
+        (ChatCompletionStreamOptionsParam, StreamOptions),
     ],
 )
 def test_every_field_of_the_official_client_is_known(theirs, ours):
-    assert set(theirs.__annotations__) <= {*ours.__struct_fields__, *ours.lacking, *ours.ignored}
+    assert set(theirs.__annotations__) <= {*ours.__struct_fields__, *ours.unsupported, *ours.ignored}

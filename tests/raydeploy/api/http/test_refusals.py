@@ -110,7 +110,7 @@ MALFORMED = [
     (*chat_with(messages=[called("{")]), "arguments is not valid JSON"),
     (*chat_with(messages=[called("[]")]), "must hold a JSON object"),
     (*chat_with(top_logprobs=2), "needs logprobs"),
-    (*chat_with(reasoning_effort="low"), "reasoning_effort is not supported"),
+    (*chat_with(reasoning_effort="some"), "reasoning_effort is not valid"),
     (*chat_with(chat_template_kwargs={"chat_template": "x"}), "cannot set chat_template"),
     (*chat_with(response_format={"type": "json_schema"}), "response_format"),
     (

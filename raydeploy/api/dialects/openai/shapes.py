@@ -1,25 +1,23 @@
-"""The bodies of replies. The routes encode these, and the OpenAPI page describes them."""
+"""The bodies of chat and completion replies. The routes encode these, and the OpenAPI page describes them."""
 
-from typing import Any, Generic, Literal, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
-
-from raydeploy.cluster.messages import EngineStatus
 
 C = TypeVar("C")
 
 Finish = Literal["stop", "length", "tool_calls", "abort", "error", "timeout"]
 
 
-class Problem(Struct):
-    message: str
-    type: str
-    param: str | None
-    code: str | None
+class RankedToken(Struct):
+    logprob: float
+    rank: int | None
+    """From 1, or null for a prompt's own token if it is not among the likeliest that were asked for."""
+    decoded_token: str
 
 
-class Failure(Struct):
-    error: Problem
+PromptLogprobs = list[dict[str, RankedToken] | None]
+"""vLLM's form: for each prompt token but the first, that token and the likeliest ones, by token id."""
 
 
 class PromptDetails(Struct):
@@ -48,6 +46,7 @@ class Completion(Struct, Generic[C]):
     model: str
     choices: list[C]
     usage: Usage | UnsetType | None = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
 
 
 class Candidate(Struct):
@@ -111,76 +110,4 @@ class TextChoice(Struct):
     logprobs: TextLogprobs | None = None
     finish_reason: Finish | None = None
     drafted: bool | UnsetType = UNSET
-
-
-Scored = tuple[float | None, int, str | None]
-"""Log-probability, token id and text."""
-
-
-class Ending(Struct):
-    type: Finish
-    matched: str | int | UnsetType = UNSET
-    length: int | UnsetType = UNSET
-
-
-class MetaInfo(Struct):
-    id: str
-    finish_reason: Ending | None
-    prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int
-    e2e_latency: float | UnsetType = UNSET
-    spec_verify_ct: int | UnsetType = UNSET
-    spec_num_proposed_drafts: int | UnsetType = UNSET
-    spec_num_correct_drafts: int | UnsetType = UNSET
-    spec_accept_rate: float | UnsetType = UNSET
-    spec_accept_length: float | UnsetType = UNSET
-    input_token_logprobs: list[Scored] | UnsetType = UNSET
-    output_token_logprobs: list[Scored] | UnsetType = UNSET
-    input_top_logprobs: list[list[Scored] | None] | UnsetType = UNSET
-    output_top_logprobs: list[list[Scored] | None] | UnsetType = UNSET
-
-
-class Generated(Struct):
-    text: str
-    output_ids: list[int]
-    meta_info: MetaInfo
-    index: int | UnsetType = UNSET
-
-
-class Aborted(Struct):
-    aborted: int
-
-
-class Tokenized(Struct):
-    tokens: list[int]
-    count: int
-
-
-class Detokenized(Struct):
-    """SGLang's clients read `text`, and vLLM's `prompt`."""
-
-    text: str
-    prompt: str
-
-
-class ModelCard(Struct):
-    id: str
-    object: Literal["model"]
-    created: int
-    owned_by: str
-
-
-class ModelList(Struct):
-    object: Literal["list"]
-    data: list[ModelCard]
-
-
-class Health(Struct):
-    status: Literal["ok"]
-
-
-class ServerInfo(Struct):
-    settings: dict[str, Any]
-    sampling_defaults: dict[str, float]
-    engines: list[EngineStatus]
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET

@@ -1,0 +1,1 @@
+"""OpenAI's chat and completions APIs, with the extensions of vLLM and SGLang."""
