@@ -12,6 +12,12 @@ def cluster() -> Dashboard:
     api_replicas = f"count({series('requests_open')})"
     headline = [
         number("Working engines", "Those that could serve a request now.", "short", total("engine_up")),
+        number(
+            "Ready standbys",
+            "Engines whose next processes are waiting. An engine without one takes longer to restart.",
+            "short",
+            total("standby_ready"),
+        ),
         number("API replicas", "Those that answered the last scrape.", "short", api_replicas),
         number(
             "Restarts",
@@ -31,7 +37,7 @@ def cluster() -> Dashboard:
             "Replicas",
             "Each kind scales on its own load. An engine that is restarting does not count.",
             "short",
-            {"engines": total("engine_up"), "API": api_replicas},
+            {"engines": total("engine_up"), "ready standbys": total("standby_ready"), "API": api_replicas},
         ),
         graph(
             "Requests by engine",

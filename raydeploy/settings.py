@@ -19,7 +19,7 @@ from engine.sampling_params import SamplingParams
 S = TypeVar("S", bound=Settings)
 
 API_KEY_VARIABLE = "OUTRIDER_API_KEY"
-_RAY_RESOURCE_STEP = 1e-4
+RAY_RESOURCE_STEP = 1e-4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +40,11 @@ class ServeConfig(Settings):
         120.0, "Seconds without a finished step before an engine is restarted.", minimum=2
     )
     engine_timeout: float = setting(300.0, "Seconds that a request may wait for a working engine.", minimum=1)
+    standby: bool = setting(
+        True,
+        "Keep each engine's next processes started and waiting, so that a restart takes seconds. "
+        "They hold host memory, but no weights and no GPU memory.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,9 +54,9 @@ class ServeConfig(Settings):
             least, most = getattr(self, f"min_{kind}"), getattr(self, f"max_{kind}")
             if most is not None and most < least:
                 raise ConfigError(f"{flag(f'max_{kind}')} {most} is below {flag(f'min_{kind}')} {least}")
-        if self.gpus_per_shard and not _RAY_RESOURCE_STEP <= self.gpus_per_shard <= 1:
+        if self.gpus_per_shard and not RAY_RESOURCE_STEP <= self.gpus_per_shard <= 1:
             raise ConfigError(
-                f"a shard runs on one GPU, so --gpus-per-shard is 0, or from {_RAY_RESOURCE_STEP} to 1, "
+                f"a shard runs on one GPU, so --gpus-per-shard is 0, or from {RAY_RESOURCE_STEP} to 1, "
                 f"not {self.gpus_per_shard}"
             )
 

@@ -53,10 +53,12 @@ class OnRay:
     """The orchestrator and shard actors of a real deployment. This process stands in for both of its replicas."""
 
     def __init__(self, config: EngineConfig) -> None:
-        from raydeploy.cluster.placement import this_node
+        from raydeploy.cluster.actor_set import ActorSet
+        from raydeploy.cluster.placement import Reservation, this_node
         from raydeploy.cluster.supervisor import Supervisor
 
-        self._supervisor = Supervisor(config, gpus_per_shard=1 if config.device == "cuda" else 0)
+        reservation = Reservation.of(gpus_per_shard=1 if config.device == "cuda" else 0, standby=False)
+        self._supervisor = Supervisor(config, ActorSet(config, reservation))
         self._inbox: Inbox[ToCaller] = Inbox(this_node(), ToCaller)
         self._arrivals: asyncio.Queue[tuple[float, list[Output]] | BaseException] = asyncio.Queue()
         self._calls: dict[str, asyncio.Task[None]] = {}

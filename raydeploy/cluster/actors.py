@@ -22,75 +22,98 @@ from raydeploy.cluster.logs import log_to_stderr
 from raydeploy.cluster.messages import Stepped, ToOrchestrator
 from raydeploy.cluster.orchestrator import Orchestrator
 from raydeploy.cluster.placement import Place, RankInfo, cpus_of, this_node
+from raydeploy.cluster.processes import end_process
 from raydeploy.cluster.sockets import Address, Inbox, Outbox
 
 _MAX_THREADS_BESIDE_A_GPU = 4
 
 
 class _Actor:
-    """Whatever can fail happens in methods: Ray would wrap a constructor's error beyond recognition."""
+    """Whatever can fail happens in methods, because Ray hides the type of a constructor's error."""
 
     def __init__(self) -> None:
         log_to_stderr()
         self._node = this_node()
+        self._started = psutil.Process().create_time()
 
     def locate(self) -> Place:
-        return Place(self._node.id, tuple(map(str, ray.get_gpu_ids())), os.getpid())
+        return Place(self._node.id, tuple(map(str, ray.get_gpu_ids())), os.getpid(), self._started)
 
     def stacks(self) -> str:
-        """Of the other threads that are in Outrider's code."""
+        """The stacks of the other threads that are running a method of this actor."""
         frames = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
         stacks = ["".join(traceback.format_stack(frame)) for frame in frames]
         return "".join(stack for stack in stacks if __file__ in stack)
 
 
 class ShardActor(_Actor):
+    """Its methods import torch, so that processes which only name this class do not load it."""
+
     def __init__(self) -> None:
         super().__init__()
         # OpenMP's idle threads spin for milliseconds by default. On cores shared with the API and the orchestrator,
-        # that keeps the thread that they wait for from running.
+        # that takes time from the very thread that they are waiting for.
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-        # oneDNN and torch each keep a product's set-up for the last 1,024 shapes, which creeps up to 600 MiB.
+        # oneDNN and torch each cache a GEMM's set-up for the last 1,024 shapes, which grows to 600 MiB.
         for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(name, "128")
 
+    def prepare(self, config: EngineConfig) -> Place:
+        """Do the part of starting that needs no weights and no CUDA context."""
+        import engine.shard  # noqa: F401
+        from engine.preflight import preflight
+
+        preflight(config)  # also makes transformers import this model's config class, which takes seconds
+        _freeze_heap()
+        return self.locate()
+
+    def end_processes(self, places: Sequence[Place]) -> None:
+        """Kill those of these processes that are on this node, and wait until they have given back their memory."""
+        for place in places:
+            if place.node == self._node.id:
+                end_process(place.pid, place.started)
+
     def open_store(self) -> tuple[str, int]:
-        """On rank 0: where the ranks will meet."""
+        """On rank 0: open torch.distributed's store, through which the ranks find each other."""
         from engine.parallel.ranks import open_store
 
         self._store = open_store(self._node.ip)
         return self._node.ip, self._store.port
 
-    def load(self, config: EngineConfig, seat: RankInfo) -> tuple[ShardReport, Address]:
-        if seat.shares_gpu:
-            # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
-            os.environ["NCCL_HOSTID"] = f"{self._node.id}-{seat.rank}"
-        if seat.rank:
-            logging.getLogger("engine").setLevel(logging.ERROR)  # rank 0 says the same
-        # Imported here so that the processes that only name this class do not load torch.
+    def load(
+        self, config: EngineConfig, rank_info: RankInfo, previous: ShardReport | None
+    ) -> tuple[ShardReport, Address]:
+        """`previous` is this rank's report from before a restart."""
         import torch
 
         from engine.parallel.ranks import ONE_RANK, Ranks, reach_store
         from engine.shard import Shard
         from engine.shard.device import pick_device
 
+        if rank_info.shares_gpu:
+            # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+            os.environ["NCCL_HOSTID"] = f"{self._node.id}-{rank_info.rank}"
+        if rank_info.rank:
+            logging.getLogger("engine").setLevel(logging.ERROR)  # rank 0 logs the same warnings
         # Ray sets 1 for an actor with a fraction of a CPU. Any other value is the operator's, and stands.
         if os.environ.get("OMP_NUM_THREADS", "1") == "1":
             cores = min(cpus_of(self._node), psutil.cpu_count(logical=False) or 1)
-            threads = max(1, cores // seat.shards_on_node)
+            threads = max(1, cores // rank_info.shards_on_node)
             torch.set_num_threads(threads if config.device == "cpu" else min(threads, _MAX_THREADS_BESIDE_A_GPU))
         ranks = ONE_RANK
-        if seat.store is not None:
-            ranks = Ranks.join(config, seat.rank, reach_store(*seat.store), pick_device(config.device))
+        if rank_info.store is not None:
+            ranks = Ranks.join(config, rank_info.rank, reach_store(*rank_info.store), pick_device(config.device))
         self._shard = Shard(config, ranks)
-        with contextlib.suppress(ConfigError):  # Said to the first request that has a grammar.
-            self._shard.masks.compiler.load_tokenizer()  # Later, this would stall the streams.
+        with contextlib.suppress(ConfigError):  # the first request with a grammar gets this error
+            self._shard.masks.compiler.load_tokenizer()  # loading it later would stall the streams
         self._inbox: Inbox[StepPlan] = Inbox(self._node, StepPlan)
         return self._shard.report, self._inbox.address
 
     def run(self, orchestrator: Address) -> None:
-        """Spins while a step is in flight, since neither its result nor the next plan may wait for the other."""
-        shard, inbox, results = self._shard, self._inbox, Outbox(self._node, orchestrator)
+        """Launch plans and send back results. Polls while a step is in flight, as either may be ready first."""
+        shard = self._shard
+        inbox = self._inbox
+        results = Outbox(self._node, orchestrator)
         in_flight: deque = deque()
         settle_heap()
         while True:
@@ -101,12 +124,17 @@ class ShardActor(_Actor):
                     result.idle_seconds = idle_seconds
                     results.send(Stepped(shard.ranks.peers.index, result))
             elif not in_flight or inbox.ready():
-                since, plan = time.perf_counter(), inbox.receive()
+                since = time.perf_counter()
+                plan = inbox.receive()
                 idle_seconds = 0.0 if in_flight else time.perf_counter() - since
                 in_flight.append((shard.launch(plan), idle_seconds))
 
 
 class OrchestratorActor(_Actor):
+    def prepare(self) -> Place:
+        _freeze_heap()
+        return self.locate()
+
     def connect(
         self, config: EngineConfig, shards: Sequence[tuple[ShardReport, Address]], supervisor: Address
     ) -> tuple[ShardReport, Address]:
@@ -122,8 +150,13 @@ class OrchestratorActor(_Actor):
 
 
 def settle_heap() -> None:
-    """A full collection over everything imported and loaded would stall a hundred rounds."""
-    gc.collect()
-    gc.freeze()
+    """Keep the garbage collector from stalling the loop that follows."""
+    _freeze_heap()
     # A round's short-lived objects would set off collections that walk every request's tokens.
     gc.set_threshold(100_000)
+
+
+def _freeze_heap() -> None:
+    """Leave all that exists now out of later collections. A full one would take as long as a hundred rounds."""
+    gc.collect()
+    gc.freeze()

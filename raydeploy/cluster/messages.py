@@ -52,6 +52,8 @@ class Refused(Message):
     reason: str
     param: str | None
     queue_full: bool
+    context_length: int | None = None
+    """Set if the prompt was refused for filling the context."""
 
 
 class Round(Message):
@@ -107,6 +109,12 @@ class ShardInfo(Struct, frozen=True):
     pid: int
 
 
+class StandbyStatus(Struct, frozen=True):
+    ready: bool
+    pids: list[int]
+    """Of the orchestrator and then the shards by rank, once they are ready."""
+
+
 class EngineStatus(Struct, frozen=True, kw_only=True):
     """One entry of `engines` in /server_info."""
 
@@ -118,6 +126,10 @@ class EngineStatus(Struct, frozen=True, kw_only=True):
     shards: list[ShardInfo]
     report: ShardReport
     scheduler: SchedulerStats
+    standby: StandbyStatus | None = None
+    """`None` with --no-standby."""
+    start_seconds: dict[str, float] = {}
+    """How long each stage of the latest start or restart took."""
 
 
 class EngineFigures(Struct, frozen=True):
@@ -126,3 +138,5 @@ class EngineFigures(Struct, frozen=True):
     replica: str
     restarts: int
     working: Stats | None
+    model: str = ""
+    standby: StandbyStatus | None = None

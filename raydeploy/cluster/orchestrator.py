@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from engine.errors import QueueFullError, RequestError
+from engine.errors import ContextLengthError, QueueFullError, RequestError
 from engine.protocol import Output, StepResult
 from engine.scheduler import Scheduler
 from raydeploy.cluster.messages import (
@@ -100,7 +100,9 @@ class Orchestrator:
             self._scheduler.add(request)
         except (RequestError, QueueFullError) as error:
             full = isinstance(error, QueueFullError)
-            self._callers.send(caller, Refused(request.id, str(error), getattr(error, "param", None), full))
+            param = error.param if isinstance(error, RequestError) else None
+            context_length = error.context_length if isinstance(error, ContextLengthError) else None
+            self._callers.send(caller, Refused(request.id, str(error), param, full, context_length))
             self._supervisor.send(Ended([request.id]))
         else:
             self._routes[request.id] = self._hear(caller)

@@ -1,5 +1,6 @@
-"""What each process reserves from Ray, and where it finds itself."""
+"""What each process reserves from Ray, and where Ray has placed it."""
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
@@ -7,9 +8,9 @@ import ray
 
 from engine.config import EngineConfig
 from raydeploy.cluster.sockets import Node
-from raydeploy.settings import ServeConfig
+from raydeploy.settings import RAY_RESOURCE_STEP, ServeConfig
 
-# Fractions, so that several engines fit two cores. They place processes and limit nothing.
+# These are fractions so that several engines fit on two cores. Ray uses them for placement, and limits nothing by them.
 API_CPUS = 0.1
 REPLICA_CPUS = 0.1
 ORCHESTRATOR_CPUS = 0.1
@@ -17,31 +18,54 @@ SHARD_CPUS = 0.25
 
 
 class Place(NamedTuple):
-    """Ordered so that neighbouring ranks, which talk the most, share a node."""
+    """Where an actor runs. Ranks are given out in sorted order, so neighbours, which talk the most, share a node."""
 
     node: str
     gpus: tuple[str, ...]
     pid: int
+    started: float  # tells the process from a later one with the same pid
+
+
+class Reservation(NamedTuple):
+    """What each actor of one set asks of Ray."""
+
+    orchestrator_cpus: float
+    shard_cpus: float
+    shard_gpus: float
+
+    @classmethod
+    def of(cls, gpus_per_shard: float, standby: bool) -> "Reservation":
+        """With a standby, each of the two sets takes half of every bundle.
+
+        So a standby adds nothing to the placement group, and Ray shows it the same GPU as the shard it will replace.
+        """
+        if not standby:
+            return cls(ORCHESTRATOR_CPUS, SHARD_CPUS, gpus_per_shard)
+        gpu_steps = round(gpus_per_shard / RAY_RESOURCE_STEP, 6)
+        half_gpus = math.floor(gpu_steps / 2) * RAY_RESOURCE_STEP
+        # Ray's smallest share cannot be halved. The standby then starts only once the failed set has given it back.
+        return cls(ORCHESTRATOR_CPUS / 2, SHARD_CPUS / 2, round(half_gpus, 4) or gpus_per_shard)
 
 
 class RankInfo(NamedTuple):
     """What a shard needs to know of the others."""
 
     rank: int
-    store: tuple[str, int] | None  # where the ranks meet, if there are several
+    store: tuple[str, int] | None  # the address of torch.distributed's store, if there are several ranks
     shards_on_node: int
     shares_gpu: bool
 
 
 def engine_bundles(shards: int, gpus_per_shard: float) -> list[dict[str, float]]:
-    """A bundle a shard. The first also holds the engine replica and the orchestrator."""
+    """One bundle for each shard. The first also holds the engine replica and the orchestrator."""
     cpus = [REPLICA_CPUS + ORCHESTRATOR_CPUS + SHARD_CPUS, *[SHARD_CPUS] * (shards - 1)]
     return [{"CPU": each, "GPU": gpus_per_shard} if gpus_per_shard else {"CPU": each} for each in cpus]
 
 
 def assign_ranks(places: list[Place], store: tuple[str, int] | None, engines: int) -> list[RankInfo]:
-    """For sorted places. As many as `engines` like this one may be on the same nodes."""
-    on_node, on_gpu = Counter(place.node for place in places), Counter(place[:2] for place in places if place.gpus)
+    """`places` must be sorted. Up to `engines` engines like this one may share the same nodes."""
+    on_node = Counter(place.node for place in places)
+    on_gpu = Counter((place.node, place.gpus) for place in places if place.gpus)
     sharing = max(on_gpu.values(), default=0) > 1
     return [RankInfo(rank, store, engines * on_node[place.node], sharing) for rank, place in enumerate(places)]
 
@@ -56,9 +80,12 @@ def cpus_of(node: Node) -> int:
 
 
 def find_shortage(config: EngineConfig, deployment: ServeConfig) -> str | None:
-    """Ray would wait for ever, in silence, for resources that do not exist."""
-    have, share, engines = ray.cluster_resources(), deployment.gpus_per_shard or 0, deployment.min_engines
-    gpus, cpus = have.get("GPU", 0), have.get("CPU", 0)
+    """Say what the cluster lacks, if anything. Ray itself would wait silently for resources that do not exist."""
+    resources = ray.cluster_resources()
+    gpus = resources.get("GPU", 0)
+    cpus = resources.get("CPU", 0)
+    share = deployment.gpus_per_shard or 0
+    engines = deployment.min_engines
 
     def needed_cpus(shards: int) -> float:
         engine = sum(bundle["CPU"] for bundle in engine_bundles(shards, share))

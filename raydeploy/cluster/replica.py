@@ -7,7 +7,10 @@ import logging
 from ray import serve
 
 from engine.config import EngineConfig
-from raydeploy.cluster.messages import Destination, EngineFigures, EngineStatus, Loss
+from raydeploy.cluster.actor_set import ActorSet, Predecessor
+from raydeploy.cluster.messages import Destination, EngineFigures, EngineStatus, Loss, StandbyStatus
+from raydeploy.cluster.placement import Reservation
+from raydeploy.cluster.standby import Standby
 from raydeploy.cluster.supervisor import EngineDownError, Supervisor
 from raydeploy.settings import ServeConfig
 
@@ -17,15 +20,19 @@ _PROBE_WAIT_S = 3
 """Less than an API replica waits, so that a silent engine's restarts are still reported."""
 _HOLD_S = 2
 """How long a request waits here for a restart, before it is sent back to try another engine."""
-_RESTART_PAUSES_S = (0, 5)  # the second try is for memory that a killed shard was slow to give back
+_RESTART_PAUSES_S = (0, 5)
+"""The pause before each try at a restart. The second is for a set that died or ran short of memory as it loaded."""
 
 
 class EngineReplica:
-    """Restarts its own actors, in its own placement group. Serve would take far longer, and is the backstop."""
+    """Restarts its own actors in its own placement group. Serve, which is far slower, steps in if that fails."""
 
     async def __init__(self, config: EngineConfig, deployment: ServeConfig) -> None:  # type: ignore[misc]
         self._name = serve.get_replica_context().replica_id.unique_id
-        self._config, self._deployment, self._restarts = config, deployment, 0
+        self._config = config
+        self._deployment = deployment
+        self._restarts = 0
+        self._standby = Standby(self._spawn, deployment.watchdog_timeout)
         self._restarted = asyncio.Event()
         self._supervisor = await self._start()
         self._keeper = asyncio.create_task(self._keep_running())
@@ -49,7 +56,8 @@ class EngineReplica:
     async def status(self) -> EngineStatus | None:
         """`None` if this engine has failed or does not answer."""
         try:
-            return await asyncio.wait_for(self._supervisor.status(self._name, self._restarts), _PROBE_WAIT_S)
+            status = self._supervisor.status(self._name, self._restarts, self._standby_status())
+            return await asyncio.wait_for(status, _PROBE_WAIT_S)
         except (EngineDownError, TimeoutError):
             return None
 
@@ -57,7 +65,7 @@ class EngineReplica:
         working = None
         with contextlib.suppress(EngineDownError, TimeoutError):
             working = await asyncio.wait_for(self._supervisor.probe(), _PROBE_WAIT_S)
-        return EngineFigures(self._name, self._restarts, working)
+        return EngineFigures(self._name, self._restarts, working, self._config.model, self._standby_status())
 
     async def record_routing_stats(self) -> dict[str, object]:
         return {
@@ -74,26 +82,40 @@ class EngineReplica:
     async def __del__(self) -> None:
         if hasattr(self, "_keeper"):
             self._keeper.cancel()
+            self._standby.close()
             self._supervisor.close()
 
-    async def _start(self) -> Supervisor:
+    def _spawn(self) -> ActorSet:
         settings = self._deployment
-        supervisor = Supervisor(self._config, settings.gpus_per_shard or 0, settings.min_engines)
-        await supervisor.start(settings.watchdog_timeout)
+        return ActorSet(self._config, Reservation.of(settings.gpus_per_shard or 0, settings.standby))
+
+    def _standby_status(self) -> StandbyStatus | None:
+        return self._standby.status() if self._deployment.standby else None
+
+    async def _start(self, predecessor: Predecessor | None = None) -> Supervisor:
+        settings = self._deployment
+        supervisor = Supervisor(self._config, await self._standby.take(), settings.min_engines)
+        await supervisor.start(settings.watchdog_timeout, predecessor)
+        stages = ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in supervisor.start_seconds.items())
+        logger.info("the engine has started: %s", stages)
+        if settings.standby:
+            self._standby.refill()
         return supervisor
 
     async def _keep_running(self) -> None:
         while True:
-            await self._supervisor.closed.wait()
+            failed = self._supervisor
+            await failed.closed.wait()
             for pause in _RESTART_PAUSES_S:
                 await asyncio.sleep(pause)
-                logger.warning("restarting the engine, because %s", self._supervisor.failure)
+                logger.warning("restarting the engine, because %s", failed.failure)
                 try:
-                    self._supervisor = await self._start()
+                    self._supervisor = await self._start(failed.as_predecessor())
                     break
                 except Exception:
                     logger.exception("the engine could not be restarted")
-            self._supervisor.check()
+            else:
+                failed.check()  # fails the health check, so that Serve replaces this replica
             self._restarts += 1
             self._restarted.set()
             self._restarted = asyncio.Event()

@@ -1,31 +1,36 @@
 """Starts one engine's actors, hands them requests, and notices when one of them dies or stalls."""
 
 import asyncio
+import contextlib
 import logging
 import os
-import shutil
+import time
 from collections import deque
-from pathlib import Path
+from collections.abc import Awaitable, Iterator
 from typing import Any
 
-import ray
 from ray.exceptions import RayError, RayTaskError
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from engine.config import EngineConfig
 from engine.errors import ConfigError, OutriderError
 from engine.protocol import SchedulerStats
-from raydeploy.cluster.actors import OrchestratorActor, ShardActor
-from raydeploy.cluster.messages import Abort, Ended, EngineStatus, Probe, ShardInfo, Stats, ToSupervisor, Trial
-from raydeploy.cluster.placement import ORCHESTRATOR_CPUS, SHARD_CPUS, assign_ranks, this_node
-from raydeploy.cluster.sockets import Address, Inbox, Outbox
+from raydeploy.cluster.actor_set import ActorSet, Predecessor, summarize
+from raydeploy.cluster.messages import (
+    Abort,
+    Ended,
+    EngineStatus,
+    Probe,
+    ShardInfo,
+    StandbyStatus,
+    Stats,
+    ToSupervisor,
+    Trial,
+)
+from raydeploy.cluster.placement import this_node
+from raydeploy.cluster.sockets import Inbox, Outbox
 from raydeploy.cluster.watchdog import until_stalled
 
 logger = logging.getLogger("ray.serve")
-
-_BESIDE = "beside"
-"""The actors' threads for calls that must be answered while their loops run."""
-_STACKS_WAIT_S = 2
 
 
 class EngineDownError(OutriderError):
@@ -33,37 +38,41 @@ class EngineDownError(OutriderError):
 
 
 class Supervisor:
-    """Lives on one event loop. Its actors go into the placement group of its own process, if that has one."""
+    """Runs one `ActorSet` until it fails; a restart makes a new supervisor. Lives on one event loop."""
 
-    def __init__(self, config: EngineConfig, gpus_per_shard: float, engines: int = 1) -> None:
+    def __init__(self, config: EngineConfig, actors: ActorSet, engines: int = 1) -> None:
         self.failure: str | None = None
         self.closed = asyncio.Event()
         self.on_trial: str | None = None
+        self.start_seconds: dict[str, float] = {}
         self._config = config
-        self._gpus_per_shard = gpus_per_shard
+        self._actors = actors
         self._engines = engines
         self._node = this_node()
         self._inbox: Inbox[ToSupervisor] = Inbox(self._node, ToSupervisor)
-        self._actors: list[Any] = []
-        self._shard_actors: list[Any] = []
-        self._addresses: list[Address] = []
         self._watchers: list[asyncio.Task[None]] = []
         self._calls: dict[str, asyncio.Future[None]] = {}
         self._probes: deque[asyncio.Future[Stats | None]] = deque()
 
-    async def start(self, watchdog_timeout: float | None = None) -> None:
+    async def start(self, watchdog_timeout: float | None = None, predecessor: Predecessor | None = None) -> None:
         """Return once the engine can serve. Raises `ConfigError` with the reason if it cannot."""
         self._inbox.listen(self._handle)
         try:
-            await self._start_actors()
+            stages = self._start_stages(predecessor)
+            if predecessor is None or watchdog_timeout is None:
+                await stages  # a first start may wait any time for its nodes
+            else:
+                await self._actors.watch_during(stages, watchdog_timeout)
         except BaseException as error:
             self.close()
             if isinstance(error, RayTaskError) and isinstance(error.cause, OutriderError):
                 raise ConfigError(str(error.cause)) from None
             if isinstance(error, RayError) and not isinstance(error, RayTaskError):
                 raise ConfigError(
-                    f"a process of the engine died while loading, most often for lack of memory: {_summary(error)}"
+                    f"a process of the engine died while loading, most often for lack of memory: {summarize(error)}"
                 ) from None
+            if isinstance(error, TimeoutError) and not isinstance(error, RayError):
+                raise ConfigError("a process of the engine stopped answering while loading") from None
             raise
         if watchdog_timeout is not None:
             self._watchers.append(asyncio.create_task(self._watch_progress(watchdog_timeout)))
@@ -83,21 +92,24 @@ class Supervisor:
             del self._calls[request_id]
         self.check()
 
-    async def status(self, replica: str, restarts: int = 0) -> EngineStatus:
+    async def status(self, replica: str, restarts: int = 0, standby: StandbyStatus | None = None) -> EngineStatus:
         stats = (await self.probe()).stats
+        places = self._actors.shard_places
         return EngineStatus(
             replica=replica,
             model=self._config.model,
             restarts=restarts,
             pid=os.getpid(),
-            orchestrator_pid=self._orchestrator_pid,
-            shards=self._shards,
+            orchestrator_pid=self._actors.orchestrator_place.pid,
+            shards=[ShardInfo(rank, place.node, place.pid) for rank, place in enumerate(places)],
             report=self.report,
             scheduler=stats,
+            standby=standby,
+            start_seconds=self.start_seconds,
         )
 
     async def probe(self, tick: bool = False) -> Stats:
-        """Passes through the scheduling loop, so an answer shows that the loop is turning."""
+        """Ask for the scheduler's figures. An answer also shows that the scheduling loop is running."""
         self.check()
         self._probes.append(answer := asyncio.get_running_loop().create_future())
         self._orchestrator.send(Probe(tick))
@@ -108,6 +120,9 @@ class Supervisor:
     @property
     def requests(self) -> int:
         return len(self._calls)
+
+    def as_predecessor(self) -> Predecessor:
+        return Predecessor(self._actors.shard_places, self._actors.shard_reports)
 
     def check(self) -> None:
         if self.failure is not None:
@@ -125,68 +140,54 @@ class Supervisor:
         for waiter in waiters:
             if not waiter.done():
                 waiter.set_result(None)
-        for actor in self._actors:
-            ray.kill(actor)
+        self._actors.kill()
         if self._watchers:
             self._orchestrator.close()
         self._inbox.close()
-        # A killed actor cannot remove its own socket.
-        for address in self._addresses:
-            if address.node_id == self._node.id:
-                shutil.rmtree(Path(address.ipc.removeprefix("ipc://")).parent, ignore_errors=True)
 
-    async def _start_actors(self) -> None:
-        orchestrator = self._spawn(OrchestratorActor, bundle=0, num_cpus=ORCHESTRATOR_CPUS)
-        resources = {"num_cpus": SHARD_CPUS, "num_gpus": self._gpus_per_shard}
-        spawned = [self._spawn(ShardActor, bundle, **resources) for bundle in range(self._config.tp_size)]
-        actor_at = dict(zip(await asyncio.gather(*(each.locate.remote() for each in spawned)), spawned, strict=True))
-        places = sorted(actor_at)
-        self._shard_actors = shards = [actor_at[place] for place in places]
-        self._shards = [ShardInfo(rank, place.node, place.pid) for rank, place in enumerate(places)]
-        seats = assign_ranks(places, await shards[0].open_store.remote() if len(shards) > 1 else None, self._engines)
-        loaded = await asyncio.gather(*(shards[seat.rank].load.remote(self._config, seat) for seat in seats))
-        self._addresses += [address for _, address in loaded]
-        self._orchestrator_pid = (await orchestrator.locate.remote()).pid
-        self.report, address = await orchestrator.connect.remote(self._config, loaded, self._inbox.address)
-        self._addresses.append(address)
+    async def _start_stages(self, predecessor: Predecessor | None) -> None:
+        actors = self._actors
+        with self._timed("prepare"):
+            await actors.until_prepared()
+        if predecessor is not None:
+            with self._timed("free memory"):
+                await actors.clear_out(predecessor)
+        with self._timed("load"):
+            await actors.load(self._config, self._engines, predecessor)
+        with self._timed("connect"):
+            self.report, address = await actors.connect(self._config, self._inbox.address)
         self._orchestrator = Outbox(self._node, address)
-        loops = {f"shard {rank}": shard.run.remote(address) for rank, shard in enumerate(shards)}
-        loops["the orchestrator"] = orchestrator.run.remote()
-        self._watchers = [asyncio.create_task(self._watch(name, loop)) for name, loop in loops.items()]
+        self._watchers = [asyncio.create_task(self._watch(name, loop)) for name, loop in actors.run(address).items()]
 
-    def _spawn(self, kind: type, bundle: int, **options: Any) -> Any:
-        if (group := ray.util.get_current_placement_group()) is not None:
-            options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group, bundle)
-        options["concurrency_groups"] = {_BESIDE: 2}
-        actor: Any = ray.remote(**options)(kind).remote()
-        self._actors.append(actor)
-        return actor
+    @contextlib.contextmanager
+    def _timed(self, stage: str) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self.start_seconds[stage] = round(time.monotonic() - started, 3)
 
-    async def _watch(self, name: str, loop: Any) -> None:
+    async def _watch(self, name: str, loop: Awaitable[None]) -> None:
         """The actors' loops never return, so their calls end only in failure."""
         try:
             await loop
         except RayError as error:
             if self.failure is None:
                 logger.error("%s stopped: %s", name, error)
-                self.close(f"{name} failed: {_summary(error)}" if isinstance(error, RayTaskError) else f"{name} died")
+                self.close(f"{name} failed: {summarize(error)}" if isinstance(error, RayTaskError) else f"{name} died")
 
     async def _pulse(self) -> SchedulerStats:
-        """With no steps to show that the shards live, they are asked. Their deaths are `_watch`'s to report."""
-        if (stats := (await self.probe(tick=True)).stats).idle:
-            pings = (shard.locate.options(concurrency_group=_BESIDE).remote() for shard in self._shard_actors)
-            await asyncio.gather(*pings, return_exceptions=True)
+        """An idle engine has no steps to show that its shards respond, so they are pinged."""
+        stats = (await self.probe(tick=True)).stats
+        if stats.idle:
+            with contextlib.suppress(RayError):  # `_watch` reports deaths
+                await self._actors.ping()
         return stats
 
     async def _watch_progress(self, seconds: float) -> None:
         last = await until_stalled(self._pulse, seconds)
         self.failure = f"it made no progress within the --watchdog-timeout of {seconds:g} s"
         try:
-            actors = {f"shard {rank}": shard for rank, shard in enumerate(self._shard_actors)}
-            actors["the orchestrator"] = self._actors[0]
-            stacks = await asyncio.gather(*map(_stacks_of, actors.values()))
-            listing = "\n".join(f"{name}:\n{stack}" for name, stack in zip(actors, stacks, strict=True))
-            logger.error("the engine has stalled, waiting for %s\n%s", (last and last.awaited) or "no step", listing)
+            awaited = (last and last.awaited) or "no step"
+            logger.error("the engine has stalled, waiting for %s\n%s", awaited, await self._actors.stacks())
         finally:
             self.close()
 
@@ -199,15 +200,3 @@ class Supervisor:
             self.on_trial = message.request_id
         elif not (probe := self._probes.popleft()).done():
             probe.set_result(message)
-
-
-async def _stacks_of(actor: Any) -> str:
-    try:
-        return await asyncio.wait_for(actor.stacks.options(concurrency_group=_BESIDE).remote(), _STACKS_WAIT_S)
-    except (TimeoutError, RayError):
-        return f"  no answer in {_STACKS_WAIT_S} s: it is paused, or stuck in code that holds the interpreter\n"
-
-
-def _summary(error: RayError) -> str:
-    cause = error.cause if isinstance(error, RayTaskError) else error
-    return f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"

@@ -85,7 +85,7 @@ def prometheus(tiny_model, tiny_draft, tmp_path_factory):
     parallel = ("--tp", 2, "--dp", 2, "--enable-dp-attention", "--min-api-replicas", 2)
     flags += ("--no-speculative-adaptive",)  # the tuner might verify no draft between two scrapes
     with contextlib.ExitStack() as stack:
-        with Server(*flags, *parallel, "--api-key", "sesame", env={"OMP_NUM_THREADS": "1,1"}) as server:
+        with Server(*flags, *parallel, "--api-key", "sesame", env={"OMP_NUM_THREADS": "1,1"}, standby=True) as server:
             prometheus = stack.enter_context(scraping(server.ready(), tmp_path_factory.mktemp("prometheus")))
             stop, scrapes = Event(), "count_over_time(outrider_engine_up[5m]) >= 5"
             with ThreadPoolExecutor(CLIENTS) as pool:

@@ -115,7 +115,9 @@ class Command:
 
 
 class Server(Command):
-    def __init__(self, *flags, port=None, env=None):
+    def __init__(self, *flags, port=None, env=None, standby=False):
+        """A standby costs seconds of CPU, so only the tests that ask for one have it."""
+        flags = flags if standby else ("--no-standby", *flags)
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
@@ -134,6 +136,15 @@ class Server(Command):
     def engine(self):
         (engine,) = self.http.get("/server_info").json()["engines"]
         return engine
+
+    def standby(self):
+        """The pids of the one engine's standby, once it is ready: the orchestrator's and then the shards'."""
+
+        def ready_pids():
+            engines = self.http.get("/server_info").json()["engines"]
+            return engines and engines[0]["standby"]["pids"]
+
+        return wait_for(ready_pids, START_S)
 
     def stats(self):
         return self.engine()["scheduler"]

@@ -88,7 +88,7 @@ def test_no_deployment_leaves_a_reservation_behind(cluster, environment, tiny_mo
             wait_for(lambda: status(cluster, environment)["outrider"]["status"] == "DEPLOY_FAILED", START_S)
         else:
             wait_for(lambda http=http: healthy(http), START_S)
-            assert reserved() == {"groups": 1, "cpus": 0.8, "shards": 2}
+            wait_for(lambda: reserved() == {"groups": 1, "cpus": 0.8, "shards": 4})  # two are the standby's
             pids += [shard["pid"] for shard in shards_of(http)]
             if case == "dead shard":
                 os.kill(pids[-1], signal.SIGKILL)

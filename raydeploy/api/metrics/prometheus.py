@@ -15,7 +15,7 @@ from starlette.responses import Response
 
 from engine.scheduler.meter import BOUNDS, Histogram
 from raydeploy.api.metrics.traffic import Traffic
-from raydeploy.cluster.messages import EngineFigures, Stats
+from raydeploy.cluster.messages import EngineFigures, StandbyStatus, Stats
 
 S = TypeVar("S")
 
@@ -67,6 +67,9 @@ _OF_REPLICA: list[_Family[EngineFigures]] = [
     _Family(Gauge, "engine_up", "1 if the engine works, and 0 if not.", lambda e: e.working is not None),
     _Family(Count, "engine_restarts", "Restarts within the replica.", lambda e: e.restarts),
 ]
+_OF_STANDBY: list[_Family[StandbyStatus]] = [
+    _Family(Gauge, "standby_ready", "1 if the next processes are waiting, and 0 if not.", lambda s: s.ready),
+]
 _OF_ENGINE: list[_Family[Stats]] = [
     _Family(Gauge, "requests_running", "Requests that hold a slot.", lambda e: e.stats.running),
     _Family(Gauge, "requests_waiting", "Requests in the queue.", lambda e: e.stats.waiting),
@@ -93,8 +96,10 @@ class _Deployment(Collector):
 
     def collect(self) -> Iterator[Metric]:
         working = {each.replica: each.working for each in self.engines if each.working is not None}
+        standbys = {each.replica: each.standby for each in self.engines if each.standby is not None}
         yield from (family.collect({each.replica: each for each in self.apis}) for family in _OF_API)
         yield from (family.collect({each.replica: each for each in self.engines}) for family in _OF_REPLICA)
+        yield from (family.collect(standbys) for family in _OF_STANDBY)
         yield from (family.collect(working) for family in _OF_ENGINE)
 
 

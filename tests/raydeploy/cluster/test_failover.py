@@ -22,9 +22,9 @@ TOKENS = 260
 slow = pytest.mark.slow
 
 
-def start(model, draft, *flags, env=None):
+def start(model, draft, *flags, env=None, standby=True):
     fixed = ("--device", "cpu", "--max-total-tokens", 8192, "--no-speculative-adaptive", "--watchdog-timeout", 8)
-    return Server("--model", model, "--speculative-draft-model-path", draft, *fixed, *flags, env=env)
+    return Server("--model", model, "--speculative-draft-model-path", draft, *fixed, *flags, env=env, standby=standby)
 
 
 class Streams:
@@ -66,6 +66,10 @@ def strike(engine, victim):
     os.kill(pids.get(victim, engine["shards"][-1]["pid"]), signal.SIGSTOP if victim == "paused" else signal.SIGKILL)
 
 
+def pids_of(engine):
+    return [engine["orchestrator_pid"], *(shard["pid"] for shard in engine["shards"])]
+
+
 def gone(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
@@ -84,18 +88,21 @@ def test_eight_streams_end_as_if_nothing_had_happened(tiny_model, tiny_draft, ra
     with start(tiny_model, tiny_draft, "--tp", ranks) as server, ThreadPoolExecutor(8) as pool:
         expected = Streams(server.ready(), pool).finish()
         for victim in victims:
-            old, streams = server.engine(), Streams(server, pool)
+            standby = server.standby()
+            old = server.engine()
+            streams = Streams(server, pool)
             wait_for(streams.under_way)
             strike(old, victim)
-            wait_for(lambda: not server.healthy())
             assert streams.finish() == expected, victim
-            assert all(any(line.startswith(":") for line in lines) for lines in streams.lines), "none was kept alive"
+            if victim == "replica":  # the only pause that is sure to be long enough
+                assert all(any(line.startswith(":") for line in lines) for lines in streams.lines), "not kept alive"
 
             new, stats = server.engine(), server.wait_until_idle()
             assert (new["replica"] == old["replica"]) == (victim != "replica")
             assert new["restarts"] == (0 if victim == "replica" else old["restarts"] + 1)
+            assert (pids_of(new) == standby) == (victim != "replica")
             assert stats["free_pages"] + stats["cached_pages"] == new["report"]["pages"]
-            assert all(map(gone, [old["orchestrator_pid"], *(shard["pid"] for shard in old["shards"])]))
+            assert all(map(gone, pids_of(old) + (standby if victim == "replica" else [])))
         if "paused" in victims:
             assert f"shard {ranks - 1}:\n  no answer" in server.logs()
         server.process.terminate()
@@ -104,8 +111,32 @@ def test_eight_streams_end_as_if_nothing_had_happened(tiny_model, tiny_draft, ra
 
 
 @slow
+def test_a_dead_or_paused_standby_is_replaced_and_the_engine_goes_on(tiny_model, tiny_draft):
+    with start(tiny_model, tiny_draft) as server, ThreadPoolExecutor(8) as pool:
+        expected = Streams(server.ready(), pool).finish()
+        engine = server.engine()
+        for victim, number in ((0, signal.SIGKILL), (1, signal.SIGSTOP)):
+            old = server.standby()
+            streams = Streams(server, pool)
+            os.kill(old[victim], number)
+            assert streams.finish() == expected
+            wait_for(lambda old=old: all(map(gone, old)))
+            assert set(server.standby()).isdisjoint(old)
+        assert pids_of(server.engine()) == pids_of(engine)
+        assert f'outrider_standby_ready{{replica="{engine["replica"]}"}} 1.0' in server.http.get("/metrics").text
+
+        # Both at once: the restart must not wait for the standby's paused shard.
+        streams = Streams(server, pool)
+        wait_for(streams.under_way)
+        os.kill(server.standby()[1], signal.SIGSTOP)
+        strike(engine, "shard")
+        assert streams.finish() == expected
+        assert server.engine()["restarts"] == 1
+
+
+@slow
 def test_streams_move_to_the_other_engine_while_theirs_restarts(tiny_model, tiny_draft):
-    with start(tiny_model, tiny_draft, "--min-engines", 2) as server, ThreadPoolExecutor(8) as pool:
+    with start(tiny_model, tiny_draft, "--min-engines", 2, standby=False) as server, ThreadPoolExecutor(8) as pool:
         expected, streams = Streams(server.ready(), pool).finish(), Streams(server, pool)
         wait_for(streams.under_way)
         engine = max(server.http.get("/server_info").json()["engines"], key=lambda each: each["scheduler"]["running"])
@@ -137,7 +168,7 @@ def test_a_request_that_kills_engines_is_found_out_and_a_hung_shard_shows_its_st
 
 @slow
 def test_a_shard_that_is_paused_while_idle_fails_the_health_check_and_is_replaced(tiny_model, tiny_draft):
-    with start(tiny_model, tiny_draft) as server:
+    with start(tiny_model, tiny_draft, standby=False) as server:
         strike(server.ready().engine(), "paused")
         wait_for(lambda: not server.healthy())
         wait_for(server.healthy, START_S)
