@@ -1,15 +1,17 @@
 """An API replica's link to the engines: requests leave by Serve's handle, and tokens come back over ZeroMQ."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
-from engine.errors import QueueFullError, RequestError
+from engine.errors import ContextLengthError, QueueFullError, RequestError
 from engine.protocol import ShardReport
 from raydeploy.api.client.attempts import Attempts
 from raydeploy.api.client.gather import any_answer, gather
@@ -23,6 +25,7 @@ from raydeploy.cluster.messages import (
     Heartbeat,
     Loss,
     Queued,
+    Refused,
     Round,
     Submit,
     ToCaller,
@@ -33,49 +36,74 @@ from raydeploy.cluster.supervisor import EngineDownError
 logger = logging.getLogger("ray.serve")
 
 _FRESH_ROUND_S = 0.5
+"""Tokens that came this recently show that an engine works."""
 _FRESH_REPORT_S = 10
 _TICK_S = 0.5
 _LAST_TOKENS_TICKS = 10
-"""The last tokens take another path than the call's return, and should be just behind it."""
+"""How long to wait for a request's last tokens once its call has returned. The two travel by different paths."""
 
 
 @dataclass(slots=True)
 class _Open:
+    """The current attempt of a submitted request."""
+
     generation: Generation
     attempts: Attempts = field(default_factory=Attempts)
     call: Any = None
-    """`None` until the next tick sends it again."""
+    """The call to Serve's handle. `None` after a lost attempt, until the next tick sends the request again."""
     abort_at: Address | None = None
-    """Known once an orchestrator has the request."""
+    """The inbox of the orchestrator that has the request, once one has."""
     returned: bool = False
+    """The call has returned, so only the last tokens are missing."""
     ticks: int = 0
-    """Spent waiting for an engine to take it, or for its last tokens."""
+    """Ticks spent waiting for an engine to take it, or for its last tokens."""
 
 
 class EngineClient:
-    """Keeps each request going through the loss of its engine. Open requests are held under their attempts' ids."""
+    """Sends requests to the engines, and sends them again if their engine is lost."""
 
     def __init__(
         self, engines: DeploymentHandle, node: Node, model: str, traffic: Traffic, capacity: int, patience: float
     ) -> None:
         """`capacity` is what all engines hold together, and `patience` is how long a request may wait for one."""
-        self._engines, self._capacity, self._patience = engines, capacity, patience
-        self._model, self.traffic = model, traffic
+        self.traffic = traffic
+        self._engines = engines
+        self._model = model
+        self._capacity = capacity
+        self._patience = patience
         self._generate = engines.options(method_name="generate")
         self._open: dict[str, _Open] = {}
+        """By request id, which is new for each attempt."""
+        self._choices: set[Generation] = set()
+        """The choices of every reply under way, submitted or not."""
         self._watchers: set[asyncio.Task[None]] = set()
         self._orchestrators = Outboxes(node)
-        self._last_round = self._report_asked = -math.inf
+        self._last_round = -math.inf
+        self._report_asked = -math.inf
         self._report: ShardReport | None = None
         self._inbox: Inbox[ToCaller] = Inbox(node, ToCaller)
         self._inbox.listen(self._handle)
         self._ticker = asyncio.get_running_loop().call_later(_TICK_S, self._tick)
 
+    @contextlib.contextmanager
+    def replying(self, choices: Sequence[Generation]) -> Iterator[None]:
+        """Submit a reply's choices inside this block. `abort` finds all of them, and leaving releases all of them."""
+        self._choices.update(choices)
+        try:
+            yield
+        finally:
+            self._choices.difference_update(choices)
+            for choice in choices:
+                self.release(choice)
+
     def submit(self, generation: Generation) -> None:
-        """Must be followed by `release`, however the request ends."""
+        """Send a choice to an engine, unless it was aborted or failed while it waited for its turn."""
+        if generation.ended:
+            return
         if len(self._open) >= self._capacity:
             raise QueueFullError(f"the server is full, with {self._capacity} requests running or waiting")
-        self._open[generation.request.id] = entry = _Open(generation)
+        entry = _Open(generation)
+        self._open[generation.request.id] = entry
         self._send(entry)
 
     def release(self, generation: Generation) -> None:
@@ -85,19 +113,27 @@ class EngineClient:
         if entry.abort_at is not None:
             self._orchestrators.send(entry.abort_at, Abort(generation.request.id))
         elif entry.call is not None:
-            # Serve can lose a cancellation that meets the call on its way, so `_handle` has the last word.
+            # Serve can lose this cancellation. If an engine takes the request anyway, `_handle_queued` aborts it.
             entry.call.cancel()
 
     def abort(self, name: str | None) -> int:
-        """End the generations of the reply with this id, or of every reply. Returns how many there were."""
-        chosen = [entry.generation for entry in self._open.values() if name in (None, entry.generation.name)]
+        """End the unfinished choices of the reply with this id, or of every reply. Returns how many there were."""
+        chosen = [choice for choice in self._choices if name in (None, choice.name) and not choice.ended]
         for generation in chosen:
             generation.abort()
             self.release(generation)
         return len(chosen)
 
+    def waiting(self) -> list[Generation]:
+        """The submitted choices that no engine holds at the moment."""
+        return [entry.generation for entry in self._open.values() if not entry.generation.queued]
+
+    def fail(self, generation: Generation, error: Exception) -> None:
+        self.release(generation)
+        generation.fail(error)
+
     async def report(self) -> ShardReport | None:
-        """Of the engine with the longest context, lately. `None` if none has answered."""
+        """A recent report from the engine with the longest context. `None` if no engine has answered."""
         if self._report is None or time.monotonic() - self._report_asked > _FRESH_REPORT_S:
             self._report_asked = time.monotonic()
             reports = [status.report for status in await self.statuses()]
@@ -105,11 +141,11 @@ class EngineClient:
         return self._report
 
     async def healthy(self) -> bool:
-        """Flowing tokens settle it: in a flood of requests, Serve's calls to a working engine can take seconds."""
+        """Recent tokens count as an answer, because under heavy load a call to a working engine can take seconds."""
         return self._tokens_flow() or await any_answer(self._engines, "status", self._works) or self._tokens_flow()
 
     async def statuses(self) -> list[EngineStatus]:
-        """Of the engines that work, and have this model."""
+        """The statuses of the engines that work and have this replica's model."""
         statuses = await gather(self._engines, "status", EngineStatus)
         return sorted(filter(self._works, statuses), key=lambda each: each.replica)
 
@@ -129,10 +165,10 @@ class EngineClient:
     def _send(self, entry: _Open) -> None:
         request = entry.generation.request
         submit = encode(Submit(request, self._inbox.address))
-        entry.call = self._generate.remote(
-            request.id, submit, to=Destination(self._model, entry.generation.conversation)
-        )
-        self._watchers.add(watcher := asyncio.create_task(self._watch(request.id, entry.call)))
+        destination = Destination(self._model, entry.generation.conversation)
+        entry.call = self._generate.remote(request.id, submit, to=destination)
+        watcher = asyncio.create_task(self._watch(request.id, entry.call))
+        self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
 
     async def _watch(self, request_id: str, call: Any) -> None:
@@ -144,7 +180,8 @@ class EngineClient:
         if (entry := self._open.get(request_id)) is None:
             return
         if loss is None:
-            entry.returned, entry.ticks = True, 0
+            entry.returned = True
+            entry.ticks = 0
         else:
             self._last_round = -math.inf
             self._retry(entry, loss)
@@ -158,51 +195,68 @@ class EngineClient:
         ticks = 0 if generation.queued else entry.ticks
         if generation.queued:
             self.traffic.failovers += 1
-            name, tokens = generation.name, len(generation.received)
-            logger.warning("request %r goes on after %d tokens, as %s", name, tokens, loss.reason)
+            tokens = len(generation.received)
+            logger.warning("request %r goes on after %d tokens, as %s", generation.name, tokens, loss.reason)
         generation.renew(entry.attempts.on_trial)
         self._open[generation.request.id] = _Open(generation, entry.attempts, ticks=ticks)
 
     def _tick(self) -> None:
-        """Time is counted in ticks, so that a spell in which this process is held up fails no request."""
+        """Waits are counted in ticks rather than seconds, so that a pause of this process times no request out."""
         self._ticker = asyncio.get_running_loop().call_later(_TICK_S, self._tick)
         for address in {entry.abort_at for entry in self._open.values() if entry.abort_at}:
             self._orchestrators.send(address, Heartbeat(self._inbox.address))
         for entry in [each for each in self._open.values() if each.returned or not each.generation.queued]:
             entry.ticks += 1
-            entry.generation.changed.set()  # so that a stream shows its client that it lives
+            entry.generation.changed.set()  # makes a stream send its keep-alive comment
             if entry.returned:
                 if entry.ticks > _LAST_TOKENS_TICKS:
                     self._retry(entry, Loss("its last tokens did not arrive", suspect=True))
             elif entry.ticks * _TICK_S > self._patience:
-                self.release(entry.generation)
                 reason = f"no engine took the request within the --engine-timeout of {self._patience:g} s"
-                entry.generation.fail(EngineDownError(reason))
+                self.fail(entry.generation, EngineDownError(reason))
             elif entry.call is None:
                 self._send(entry)
 
     def _handle(self, message: ToCaller) -> None:
-        if isinstance(message, Round):
-            now = time.monotonic()
-            for output in message.outputs:
-                if (entry := self._open.get(output.id)) is None:
-                    continue
-                if output.offset != len(entry.generation.received):
-                    self._retry(entry, Loss("some of its tokens did not arrive", suspect=True))
-                    continue
-                self._last_round = now
-                self.traffic.add_round(entry.generation, output, now)
-                entry.generation.receive(output)
-                if output.finish_reason is not None:
-                    del self._open[output.id]
-        elif (entry := self._open.get(message.request_id)) is None:
-            if isinstance(message, Queued):
-                self._orchestrators.send(message.abort_at, Abort(message.request_id))
-        elif isinstance(message, Queued):
-            entry.abort_at, entry.generation.queued = message.abort_at, True
-        elif message.queue_full and entry.generation.received:
+        match message:
+            case Round():
+                self._handle_round(message)
+            case Queued():
+                self._handle_queued(message)
+            case Refused():
+                self._handle_refused(message)
+
+    def _handle_round(self, message: Round) -> None:
+        now = time.monotonic()
+        for output in message.outputs:
+            if (entry := self._open.get(output.id)) is None:
+                continue
+            if output.offset != len(entry.generation.received):
+                self._retry(entry, Loss("some of its tokens did not arrive", suspect=True))
+                continue
+            self._last_round = now
+            self.traffic.add_round(entry.generation, output, now)
+            entry.generation.receive(output)
+            if output.finish_reason is not None:
+                del self._open[output.id]
+
+    def _handle_queued(self, message: Queued) -> None:
+        if (entry := self._open.get(message.request_id)) is None:
+            self._orchestrators.send(message.abort_at, Abort(message.request_id))
+            return
+        entry.abort_at = message.abort_at
+        entry.generation.queued = True
+
+    def _handle_refused(self, message: Refused) -> None:
+        if (entry := self._open.get(message.request_id)) is None:
+            return
+        if message.queue_full and entry.generation.received:
             self._retry(entry, Loss(message.reason))  # a reply that has begun waits for room
+            return
+        del self._open[message.request_id]
+        if message.queue_full:
+            entry.generation.fail(QueueFullError(message.reason))
+        elif message.context_length is not None:
+            entry.generation.fail(ContextLengthError(len(entry.generation.request.prompt), message.context_length))
         else:
-            del self._open[message.request_id]
-            reason = message.reason
-            entry.generation.fail(QueueFullError(reason) if message.queue_full else RequestError(reason, message.param))
+            entry.generation.fail(RequestError(message.reason, message.param))

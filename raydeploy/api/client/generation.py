@@ -23,7 +23,7 @@ class Generation:
         # With a seed, another engine can go on exactly where one stopped.
         seeded = params if params.seed is not None else replace(params, seed=secrets.randbits(64))
         self.request = Request(uuid.uuid4().hex, prompt, seeded, choice)
-        """As last sent."""
+        """The request of the latest attempt."""
         self.index = index
         """Its place among the reply's choices."""
         self.name = ""
@@ -31,12 +31,16 @@ class Generation:
         self.conversation: bytes | None = None
         """The same for requests that are likely to share a prefix, which makes them go to the same engine."""
         self.heard = time.monotonic()
-        """When its last tokens came; or, before any have, when its request did."""
+        """When its latest tokens arrived. Before any have, when the HTTP request arrived."""
         self.changed = asyncio.Event()
         """Set when there is something to read. The choices of a reply share one."""
-        self.queued = self.aborted = self.finished = False
+        self.queued = False
+        """An engine has taken the latest attempt."""
+        self.aborted = False
+        self.finished = False
+        """The reader has reached the end of the text."""
         self.error: Exception | None = None
-        """It follows the rounds in `unread`."""
+        """Raised once the rounds in `unread` have been read."""
         self.unread: list[Output] = []
         self.last = Output(self.request.id, 0, [], None, 0, 0, 0, 0)
         """The latest round read, for its counters."""
@@ -46,12 +50,18 @@ class Generation:
         self._tokenizer = tokenizer
         self.received: list[int] = []
         self._newest: Output | None = None
-        self._since = time.monotonic()  # its arrival, and then its first round
+        self._since = time.monotonic()  # the start of its deadline: its arrival, and later its first round
 
     @cached_property
     def stream(self) -> TextStream:
         """Made late, when the prompt is known to hold valid ids."""
         return TextStream.for_request(self._tokenizer, self.request)
+
+    @property
+    def ended(self) -> bool:
+        """No more tokens are wanted or coming, though some may be unread."""
+        engine_finished = self._newest is not None and self._newest.finish_reason is not None
+        return engine_finished or self.finished or self.aborted or self.error is not None
 
     @property
     def accepted(self) -> int:
@@ -61,8 +71,10 @@ class Generation:
 
     def read(self) -> str:
         """The text of all rounds not yet read. It may be empty."""
-        outputs, self.unread = self.unread, []
-        text, stream = "", self.stream
+        outputs = self.unread
+        self.unread = []
+        stream = self.stream
+        text = ""
         for self.last in outputs:
             text += stream.push(self.last.tokens, self.last.finish_reason)
             if stream.finish_reason is not None:
@@ -72,8 +84,10 @@ class Generation:
 
     def read_run(self) -> tuple[str, bool]:
         """The text of the next round's accepted drafts, or else of the rest of that round; and which it was."""
-        output, stream = self.unread[0], self.stream
-        drafts, self.last = output.accepted - self.last.accepted, output
+        stream = self.stream
+        output = self.unread[0]
+        drafts = output.accepted - self.last.accepted
+        self.last = output
         if drafts:
             text = stream.push(output.tokens[:drafts])
         else:
@@ -85,7 +99,8 @@ class Generation:
     def renew(self, on_trial: bool) -> None:
         """Make the request for another attempt, which goes on from the tokens received."""
         earlier = self._newest and replace(self._newest, offset=0, tokens=self.received, prompt_logprobs=None)
-        age, self.queued = time.monotonic() - self._since, False
+        age = time.monotonic() - self._since
+        self.queued = False
         self.request = replace(self.request, id=uuid.uuid4().hex, earlier=earlier, age=age, on_trial=on_trial)
 
     def receive(self, output: Output) -> None:

@@ -34,6 +34,10 @@ class Reply(Response):
         """The choices that have not finished."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._client.replying(self._form.choices):
+            await self._run(scope, receive, send)
+
+    async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
         traffic = self._client.traffic
         disconnect = asyncio.create_task(self._watch_client(receive))
         for choice in self._live:
@@ -56,8 +60,6 @@ class Reply(Response):
                 await whole(scope, receive, send)
         finally:
             disconnect.cancel()
-            for choice in self._live:
-                self._client.release(choice)
             traffic.open -= 1
             traffic.add_reply(self._form.choices, scope[ARRIVED])
 
@@ -92,14 +94,10 @@ class Reply(Response):
         await asyncio.to_thread(plan.set_grammar, building.result())
 
     async def _submit(self) -> None:
-        first = self._live[0]
         for choice in self._live:
             if choice.index:
                 await asyncio.sleep(0)  # a call through Serve takes as long as several chunks of other streams
-            if first.aborted:
-                choice.abort()
-            else:
-                self._client.submit(choice)
+            self._client.submit(choice)
 
     async def _first_round(self) -> None:
         """Wait until engines have taken every choice, and one has given a round."""

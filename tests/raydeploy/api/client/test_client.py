@@ -107,3 +107,24 @@ def test_attempts_are_bounded_and_only_progress_gives_them_back():
     assert attempts.on_trial
     assert type(attempts.record(death, attempts.tokens)) is EngineDownError
     assert type(Attempts().record(Loss("it died", suspect=True, proven=True), 0)) is HarmfulRequestError
+
+
+def test_an_abort_ends_and_counts_every_unfinished_choice_submitted_or_not(play, tokenizer):
+    async def scenario(client, engines, generation, take):
+        running, unsubmitted, other = (Generation(tokenizer, [5], SamplingParams()) for _ in range(3))
+        choices = [generation, running, unsubmitted]
+        for choice in choices:
+            choice.name = "mine"
+        with client.replying(choices), client.replying([other]):
+            request, _ = await take()
+            client._handle(Round([Output(request.id, 0, [10], "length", 0, 0, 0, 0)]))
+            client.submit(running)
+            await take((0, [10]))
+            assert [client.abort("mine"), client.abort("mine")] == [2, 0]
+            client.submit(unsubmitted)
+            assert engines.calls.empty()
+            assert [choice.unread[-1].finish_reason for choice in choices] == ["length", "abort", "abort"]
+            assert not other.ended
+        assert client.abort(None) == 0
+
+    play(scenario)
