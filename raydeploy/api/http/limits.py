@@ -33,8 +33,10 @@ def check_grammar(param: str, source: Any) -> None:
 
 def check_depth(param: str, source: Any) -> None:
     """`source` is decoded JSON."""
-    level, draft_length = [source], 0
+    level = [source]
+    depth = 0
     while level := [each for each in level if isinstance(each, dict | list)]:
-        if (draft_length := draft_length + 1) > SCHEMA_DEPTH:
+        depth += 1
+        if depth > SCHEMA_DEPTH:
             raise RequestError(f"{param} is nested too deeply; the limit is {SCHEMA_DEPTH} levels", param)
         level = [child for each in level for child in (each.values() if isinstance(each, dict) else each)]

@@ -1,4 +1,4 @@
-"""An HTTP server inside an API replica, for when Serve's proxy has nothing to choose between.
+"""An HTTP server inside an API replica. `outrider serve` uses it in place of Serve's proxy where it can.
 
 Through the proxy every chunk of a stream becomes a Ray object, which costs about as much as a whole round on a GPU.
 """
@@ -6,19 +6,22 @@ Through the proxy every chunk of a stream becomes a Ray object, which costs abou
 import asyncio
 import errno
 import socket
+from functools import partial
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from engine.errors import ConfigError
+from raydeploy.api.http.connections import ConnectionLimits, IdleConnections, LimitedProtocol
+from raydeploy.api.metrics.traffic import Traffic
 from raydeploy.settings import ListenConfig
 
 _BACKLOG = 4096
-_KEEP_ALIVE_S = 90
 
 
 def open_port(listen: ListenConfig, shared: bool = False) -> socket.socket:
-    """The kernel deals connections out among the sockets of a `shared` port."""
+    """Several processes may open a `shared` port, and the kernel spreads connections over them."""
     family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
     try:
         port = socket.create_server((listen.host, listen.port), family=family, backlog=_BACKLOG, reuse_port=shared)
@@ -31,9 +34,11 @@ def open_port(listen: ListenConfig, shared: bool = False) -> socket.socket:
 
 
 class Listener:
-    def __init__(self, app: ASGIApp, port: socket.socket) -> None:
+    def __init__(self, app: ASGIApp, port: socket.socket, traffic: Traffic, limits: ConnectionLimits) -> None:
+        protocol: Any = partial(LimitedProtocol, IdleConnections(traffic, limits))
         config = uvicorn.Config(
             app,
+            http=protocol,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -41,12 +46,16 @@ class Listener:
             access_log=False,
             proxy_headers=False,
             backlog=_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_keep_alive=limits.keep_alive_s,
         )
         self._server = uvicorn.Server(config)
         self._serving = asyncio.create_task(self._server.serve([port]))
 
-    async def close(self) -> None:
-        """Take no more connections, and wait for the open requests."""
+    def stop(self) -> None:
+        """Take no more connections. Requests that have begun go on."""
         self._server.should_exit = True
+
+    async def close(self) -> None:
+        """Stop, and wait for the requests that have begun."""
+        self.stop()
         await self._serving

@@ -1,4 +1,4 @@
-"""Which API replica Serve's proxy sends a request to. The proxy is given this file alone, so it imports only Ray."""
+"""Which API replica Serve's proxy sends a request to. The proxy gets this file alone, so import only Ray."""
 
 import random
 
@@ -6,7 +6,7 @@ from ray.serve.request_router import FIFOMixin, PendingRequest, RequestRouter, R
 
 
 class ApiRouter(FIFOMixin, RequestRouter):
-    """The less loaded of two. Serve's own router stays on the proxy's node until the replicas there are full."""
+    """Picks the less loaded of two. Serve's own router would fill the replicas on the proxy's node first."""
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None

@@ -1,5 +1,6 @@
 """An API replica's running totals, and its line in the log for each reply."""
 
+import asyncio
 import logging
 import time
 from collections import Counter
@@ -19,11 +20,16 @@ logger = logging.getLogger("ray.serve")
 
 ARRIVED = "outrider.arrived"
 """The key of a request's arrival time in its ASGI scope."""
+_CLIENT_LEFT = 499
 
 
 @dataclass
 class Traffic:
     replica: str
+    model: str = ""
+    """The `--model` whose tokenizer this replica has. It can use only engines with the same one."""
+    serve_status: str = ""
+    """The application's status, as Serve last gave it to this replica."""
     open: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -32,6 +38,11 @@ class Traffic:
     finished: dict[str, int] = field(default_factory=lambda: dict.fromkeys(get_args(FinishReason), 0))
     responses: Counter[tuple[str, str]] = field(default_factory=Counter)
     """By route and status."""
+    uploads_open: int = 0
+    upload_bytes: int = 0
+    uploads_dropped: dict[str, int] = field(default_factory=lambda: {"timeout": 0, "memory": 0})
+    connections_idle: int = 0
+    connections_dropped: dict[str, int] = field(default_factory=lambda: {"timeout": 0, "size": 0, "count": 0})
     first_token: Histogram = field(default_factory=Histogram)
     inter_token: Histogram = field(default_factory=Histogram)
     request: Histogram = field(default_factory=Histogram)
@@ -39,7 +50,8 @@ class Traffic:
     def add_round(self, generation: Generation, output: Output, now: float) -> None:
         if not output.tokens and (output.offset or output.finish_reason != "length"):  # `max_tokens` may be 0
             return
-        waited, generation.heard = now - generation.heard, now
+        waited = now - generation.heard
+        generation.heard = now
         self.output_tokens += len(output.tokens)
         if output.offset:
             self.inter_token.add(waited, len(output.tokens))
@@ -49,10 +61,11 @@ class Traffic:
             self.cached_tokens += output.cached_tokens
 
     def add_reply(self, choices: Sequence[Generation], arrived: float) -> None:
-        """What no engine took shows among the responses alone."""
+        """Count a reply that has ended. One that no engine took is counted only as an HTTP response."""
         if not (taken := [choice for choice in choices if choice.queued or choice.received]):
             return
-        seconds, reasons = time.monotonic() - arrived, [_reason(choice) for choice in taken]
+        seconds = time.monotonic() - arrived
+        reasons = [_reason(choice) for choice in taken]
         self.request.add(seconds)
         for reason in reasons:
             self.finished[reason] += 1
@@ -79,12 +92,15 @@ class CountResponses:
     """ASGI middleware. A path is the client's text, so it is counted under the route that it names, or as "other"."""
 
     def __init__(self, app: ASGIApp, traffic: Traffic, routes: Sequence[str]) -> None:
-        self._app, self._traffic, self._routes = app, traffic, routes
+        self._app = app
+        self._traffic = traffic
+        self._routes = routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        scope[ARRIVED], status = time.monotonic(), 500
+        scope[ARRIVED] = time.monotonic()
+        status = None
 
         async def watch(message: Message) -> None:
             nonlocal status
@@ -93,8 +109,12 @@ class CountResponses:
 
         try:
             return await self._app(scope, receive, watch)
+        except asyncio.CancelledError:
+            # Serve's proxy cancels the request's task when its client leaves.
+            status = status or _CLIENT_LEFT
+            raise
         finally:
-            self._traffic.responses[self._route(path_in_app(scope)), str(status)] += 1
+            self._traffic.responses[self._route(path_in_app(scope)), str(status or 500)] += 1
 
     def _route(self, path: str) -> str:
         for route in self._routes:
@@ -105,5 +125,5 @@ class CountResponses:
 
 
 def path_in_app(scope: Scope) -> str:
-    """Without Serve's `route_prefix`."""
+    """The request's path without Serve's `route_prefix`."""
     return scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
