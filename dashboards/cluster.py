@@ -47,6 +47,20 @@ def cluster() -> Dashboard:
         ),
         graph("Requests by API replica", "Replies under way.", "short", {"{{replica}}": series("requests_open")}),
     ]
+    rollouts = [
+        graph(
+            "Rollout",
+            "1 while a change is being deployed, or after one has failed. `serve status` gives the cause.",
+            "short",
+            {"in progress": f"max({series('rollout_in_progress')})", "failed": f"max({series('rollout_failed')})"},
+        ),
+        graph(
+            "Usable engines by API replica",
+            "Working engines that have the API replica's model. At 0, its requests wait.",
+            "short",
+            {"{{replica}}": series("usable_engines")},
+        ),
+    ]
     memory = [
         graph(
             "KV pages",
@@ -96,5 +110,5 @@ def cluster() -> Dashboard:
             {"{{replica}}": rate("pad_rows_total", "replica")},
         ),
     ]
-    rows: list[Sequence[Panel]] = [headline, balance, memory, device, padding]
+    rows: list[Sequence[Panel]] = [headline, balance, rollouts, memory, device, padding]
     return board("cluster", "Replicas, KV memory, devices and faults.", rows)

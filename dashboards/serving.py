@@ -1,8 +1,10 @@
 """What clients see."""
 
+from collections.abc import Sequence
+
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
-from dashboards.panels import board, graph, number
+from dashboards.panels import Panel, board, graph, number
 from dashboards.promql import quantile, quantiles, rate, share, total
 
 
@@ -66,4 +68,28 @@ def serving() -> Dashboard:
             {"hits": share(rate("cached_tokens_total"), rate("prompt_tokens_total"))},
         ),
     ]
-    return board("serving", "Load, latency and errors, as clients see them.", [headline, latency, load, outcomes])
+    slow_clients = [
+        graph(
+            "Uploads and idle connections",
+            "Request bodies that are still arriving, and connections that run no request.",
+            "short",
+            {"uploads": total("uploads_open"), "idle connections": total("connections_idle")},
+        ),
+        graph(
+            "Upload memory",
+            "Bodies that are arriving or being parsed. Each API replica allows 256 MiB.",
+            "bytes",
+            {"{{replica}}": total("upload_bytes", "replica")},
+        ),
+        graph(
+            "Dropped clients",
+            "Uploads and connections that passed a limit.",
+            "ops",
+            {
+                "upload: {{reason}}": rate("uploads_dropped_total", "reason"),
+                "connection: {{reason}}": rate("connections_dropped_total", "reason"),
+            },
+        ),
+    ]
+    rows: list[Sequence[Panel]] = [headline, latency, load, outcomes, slow_clients]
+    return board("serving", "Load, latency and errors, as clients see them.", rows)

@@ -11,23 +11,25 @@ from engine.text.settings import check_chat_settings
 from raydeploy.api.http.key import digest_of
 from raydeploy.api.http.router import ApiRouter
 from raydeploy.api.replica import ApiReplica
+from raydeploy.api.rollout.drain import DRAIN_S
+from raydeploy.api.rollout.order import OrderedEngineReplica
+from raydeploy.api.rollout.state import API, ENGINE
 from raydeploy.cluster.placement import API_CPUS, REPLICA_CPUS, engine_bundles
-from raydeploy.cluster.replica import EngineReplica
 from raydeploy.cluster.router import EngineRouter
 from raydeploy.settings import ListenConfig, ServeConfig, find_api_key, parse_args, settle
 
 __all__ = ["build"]
 
 _HEADROOM = 256
-"""Calls that a replica takes beyond what can run or queue, so that our code answers 429 and probes never wait."""
+"""Calls that a replica takes beyond its capacity, so that Serve never queues a probe or a request due a 429."""
 _SCALE_AT = 0.7
+"""The autoscaler's target, as a share of an engine's --max-running-requests."""
 _STREAMS_PER_API_REPLICA = 64
-_DRAIN_S = 600
 _LOOK_BACK_S = 30
 _ROUTING: dict[str, Any] = {"request_router_class": EngineRouter, "request_routing_stats_period_s": 1}
 
-# The replicas never block, so one event loop can serve them. With Serve's three, every chunk crosses threads, and
-# an API replica that falls behind cannot see that it has.
+# Our replicas never block, so they run on one event loop. With Serve's default of three, every chunk crosses threads,
+# and an API replica cannot tell that it is falling behind and should merge chunks.
 _ONE_LOOP = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
 
 
@@ -44,16 +46,16 @@ def bind(
     capacity = config.capacity
     most_engines = deployment.max_engines or deployment.min_engines
     common: dict[str, Any] = {
-        "graceful_shutdown_timeout_s": _DRAIN_S,
+        "graceful_shutdown_timeout_s": DRAIN_S,
         "graceful_shutdown_wait_loop_s": 0.5,
         "health_check_period_s": 1,
-        # What stops a replica from starting is in its settings or its machine, and would stop the next one too.
+        # A replica fails to start because of its settings or its machine, so a retry would fail in the same way.
         "max_constructor_retry_count": 1,
         "logging_config": {"enable_access_log": False},
     }
     engine = serve.deployment(
-        EngineReplica,
-        name="engine",
+        OrderedEngineReplica,
+        name=ENGINE,
         ray_actor_options={"num_cpus": REPLICA_CPUS, "runtime_env": {"env_vars": _ONE_LOOP}},
         placement_group_bundles=engine_bundles(config.tp_size, deployment.gpus_per_shard or 0),
         placement_group_strategy="PACK",
@@ -64,7 +66,7 @@ def bind(
     )
     api = serve.deployment(
         ApiReplica,
-        name="api",
+        name=API,
         ray_actor_options={"num_cpus": API_CPUS, "runtime_env": {"env_vars": _ONE_LOOP}},
         max_surge_percent=100,  # they need no GPU, so there is always room for new ones before the old ones go
         max_ongoing_requests=2 * most_engines * (capacity + _HEADROOM),

@@ -24,6 +24,7 @@ from raydeploy.embedded import Terminated, count_gpus, embedded_ray, ignore_sign
 from raydeploy.settings import API_KEY_VARIABLE, ListenConfig, ServeConfig, find_api_key, settle
 
 APP_NAME = "outrider"
+_DRAIN_POLL_S = 0.2
 
 
 def serve_until_stopped(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) -> None:
@@ -47,8 +48,8 @@ def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) 
     started = time.monotonic()
     deployment = replace(deployment, served_model_name=deployment.served_model_name or config.model)
     config = check_chat_settings(absolute_folders(config))
-    # Replicas are given `listen`, and Ray stores what they are given.
-    key, listen = find_api_key(listen.api_key), replace(listen, api_key=None)
+    key = find_api_key(listen.api_key)
+    listen = replace(listen, api_key=None)  # Ray stores the replicas' arguments, so the key must not be among them
     if listen.address is None:
         open_port(listen).close()
     _say(f"Checking {deployment.served_model_name}")
@@ -70,7 +71,7 @@ def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) 
             warnings = Warnings(logs)
         else:
             config, deployment = _choose_device(config, deployment, stack.enter_context(_cluster(listen.address)))
-        from raydeploy.cluster.placement import find_shortage  # imports Ray, which had to wait for its environment
+        from raydeploy.cluster.placement import find_shortage  # Ray must be imported after its environment is set
 
         if (shortage := find_shortage(config, deployment)) is not None:
             if listen.address is None:
@@ -133,13 +134,41 @@ def _cluster(address: str) -> Iterator[float]:
 
 
 def _drain() -> None:
-    """Remove the application once its open requests have ended. That may take long, so another signal cuts it short."""
+    """Remove the application once its accepted requests have ended, or at once after another signal.
+
+    Serve stops both deployments together, which would leave a request that is still uploading without an engine. So
+    the API replicas are drained first.
+    """
     from ray import serve
 
+    from raydeploy.api.rollout.drain import DRAIN_S
+
     _say("Stopping once the open requests have ended; signal again not to wait")
-    serve.delete(APP_NAME, _blocking=False)
-    while APP_NAME in serve.status().applications:
-        time.sleep(0.2)
+    try:
+        deadline = time.monotonic() + DRAIN_S
+        while any(_ask_api_replicas("drain")) and time.monotonic() < deadline:
+            time.sleep(_DRAIN_POLL_S)
+    finally:
+        _ask_api_replicas("abort", None)
+        with contextlib.suppress(TimeoutError):  # Serve goes on removing it
+            serve.delete(APP_NAME)
+
+
+def _ask_api_replicas(method: str, *arguments: object) -> list[Any]:
+    """The answers of the running API replicas. One that gives none has its exception in the list."""
+    from ray import serve
+
+    from raydeploy.api.client.gather import ANSWER_WAIT_S
+    from raydeploy.api.rollout.state import API, has_running_replicas
+
+    application = serve.status().applications.get(APP_NAME)
+    if application is None or not has_running_replicas(application, API):
+        return []
+    try:
+        calls = serve.get_deployment_handle(API, APP_NAME).broadcast(method, *arguments)
+        return calls.results(timeout_s=ANSWER_WAIT_S, return_exceptions=True)
+    except Exception as error:
+        return [error]
 
 
 def _deploy(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig, key: str | None) -> list[Any]:
@@ -147,7 +176,7 @@ def _deploy(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig,
 
     from raydeploy.app import bind
 
-    # Serve's proxy finds replicas on other nodes and counts their load. Fixed ones on this machine need neither.
+    # Serve's proxy is needed only to reach replicas on other nodes, and to measure their load for the autoscaler.
     direct = listen.address is None and deployment.max_api_replicas in (None, deployment.min_api_replicas)
     logging.getLogger("ray.serve").disabled = True
     try:
@@ -168,7 +197,7 @@ def _deploy(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig,
                 raise ConfigError(found[1].strip()) from None
         raise OutriderError("\n".join([f"the server could not start: {error}", *failed])) from None
     deadline = time.monotonic() + deployment.engine_timeout
-    while not (engines := api.engines.remote().result()):  # one that failed just now is restarting
+    while not (engines := api.engines.remote().result()):  # none while one is restarting
         if time.monotonic() > deadline:
             raise OutriderError("the engine stopped as soon as it had started; Ray's logs have the cause")
         time.sleep(1)
@@ -177,7 +206,7 @@ def _deploy(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig,
 
 def _describe(engines: list[Any]) -> str:
     report = engines[0].report
-    draft = "no draft" if report.algorithm == "none" else f"{report.algorithm} draft of depth {report.draft_length}"
+    draft = "no draft" if report.algorithm == "none" else f"{report.algorithm} draft of length {report.draft_length}"
     count = "1 engine" if len(engines) == 1 else f"{len(engines)} engines"
     return (
         f"{count}: {report.device}, {report.dtype}, {draft}, context {report.context_length}, {report.pages} KV pages"
@@ -186,16 +215,18 @@ def _describe(engines: list[Any]) -> str:
 
 def _example(url: str, chats: bool, keyed: bool) -> str:
     if chats:
-        route, body = "chat/completions", {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}
+        route = "chat/completions"
+        body: dict[str, Any] = {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}
     else:
-        route, body = "completions", {"prompt": "The sky is blue because"}  # type: ignore[dict-item]
+        route = "completions"
+        body = {"prompt": "The sky is blue because"}
     data = shlex.quote(json.dumps({"model": "default", **body, "max_tokens": 100}))
     key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if keyed else ""
     return f"  curl {url}/v1/{route} -H 'Content-Type: application/json'{key} \\\n    -d {data}"
 
 
 def _report_changes(warnings: Warnings | None) -> None:
-    """Until interrupted, tell the terminal when an engine warns, and when the application sickens or recovers."""
+    """Until interrupted, print the engines' warnings and each change of the application's status."""
     from ray import serve
 
     known = "RUNNING"

@@ -35,7 +35,53 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: outrider, instance: bad}
             exp_annotations:
-              summary: The API answers, but no engine works. Look at the engine replicas' logs.
+              summary: The API answers, but it has no engine that it can use. Look at `serve status` and the engines' logs.
+
+  - name: some API replicas without an engine, but not a short gap, nor all of them, which has its own alert
+    interval: 1m
+    input_series:
+      - {series: 'outrider_usable_engines{instance="bad", replica="a"}', values: 1 0 0 0}
+      - {series: 'outrider_usable_engines{instance="bad", replica="b"}', values: 1x3}
+      - {series: 'outrider_engine_up{instance="bad", replica="e"}', values: 1x3}
+      - {series: 'outrider_usable_engines{instance="changing", replica="a"}', values: 1 1 1 0}
+      - {series: 'outrider_engine_up{instance="changing", replica="e"}', values: 1x3}
+      - {series: 'outrider_usable_engines{instance="down", replica="a"}', values: 0x3}
+      - {series: 'outrider_engine_up{instance="down", replica="e"}', values: 0x3}
+    alert_rule_test:
+      - alertname: OutriderApiWithoutEngine
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: bad}
+            exp_annotations:
+              summary: 1 of the API replicas cannot use any engine. Look at `serve status`.
+
+  - name: a failed change, once for all replicas and without traffic, but not one that was mended
+    interval: 1m
+    input_series:
+      - {series: 'outrider_rollout_failed{instance="bad", replica="a"}', values: 0 0 1 1}
+      - {series: 'outrider_rollout_failed{instance="bad", replica="b"}', values: 0 0 1 1}
+      - {series: 'outrider_rollout_failed{instance="mended", replica="a"}', values: 1 1 1 0}
+    alert_rule_test:
+      - alertname: OutriderRolloutFailed
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: bad}
+            exp_annotations:
+              summary: The last change failed to deploy. `serve status` gives the cause. Deploy a config that works.
+
+  - name: a change that never ends, even if the reporting replica is replaced, but not a slow one
+    interval: 1m
+    input_series:
+      - {series: 'outrider_rollout_in_progress{instance="bad", replica="a"}', values: 1x20 stale}
+      - {series: 'outrider_rollout_in_progress{instance="bad", replica="b"}', values: _x20 1x30}
+      - {series: 'outrider_rollout_in_progress{instance="slow", replica="a"}', values: 0x20 1x30}
+    alert_rule_test:
+      - alertname: OutriderRolloutStuck
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations:
+              summary: A change has been deploying for 45 minutes. The cluster may have no room for the new replicas.
 
   - name: errors and timeouts, but not clients that leave, nor an idle server
     interval: 1m
@@ -85,6 +131,21 @@ tests:
           - exp_labels: {severity: warning, instance: bad}
             exp_annotations:
               summary: A full queue turns away 2% of requests. Raise max_engines.
+
+  - name: uploads that keep being dropped, but not a few, nor one burst
+    interval: 1m
+    input_series:
+      - {series: 'outrider_uploads_dropped_total{instance="bad", reason="timeout"}', values: 0+5x15}
+      - {series: 'outrider_uploads_dropped_total{instance="bad", reason="memory"}', values: 0+5x15}
+      - {series: 'outrider_uploads_dropped_total{instance="few", reason="timeout"}', values: 0+2x15}
+      - {series: 'outrider_uploads_dropped_total{instance="burst", reason="memory"}', values: 0x12 200x2}
+    alert_rule_test:
+      - alertname: OutriderDroppingUploads
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations:
+              summary: Uploads keep stalling or filling the memory for request bodies. Look for a faulty client.
 
   - name: a slow tail of a tenth, but not of a fiftieth
     interval: 1m

@@ -13,7 +13,30 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: The API answers, but no engine works. Look at the engine replicas' logs.
+          summary: The API answers, but it has no engine that it can use. Look at `serve status` and the engines' logs.
+
+      # Only while other API replicas have an engine. If none has, OutriderNoEngine fires.
+      - alert: OutriderApiWithoutEngine
+        expr: |
+          count by (job, instance) (outrider_usable_engines == 0) and on (job, instance) outrider_engine_up == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} of the API replicas cannot use any engine. Look at `serve status`."
+
+      - alert: OutriderRolloutFailed
+        expr: max by (job, instance) (outrider_rollout_failed) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The last change failed to deploy. `serve status` gives the cause. Deploy a config that works.
+
+      - alert: OutriderRolloutStuck
+        expr: max by (job, instance) (outrider_rollout_in_progress) == 1
+        for: 45m
+        labels: {severity: warning}
+        annotations:
+          summary: A change has been deploying for 45 minutes. The cluster may have no room for the new replicas.
 
       - alert: OutriderRequestsFailing
         expr: |
@@ -41,6 +64,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A full queue turns away {{ $value | humanizePercentage }} of requests. Raise max_engines."
+
+      - alert: OutriderDroppingUploads
+        expr: sum by (job, instance) (rate(outrider_uploads_dropped_total[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Uploads keep stalling or filling the memory for request bodies. Look for a faulty client.
 
       - alert: OutriderSlowFirstToken
         expr: |

@@ -1,19 +1,28 @@
-"""The `api` deployment."""
+"""The `api` deployment: HTTP, tokenizing and detokenizing."""
 
 import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
 
 from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
+from starlette.middleware import Middleware
+from starlette.types import Message, Scope
 
 from engine.config import EngineConfig
 from raydeploy.api.client.engines import EngineClient
 from raydeploy.api.client.peers import Peers
 from raydeploy.api.dialects.planner import Planner
+from raydeploy.api.http.connections import ConnectionLimits
 from raydeploy.api.http.key import digest_of
 from raydeploy.api.http.listener import Listener, open_port
 from raydeploy.api.http.routes import Routes
 from raydeploy.api.metrics.traffic import Traffic
+from raydeploy.api.rollout import state
+from raydeploy.api.rollout.drain import Drain, RefuseWhileDraining
+from raydeploy.api.rollout.handover import Handover, HandOverRequests, replay
+from raydeploy.api.rollout.order import wait_for_own_engine
 from raydeploy.cluster.messages import EngineStatus
 from raydeploy.cluster.placement import this_node
 from raydeploy.settings import ListenConfig, ServeConfig, find_api_key
@@ -28,15 +37,31 @@ class _Api:
         key_digest: bytes | None,
         engines: DeploymentHandle,
     ) -> None:
+        self._model = config.model
+        self._engines = engines
+        self._drain = Drain()
+        self._listener: Listener | None = None
+        self._tasks: list[asyncio.Task[None]] = []
         planner = await asyncio.to_thread(Planner, config, deployment)
-        traffic = Traffic(serve.get_replica_context().replica_id.unique_id)
+        await wait_for_own_engine(engines, config)
+
+        traffic = Traffic(serve.get_replica_context().replica_id.unique_id, self._model)
         capacity = (deployment.max_engines or deployment.min_engines) * config.capacity
-        self._client = EngineClient(engines, this_node(), config.model, traffic, capacity, deployment.engine_timeout)
+        self._client = EngineClient(engines, this_node(), self._model, traffic, capacity, deployment.engine_timeout)
+        peers = Peers(self._client)
         # The key may be set on this node and not on the one that built the application.
         key_digest = key_digest or digest_of(find_api_key())
-        self._app = Routes(config, deployment, planner, self._client, Peers(self._client)).app(key_digest)
-        if listen is not None:
-            self._listener = Listener(self._app, open_port(listen, shared=deployment.min_api_replicas > 1))
+        self._app = Routes(config, deployment, planner, self._client, peers).app(key_digest)
+        # `add_middleware` would put these outside the key check and the counting of responses.
+        self._app.user_middleware.append(Middleware(RefuseWhileDraining, self._drain))
+        if listen is None:
+            handover = Handover(self._model, self._engine_models, peers.hand_over, deployment.engine_timeout)
+            self._app.user_middleware.append(Middleware(HandOverRequests, handover))
+            self._tasks.append(asyncio.create_task(handover.watch(self._client)))
+        else:
+            port = open_port(listen, shared=deployment.min_api_replicas > 1)
+            self._listener = Listener(self._app, port, traffic, ConnectionLimits())
+        self._tasks.append(asyncio.create_task(state.report_status(traffic)))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
@@ -51,11 +76,31 @@ class _Api:
     async def traffic(self) -> Traffic:
         return self._client.traffic
 
+    async def drain(self) -> int:
+        """Refuse new requests from now on. Returns how many accepted ones are still open."""
+        self._drain.started = True
+        if self._listener is not None:
+            self._listener.stop()
+        return self._drain.requests
+
+    async def take_over(self, models: set[str | None], scope: Scope, body: bytes) -> AsyncGenerator[Message, None]:
+        """Answer a request of a replica whose model was replaced, if this one's is among the running `models`."""
+        if self._model in models:
+            async with contextlib.aclosing(replay(self._app, scope, body)) as response:
+                async for message in response:
+                    yield message
+
+    async def _engine_models(self) -> set[str | None]:
+        return {None if each is None else each.model for each in await state.engine_configs(self._engines)}
+
     async def __del__(self) -> None:
-        if hasattr(self, "_listener"):
+        if not hasattr(self, "_client"):  # the constructor failed, or is still waiting for its engine
+            return
+        if self._listener is not None:
             await self._listener.close()
-        if hasattr(self, "_client"):
-            self._client.close()
+        for task in self._tasks:
+            task.cancel()
+        self._client.close()
 
 
 ApiReplica = serve.ingress()(_Api)

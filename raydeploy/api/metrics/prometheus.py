@@ -1,4 +1,4 @@
-"""Every replica's figures as Prometheus text. They are never summed here, so none falls when a replica goes."""
+"""Every replica's figures as Prometheus text. Nothing is summed here, so no counter falls when a replica leaves."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from starlette.responses import Response
 
 from engine.scheduler.meter import BOUNDS, Histogram
 from raydeploy.api.metrics.traffic import Traffic
+from raydeploy.api.rollout.state import DEPLOY_FAILED, DEPLOYING
 from raydeploy.cluster.messages import EngineFigures, StandbyStatus, Stats
 
 S = TypeVar("S")
@@ -28,7 +29,7 @@ class _Family(Generic[S]):
     name: str
     help: str
     read: Callable[[S], Any]
-    """Gives a value; or, with `labels`, a mapping from their values."""
+    """Gives the value. With `labels`, it gives a mapping from the labels' values to the metric's."""
     labels: tuple[str, ...] = ()
 
     def collect(self, sources: Mapping[str, S]) -> Metric:
@@ -62,9 +63,17 @@ _OF_API: list[_Family[Traffic]] = [
     _Family(Count, "http_responses", "HTTP responses.", lambda a: a.responses, ("route", "status")),
     _Family(Count, "failovers", "Choices sent again after losing their engine.", lambda a: a.failovers),
     _Family(Gauge, "requests_open", "Replies under way.", lambda a: a.open),
+    _Family(Gauge, "uploads_open", "Request bodies that are still arriving.", lambda a: a.uploads_open),
+    _Family(Gauge, "upload_bytes", "Memory of the bodies that are arriving or being parsed.", lambda a: a.upload_bytes),
+    _Family(Count, "uploads_dropped", "Uploads that were cut short.", lambda a: a.uploads_dropped, ("reason",)),
+    _Family(Gauge, "connections_idle", "Connections that run no request.", lambda a: a.connections_idle),
+    _Family(Count, "connections_dropped", "Connections past a limit.", lambda a: a.connections_dropped, ("reason",)),
+    _Family(Gauge, "rollout_in_progress", "1 while Serve deploys a change.", lambda a: a.serve_status == DEPLOYING),
+    _Family(Gauge, "rollout_failed", "1 if the last change failed.", lambda a: a.serve_status == DEPLOY_FAILED),
 ]
+_USABLE_ENGINES: _Family[int] = _Family(Gauge, "usable_engines", "Working engines of an API replica's model.", int)
+_ENGINE_UP: _Family[bool] = _Family(Gauge, "engine_up", "1 if the engine works and an API replica can use it.", int)
 _OF_REPLICA: list[_Family[EngineFigures]] = [
-    _Family(Gauge, "engine_up", "1 if the engine works, and 0 if not.", lambda e: e.working is not None),
     _Family(Count, "engine_restarts", "Restarts within the replica.", lambda e: e.restarts),
 ]
 _OF_STANDBY: list[_Family[StandbyStatus]] = [
@@ -98,9 +107,16 @@ class _Deployment(Collector):
         working = {each.replica: each.working for each in self.engines if each.working is not None}
         standbys = {each.replica: each.standby for each in self.engines if each.standby is not None}
         yield from (family.collect({each.replica: each for each in self.apis}) for family in _OF_API)
+        yield _USABLE_ENGINES.collect({api.replica: sum(_usable(api, e) for e in self.engines) for api in self.apis})
+        yield _ENGINE_UP.collect({e.replica: any(_usable(api, e) for api in self.apis) for e in self.engines})
         yield from (family.collect({each.replica: each for each in self.engines}) for family in _OF_REPLICA)
         yield from (family.collect(standbys) for family in _OF_STANDBY)
         yield from (family.collect(working) for family in _OF_ENGINE)
+
+
+def _usable(api: Traffic, engine: EngineFigures) -> bool:
+    """During a change of model, an engine may work and yet be of no use to an API replica."""
+    return engine.working is not None and engine.model == api.model
 
 
 def metrics_response(apis: Sequence[Traffic], engines: Sequence[EngineFigures]) -> Response:

@@ -69,4 +69,4 @@ def test_no_label_holds_a_clients_text_and_the_log_has_ids_but_no_prompts(server
 
 def test_the_manual_lists_exactly_the_metrics(server):
     served = set(re.findall(r"# TYPE (\w+)", server.http.get("/metrics").text))
-    assert served == set(re.findall(r"`(outrider_\w+)", (ROOT / "docs" / "api.md").read_text()))
+    assert served == set(re.findall(r"`(outrider_\w+)", (ROOT / "docs" / "monitoring.md").read_text()))
