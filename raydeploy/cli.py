@@ -1,68 +1,111 @@
-"""The `outrider` command. Each subcommand imports what it needs late: Ray reads its environment when imported."""
+"""The `outrider` command.
+
+Each subcommand imports what it needs only when it runs. That keeps `--help` fast, and Ray must not be imported until
+its environment variables are set.
+"""
 
 import argparse
 import logging
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
 from typing import Any, NoReturn
 
 from engine.config import EngineConfig, Settings
 from engine.errors import OutriderError
 from raydeploy.bench.settings import LoadConfig, RoundsConfig
-from raydeploy.settings import (
-    API_KEY_VARIABLE,
-    ChatConfig,
-    ListenConfig,
-    ServeConfig,
-    add_flags,
-    pick,
-    suggest,
-    version,
-)
+from raydeploy.launch import UsageError, add_flags, describe_layout, read_launch, spellings_of
+from raydeploy.settings import API_KEY_VARIABLE, ChatConfig, ListenConfig, ServeConfig, pick, suggest, version
 
 _DESCRIPTION = """\
 An OpenAI-compatible LLM server on Ray, built around speculative decoding.
-It uses an NVIDIA GPU if there is one, else the CPU."""
+It uses an NVIDIA GPU if there is one, and otherwise the CPU."""
 
 _EXAMPLES = f"""\
 examples:
   Serve a small model with its bundled draft, on 127.0.0.1:8000:
     outrider serve
-  Chat with it from a second terminal, and see what the draft supplied:
+  Chat with it from a second terminal, and see which tokens were drafted:
     outrider chat --show-drafts
-  Serve another model, with drafts that need no draft model:
-    outrider serve --model Qwen/Qwen3-8B --speculative-algorithm ngram
+  Serve another model with n-gram speculation, which needs no draft model:
+    outrider serve Qwen/Qwen3-8B --speculative-algorithm ngram
   Train a draft for a model, then serve with it:
     outrider train-draft --model Qwen/Qwen3-8B --out my-draft
-    outrider serve --model Qwen/Qwen3-8B --speculative-draft-model my-draft
+    outrider serve Qwen/Qwen3-8B --speculative-draft-model my-draft
   Measure a running server:
     outrider bench serve --concurrency 1,8,64
 
 environment:
   {API_KEY_VARIABLE}   The key that `serve` requires, and `chat` and `bench` send.
-  HF_TOKEN, HF_HOME  The model hub's token, and where models are cached.
+  HF_TOKEN, HF_HOME  Your Hugging Face token, and where models are cached.
 
 `outrider COMMAND --help` lists a command's flags."""
+
+_PEERS_NOTE = "The flags of SGLang and vLLM are accepted too; docs/migrating.md says what each one does here."
+
+
+@dataclass(frozen=True)
+class _Command:
+    name: str
+    summary: str
+    run: Callable[..., None]
+    """Is called with one settings object for each group."""
+    groups: dict[str, type[Settings]]
+    """The settings classes, by the title that their flags have in `--help`."""
+
+    @property
+    def launches_engine(self) -> bool:
+        """Such a command also takes a positional model, `--config` and the flags of SGLang and vLLM."""
+        return EngineConfig in self.groups.values()
+
+
+def _commands(argv: Sequence[str]) -> list[_Command]:
+    engine: dict[str, type[Settings]] = {"model and engine": EngineConfig}
+    training: dict[str, type[Settings]] = {}
+    if argv and argv[0] == "train-draft":
+        from engine.train import TrainConfig  # imports torch
+
+        training["training"] = TrainConfig
+    return [
+        _Command(
+            "serve",
+            "Serve a model over HTTP until interrupted.",
+            _serve,
+            engine | {"deployment": ServeConfig, "where to serve": ListenConfig},
+        ),
+        _Command("chat", "Chat with a running server, and see its speed.", _chat, {"chat": ChatConfig}),
+        _Command("train-draft", "Train a draft model for a target model. Needs no data set.", _train_draft, training),
+        _Command(
+            "bench rounds",
+            "Time an engine's decode rounds at several batch sizes.",
+            _bench_rounds,
+            engine | {"benchmark": RoundsConfig},
+        ),
+        _Command(
+            "bench serve",
+            "Measure any OpenAI-compatible server under a streaming load.",
+            _bench_serve,
+            {"benchmark": LoadConfig},
+        ),
+    ]
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """One line, where argparse would print the usage of every flag."""
-        self.exit(2, f"error: {message}\nSee `{self.prog} --help`.\n")
+        """Print one line for each problem. argparse would also print the usage of every flag."""
+        lines = "".join(f"error: {line}\n" for line in message.splitlines())
+        self.exit(2, f"{lines}See `{self.prog} --help`.\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    args, unknown = _parser(argv).parse_known_args(argv)
-    if unknown:
-        word = unknown[0].partition("=")[0]
-        args.parser.error(f"unknown argument {word}{suggest(word, args.parser._option_string_actions)}")
     handler = logging.StreamHandler()
     logging.getLogger("engine").addHandler(handler)
     logging.getLogger("engine").setLevel(logging.INFO)
     try:
-        args.run(*(pick(kind, vars(args)) for kind in args.kinds))
+        command, settings = _parse(argv)
+        command.run(*settings)
     except OutriderError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -73,61 +116,74 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _parser(argv: Sequence[str]) -> _Parser:
-    parser = _Parser(
+def _parse(argv: Sequence[str]) -> tuple[_Command, list[Any]]:
+    """Exits after `--help`, `--version` or a command line that cannot be understood."""
+    commands = _commands(argv)
+    root, parsers = _build_parsers(commands)
+    asks_for_help = "--help" in argv or "-h" in argv
+    for command in commands:
+        name = command.name.split()
+        if command.launches_engine and list(argv[: len(name)]) == name and not asks_for_help:
+            try:
+                launch = read_launch(argv[len(name) :], list(command.groups.values()))
+            except UsageError as error:
+                parsers[command.name].error(str(error))
+            for notice in launch.notices:
+                print(f"note: {notice}", file=sys.stderr)
+            return command, launch.settings
+
+    args, unknown = root.parse_known_args(argv)
+    command = args.command
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        known = [name for kind in command.groups.values() for field in fields(kind) for name in spellings_of(field)]
+        parsers[command.name].error(f"unknown argument {word}{suggest(word, known)}")
+    return command, [pick(kind, vars(args)) for kind in command.groups.values()]
+
+
+def _build_parsers(commands: Sequence[_Command]) -> tuple[_Parser, dict[str, _Parser]]:
+    """The parser of `outrider` itself, and that of each command by its name."""
+    root = _Parser(
         prog="outrider",
         description=_DESCRIPTION,
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=f"outrider {version()}")
-    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    _add_command(
-        commands,
-        "serve",
-        "Serve a model over OpenAI's API until interrupted.",
-        _serve,
-        {"model and engine": EngineConfig, "deployment": ServeConfig, "where to serve": ListenConfig},
-    )
-    _add_command(commands, "chat", "Chat with a running server, and see its speed.", _chat, {"chat": ChatConfig})
-    training: dict[str, type[Settings]] = {}
-    if argv and argv[0] == "train-draft":
-        from engine.train import TrainConfig
-
-        training["training"] = TrainConfig
-    _add_command(commands, "train-draft", "Train a draft for a model, with no data set.", _train_draft, training)
-    bench = commands.add_parser("bench", help="Time an engine's rounds, or put a load on a server.")
-    benches = bench.add_subparsers(title="benchmarks", required=True, metavar="BENCHMARK")
-    _add_command(
-        benches,
-        "rounds",
-        "Time an engine's decode rounds at several batch sizes.",
-        _bench_rounds,
-        {"model and engine": EngineConfig, "benchmark": RoundsConfig},
-    )
-    _add_command(
-        benches, "serve", "Put a streaming load on any OpenAI endpoint.", _bench_serve, {"benchmark": LoadConfig}
-    )
-    return parser
+    root.add_argument("--version", action="version", version=f"outrider {version()}")
+    top_level = root.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    benchmarks = None
+    parsers = {}
+    for command in commands:
+        siblings = top_level
+        if command.name.startswith("bench "):
+            if benchmarks is None:
+                bench = top_level.add_parser("bench", help="Benchmark an engine or a running server.")
+                benchmarks = bench.add_subparsers(title="benchmarks", required=True, metavar="BENCHMARK")
+            siblings = benchmarks
+        last_word = command.name.split()[-1]
+        parser = siblings.add_parser(last_word, help=command.summary, description=command.summary, allow_abbrev=False)
+        _add_arguments(parser, command)
+        parsers[command.name] = parser
+    return root, parsers
 
 
-def _add_command(
-    commands: argparse._SubParsersAction,
-    name: str,
-    summary: str,
-    run: Callable[..., None],
-    groups: dict[str, type[Settings]],
-) -> None:
-    """`run` is called with one settings object a group."""
-    parser = commands.add_parser(name, help=summary, description=summary, usage="%(prog)s [flags]", allow_abbrev=False)
-    for title, kind in groups.items():
+def _add_arguments(parser: _Parser, command: _Command) -> None:
+    parser.usage = "%(prog)s [flags]"
+    if command.launches_engine:
+        # Declared for `--help` alone, since `read_launch` parses these commands.
+        parser.usage = "%(prog)s [MODEL] [flags]"
+        parser.epilog = _PEERS_NOTE
+        parser.add_argument("MODEL", nargs="?", help="The same as --model.")
+        parser.add_argument("--config", metavar="FILE", help="A YAML file whose keys are flags. The command line wins.")
+    for title, kind in command.groups.items():
         add_flags(parser, kind, title)
-    parser.set_defaults(run=run, kinds=list(groups.values()), parser=parser)
+    parser.set_defaults(command=command)
 
 
 def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) -> None:
     from raydeploy.foreground import serve_until_stopped
 
+    print(describe_layout(config, deployment), flush=True)
     serve_until_stopped(config, deployment, listen)
 
 

@@ -1,13 +1,13 @@
-"""The settings of a deployment, and how flags and Serve's `args` become settings. Imports no Ray."""
+"""The settings of a deployment, and how Serve's `args` become settings. Imports no Ray."""
 
-import argparse
 import difflib
+import json
 import math
 import os
 import re
 import typing
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import Field, dataclass, fields, replace
 from importlib import metadata
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -20,21 +20,58 @@ S = TypeVar("S", bound=Settings)
 
 API_KEY_VARIABLE = "OUTRIDER_API_KEY"
 RAY_RESOURCE_STEP = 1e-4
+"""The smallest fraction of a resource that Ray can reserve."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServeConfig(Settings):
+class ApiConfig(Settings):
+    """How the model appears to requests, whether they come over HTTP or from a batch file."""
+
+    served_model_name: tuple[str, ...] | str | None = setting(
+        None, "The model's name in the API. If there are several, replies use the first. Default: --model as given."
+    )
+    generation_config: str = setting(
+        "auto",
+        "Where the sampling defaults come from: auto is the model's generation_config.json, none is OpenAI's "
+        "defaults, and anything else is a folder that holds such a file.",
+    )
+    override_generation_config: Mapping[str, Any] | None = setting(
+        None, "A JSON object of sampling defaults, which win over those of --generation-config.", hashable=False
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.generation_config == "vllm":  # vLLM's name for it
+            object.__setattr__(self, "generation_config", "none")
+        names = self.model_names("default")
+        if not names or not all(name.strip() for name in names):
+            raise ConfigError("--served-model-name is empty")
+        if self.served_model_name is not None and len(names) == 1:
+            object.__setattr__(self, "served_model_name", names[0])
+
+    def model_names(self, default: str) -> tuple[str, ...]:
+        """The names that requests may use. Replies use the first."""
+        if isinstance(self.served_model_name, tuple):
+            return tuple(dict.fromkeys(self.served_model_name))
+        return (default if self.served_model_name is None else self.served_model_name,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeConfig(ApiConfig):
     """What the Serve application needs beyond one engine's settings."""
 
-    served_model_name: str | None = setting(None, "The model's name in the API. Default: --model as given.")
-    min_engines: int = setting(1, "Fewest engine replicas.", minimum=1)
-    max_engines: int | None = setting(None, "Most engine replicas. Default: --min-engines.", minimum=1)
-    min_api_replicas: int = setting(1, "Fewest API replicas.", minimum=1)
-    max_api_replicas: int | None = setting(None, "Most API replicas. Default: --min-api-replicas.", minimum=1)
+    min_engines: int = setting(1, "Minimum number of engine replicas.", minimum=1)
+    max_engines: int | None = setting(None, "Maximum number of engine replicas. Default: --min-engines.", minimum=1)
+    min_api_replicas: int = setting(1, "Minimum number of API replicas.", minimum=1)
+    max_api_replicas: int | None = setting(
+        None, "Maximum number of API replicas. Default: --min-api-replicas.", minimum=1
+    )
     scale_up_delay: float = setting(30.0, "Seconds of high load before a replica is added.", minimum=1)
     scale_down_delay: float = setting(600.0, "Seconds of low load before a replica is removed.", minimum=1)
     gpus_per_shard: float | None = setting(
-        None, "GPUs that Ray reserves for a shard; a fraction shares one. Default: 1 on cuda, 0 on cpu.", minimum=0
+        None,
+        "GPUs that Ray reserves for each rank. A fraction lets ranks share a GPU. Default: 1 on cuda, 0 on cpu.",
+        minimum=0,
     )
     watchdog_timeout: float = setting(
         120.0, "Seconds without a finished step before an engine is restarted.", minimum=2
@@ -48,10 +85,9 @@ class ServeConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.served_model_name is not None and not self.served_model_name.strip():
-            raise ConfigError("--served-model-name is empty")
         for kind in ("engines", "api_replicas"):
-            least, most = getattr(self, f"min_{kind}"), getattr(self, f"max_{kind}")
+            least = getattr(self, f"min_{kind}")
+            most = getattr(self, f"max_{kind}")
             if most is not None and most < least:
                 raise ConfigError(f"{flag(f'max_{kind}')} {most} is below {flag(f'min_{kind}')} {least}")
         if self.gpus_per_shard and not RAY_RESOURCE_STEP <= self.gpus_per_shard <= 1:
@@ -63,11 +99,13 @@ class ServeConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class ListenConfig(Settings):
-    """Flags of `outrider serve` alone. A Serve config has `http_options` instead."""
+    """Flags that only `outrider serve` has. A Serve config has `http_options` instead."""
 
     host: str = setting("127.0.0.1", "Address to listen on.")
     port: int = setting(8000, "Port to listen on.", minimum=1)
-    address: str | None = setting(None, "Ray cluster to deploy on, or auto. Default: a private one on this machine.")
+    address: str | None = setting(
+        None, "Address of a running Ray cluster, or auto. Default: start a private one on this machine."
+    )
     api_key: str | None = setting(
         None, f"Key that clients must send as a bearer token. Default: ${API_KEY_VARIABLE}, else none is needed."
     )
@@ -89,17 +127,17 @@ class ListenConfig(Settings):
 class ChatConfig(Settings):
     """Flags of `outrider chat`."""
 
-    url: str = setting("http://127.0.0.1:8000", "The server, with or without /v1.")
+    url: str = setting("http://127.0.0.1:8000", "The server's URL, with or without /v1.")
     api_key: str | None = setting(None, f"The server's key. Default: ${API_KEY_VARIABLE}.")
     system: str | None = setting(None, "System prompt.")
-    temperature: float | None = setting(None, "0 is greedy. Default: the server's.")
-    max_tokens: int | None = setting(None, "Most tokens in a reply. Default: no limit.", minimum=1)
-    show_drafts: bool = setting(False, "Colour the text that the draft supplied.")
-    speculate: bool = setting(True, "Use the server's draft. Turn it off to compare speeds.")
+    temperature: float | None = setting(None, "Sampling temperature; 0 is greedy. Default: the server's.")
+    max_tokens: int | None = setting(None, "Maximum tokens in a reply. Default: no limit.", minimum=1)
+    show_drafts: bool = setting(False, "Show accepted draft tokens in green.")
+    speculate: bool = setting(True, "Use speculative decoding. Turn it off to compare speeds.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        SamplingParams(temperature=self.temperature or 0.0)
+        SamplingParams(temperature=self.temperature or 0.0)  # checks the range
         check_url(self.url)
 
 
@@ -121,19 +159,27 @@ def check_url(url: str) -> None:
 
 
 def find_api_key(given: str | None = None) -> str | None:
-    """The flag's key, else the environment's. An empty one is refused: a secret that went missing must open nothing."""
-    source, key = (API_KEY_VARIABLE, os.environ.get(API_KEY_VARIABLE)) if given is None else ("--api-key", given)
+    """The key from the flag, or else from the environment.
+
+    An empty key is refused, so that a secret which failed to load does not leave the server open.
+    """
+    source = API_KEY_VARIABLE if given is None else "--api-key"
+    key = os.environ.get(API_KEY_VARIABLE) if given is None else given
     if key is not None and not re.fullmatch(r"[!-~]+", key):
         raise ConfigError(f"{source} must be one or more printable ASCII characters, with no space or line break")
     return key
 
 
 def bearer_header(given: str | None = None) -> dict[str, str]:
-    return {} if (key := find_api_key(given)) is None else {"Authorization": f"Bearer {key}"}
+    key = find_api_key(given)
+    return {} if key is None else {"Authorization": f"Bearer {key}"}
 
 
 def settle(engine: EngineConfig, serve: ServeConfig) -> tuple[EngineConfig, ServeConfig]:
-    """Make `device` and `gpus_per_shard` both explicit, given either, and count the engines. Looks at no hardware."""
+    """Derive `device` and `gpus_per_shard` from each other, and `min_engines` from --dp-size. Reads no hardware."""
+    if engine.seed is not None and (serve.max_api_replicas or serve.min_api_replicas) > 1:
+        # Each replica would hand out the same seeds, so separate requests could get the same sample.
+        raise ConfigError("--seed works only with one API replica; drop it, and send a seed with each request")
     if engine.engines > 1:
         if serve.min_engines not in (1, engine.engines) or (serve.max_engines or engine.engines) < engine.engines:
             raise ConfigError(
@@ -141,7 +187,8 @@ def settle(engine: EngineConfig, serve: ServeConfig) -> tuple[EngineConfig, Serv
                 "drop it, or add --enable-dp-attention"
             )
         serve = replace(serve, min_engines=engine.engines)
-    device, gpus = engine.device, serve.gpus_per_shard
+    device = engine.device
+    gpus = serve.gpus_per_shard
     if device == "auto" and gpus is None:
         raise ConfigError(
             "state `device: cuda` or `device: cpu` (or gpus_per_shard) in args: "
@@ -175,65 +222,42 @@ def parse_args(args: Mapping[str, Any]) -> tuple[EngineConfig, ServeConfig]:
         field = known[name]
         if field.name in values:
             raise ConfigError(f"args gives {field.name} twice, the second time as {key!r}")
-        values[field.name] = _from_text(value, _base_type(field.type))
+        values[field.name] = _from_text(value, field)
     return pick(EngineConfig, values), pick(ServeConfig, values)
 
 
 def suggest(word: str, valid: Collection[str]) -> str:
-    """The end of an error message that names the nearest valid word, if one is near."""
+    """A "did you mean" ending for an error message, or "" if no valid word is close."""
     nearest = difflib.get_close_matches(word[:100], valid, n=1)
     return f"; did you mean {nearest[0]}?" if nearest else ""
 
 
 def pick(kind: type[S], values: Mapping[str, Any]) -> S:
-    """Build settings from those of the values that are its fields."""
+    """Build a settings object from the values that name its fields, ignoring the others."""
     return kind(**{each.name: values[each.name] for each in fields(kind) if each.name in values})
 
 
-def add_flags(parser: argparse.ArgumentParser, kind: type[Settings], title: str) -> None:
-    """Add a flag for each field. Flags that are not given stay out of the namespace, so `pick` uses the defaults."""
-    group = parser.add_argument_group(title)
-    for each in fields(kind):
-        names = [flag(name) for name in (each.name, *each.metadata["aliases"])]
-        text, base = each.metadata["help"], _base_type(each.type)
-        options: dict[str, Any] = {}
-        if base is bool:
-            options["action"] = argparse.BooleanOptionalAction if each.default else "store_true"
-        else:
-            options["type"] = base
-            options["metavar"] = {int: "N", float: "X"}.get(base, each.name.rpartition("_")[2].upper())
-            if choices := each.metadata["choices"]:
-                options["metavar"] = "{" + ",".join(choices) + "}"
-            elif typing.get_args(base)[:1] == (int,):
-                options.update(type=_integers, metavar="N,N")
-            elif typing.get_args(base)[:1] == (str,):
-                options.update(type=str, nargs="+", action="extend")
-            if each.default not in (None, ()) and "Default" not in text:
-                shown = ",".join(map(str, each.default)) if isinstance(each.default, tuple) else each.default
-                text += f" Default: {shown}."
-        group.add_argument(*names, dest=each.name, default=argparse.SUPPRESS, help=text.replace("%", "%%"), **options)
-
-
-def _integers(text: str) -> tuple[int, ...]:
-    try:
-        return tuple(int(each) for each in text.split(","))
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a list of whole numbers such as 1,8,32") from None
-
-
-def _base_type(annotation: Any) -> Any:
-    """`int` for `int | None`."""
+def base_type(annotation: Any) -> Any:
+    """The first member of an optional type: `int` for `int | None`."""
     members = typing.get_args(annotation)
     return members[0] if type(None) in members else annotation
 
 
-def _from_text(value: Any, base: Any) -> Any:
-    """`serve run raydeploy.app:build key=value` passes every value as a string. Settings refuse what stays one."""
+def _from_text(value: Any, field: Field[Any]) -> Any:
+    """`serve run raydeploy.app:build key=value` passes every value as a string.
+
+    Text that cannot be converted is returned as it is, and `Settings` then refuses it with the key's name.
+    """
+    kind = base_type(field.type)
     if not isinstance(value, str):
         return value
-    if base is bool:
+    if kind is bool:
         return {"true": True, "false": False}.get(value.lower(), value)
     try:
-        return base(value) if base in (int, float) and math.isfinite(float(value)) else value
+        if typing.get_origin(kind) is Mapping:
+            return json.loads(value)
+        if kind in (int, float) and math.isfinite(float(value)):
+            return kind(value)
     except ValueError:
-        return value
+        pass
+    return value

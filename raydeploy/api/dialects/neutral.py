@@ -1,5 +1,6 @@
 """The request that every dialect converts its body to, and the plan that the planner makes from it."""
 
+import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,6 +64,13 @@ class Plan:
     def needs_grammar(self) -> bool:
         """If so, build one from the constraint, `tool_use` and `thinking`, and set it before any choice runs."""
         return self.request.constraint is not None or (self.tool_use is not None and self.tool_use.needs_grammar)
+
+    def draw_seeds(self, source: random.Random) -> None:
+        """Give each choice a seed from `source`, unless the request has its own."""
+        if self.request.params.seed is None:
+            for choice in self.choices:
+                params = replace(choice.request.params, seed=source.getrandbits(64))
+                choice.request = replace(choice.request, params=params)
 
     def set_grammar(self, grammar: str | None) -> None:
         for choice in self.choices:

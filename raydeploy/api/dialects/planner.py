@@ -1,6 +1,8 @@
 """Turns a neutral request into generations for the engines. Every method may run in a worker thread."""
 
 import contextlib
+import random
+from collections.abc import Sequence
 from hashlib import blake2b
 
 from msgspec.structs import replace
@@ -19,7 +21,7 @@ from raydeploy.api.dialects.conversation import messages_for_template, tool_use,
 from raydeploy.api.dialects.defaults import read_sampling_defaults
 from raydeploy.api.dialects.errors import UnknownModelError
 from raydeploy.api.dialects.fields import Body
-from raydeploy.api.dialects.neutral import Chat, NeutralRequest, Plan
+from raydeploy.api.dialects.neutral import Chat, NeutralRequest, Plan, Prompt
 from raydeploy.api.dialects.tokens import DetokenizeBody, Detokenized, TokenizeBody, Tokenized, check_token_ids
 from raydeploy.api.http import limits
 from raydeploy.settings import ServeConfig
@@ -31,8 +33,10 @@ _ROUTING_TOKENS = 64
 class Planner:
     def __init__(self, config: EngineConfig, deployment: ServeConfig) -> None:
         folder = resolve(config.model, weights=False)
-        self.model = deployment.served_model_name or config.model
-        self.defaults = read_sampling_defaults(folder)
+        self.names = deployment.model_names(config.model)
+        self.model = self.names[0]
+        self.defaults = read_sampling_defaults(folder, deployment)
+        self._seeds = None if config.seed is None else random.Random(config.seed)
         self._tokenizer = Tokenizer(folder, config.chat_template)
         self._template = ChatTemplate(self._tokenizer, config.tool_call_parser, config.reasoning_parser)
         self.grammars = Grammars(self._tokenizer)
@@ -46,7 +50,7 @@ class Planner:
             self._template.encode([{"role": "user", "content": "Hello"}])
 
     def check_model(self, name: str) -> None:
-        if name not in (self.model, "default"):
+        if name not in (*self.names, "default"):
             raise UnknownModelError(f"the model {name!r:.200} is not served here; use {self.model!r}", "model")
 
     def prepare(self, dialect: Dialect, body: Body) -> Format:
@@ -56,9 +60,16 @@ class Planner:
     def plan(self, request: NeutralRequest) -> Plan:
         self.check_model(request.model)
         if isinstance(request.source, Chat):
-            return self._plan_chat(request, request.source)
-        self._check_choices(len(request.source) * request.n)
-        prompts = [self._tokenizer.encode(each) if isinstance(each, str) else each for each in request.source]
+            plan = self._plan_chat(request, request.source)
+        else:
+            plan = self._plan_prompts(request, request.source)
+        if self._seeds is not None:
+            plan.draw_seeds(self._seeds)
+        return plan
+
+    def _plan_prompts(self, request: NeutralRequest, source: Sequence[Prompt]) -> Plan:
+        self._check_choices(len(source) * request.n)
+        prompts = [self._tokenizer.encode(each) if isinstance(each, str) else each for each in source]
         choices = _make_choices(request, prompts, self._tokenizer)
         for choice in choices:
             if len(choice.request.prompt) >= _ROUTING_TOKENS:

@@ -19,14 +19,14 @@ _SECURITY_SCHEMES = {
 }
 
 
-def describe_api(operations: Sequence[Operation], model: str, keyed: bool) -> Json:
+def describe_api(operations: Sequence[Operation], model_names: Sequence[str], keyed: bool) -> Json:
     used = [kind for each in operations for kind in (each.body, each.reply, *each.events, dialect_for(each.path).error)]
     types = list(dict.fromkeys(filter(None, used)))
     references, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     schemas = dict(zip(types, references, strict=True))
     for kind in set(_subclasses(Body)):
         if kind.__name__ in components:
-            _describe_reading(components[kind.__name__], kind, model)
+            _describe_reading(components[kind.__name__], kind, model_names)
     paths: dict[str, Json] = {}
     for operation in operations:
         methods = paths.setdefault(operation.path.replace(":path", ""), {})
@@ -71,11 +71,11 @@ def _describe_operation(operation: Operation, schemas: dict[Any, Json], keyed: b
     return entry
 
 
-def _describe_reading(schema: Json, kind: type[Body], model: str) -> None:
+def _describe_reading(schema: Json, kind: type[Body], model_names: Sequence[str]) -> None:
     """Add to a body's schema what `read_body` does before msgspec sees the fields."""
     properties = schema["properties"]
     if "model" in properties:
-        properties["model"]["enum"] = ["default", model]
+        properties["model"]["enum"] = ["default", *model_names]
     null = {"type": "null"}
     for name, each in properties.items():
         if name not in schema.get("required", ()) and null not in each.get("anyOf", ()):

@@ -55,14 +55,14 @@ class Routes:
         self._planner = planner
         self._client = client
         self._peers = peers
-        self._card = shapes.ModelCard(planner.model, "model", int(time.time()), "outrider")
+        self._cards = {name: shapes.ModelCard(name, "model", int(time.time()), "outrider") for name in planner.names}
         self._huge_bodies = ThreadPoolExecutor(1)
         self._uploads = Uploads(client.traffic)
 
     def app(self, key_digest: bytes | None, more: Sequence[Operation] = ()) -> FastAPI:
         """`more` are the routes of other modules, which may use `read` for their bodies."""
         operations = [*map(self._generating, DIALECTS.values()), *self._operations(), *more]
-        self._description = describe_api(operations, self._planner.model, keyed=key_digest is not None)
+        self._description = describe_api(operations, self._planner.names, keyed=key_digest is not None)
         app = FastAPI(openapi_url=None)
         for operation in operations:
             app.add_route(operation.path, operation.handler, [operation.method])
@@ -151,11 +151,12 @@ class Routes:
         return json_response(shapes.Aborted(await self._peers.abort(None if body.abort_all else body.rid)))
 
     async def models(self, request: Request) -> Response:
-        return json_response(shapes.ModelList("list", [self._card]))
+        return json_response(shapes.ModelList("list", list(self._cards.values())))
 
     async def model(self, request: Request) -> Response:
-        self._planner.check_model(request.path_params["name"])
-        return json_response(self._card)
+        name = request.path_params["name"]
+        self._planner.check_model(name)
+        return json_response(self._cards.get(name) or self._cards[self._planner.model])
 
     async def health(self, request: Request) -> Response:
         if not await self._client.healthy():
