@@ -1,11 +1,13 @@
 """Every route that generates text."""
 
+from raydeploy.api.dialects.anthropic import MESSAGES
 from raydeploy.api.dialects.base import Dialect
 from raydeploy.api.dialects.openai.chat import CHAT
 from raydeploy.api.dialects.openai.completions import COMPLETIONS
+from raydeploy.api.dialects.responses import RESPONSES
 from raydeploy.api.dialects.sglang import GENERATE
 
-DIALECTS: dict[str, Dialect] = {dialect.path: dialect for dialect in (CHAT, COMPLETIONS, GENERATE)}
+DIALECTS: dict[str, Dialect] = {dialect.path: dialect for dialect in (CHAT, COMPLETIONS, RESPONSES, MESSAGES, GENERATE)}
 
 
 def dialect_for(path: str) -> Dialect:

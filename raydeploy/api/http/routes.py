@@ -17,6 +17,7 @@ from engine.config import EngineConfig
 from engine.errors import OutriderError, RequestError
 from raydeploy.api.client.engines import EngineClient
 from raydeploy.api.client.peers import Peers
+from raydeploy.api.dialects.anthropic import CountTokensBody, TokenCount
 from raydeploy.api.dialects.base import Dialect
 from raydeploy.api.dialects.fields import B, read_body
 from raydeploy.api.dialects.planner import Planner
@@ -106,6 +107,15 @@ class Routes:
         return [
             Operation(
                 "POST",
+                "/v1/messages/count_tokens",
+                self.count_tokens,
+                "Count the tokens of a Messages request's prompt",
+                reply=TokenCount,
+                body=CountTokensBody,
+                example={"messages": [{"role": "user", "content": "Why is the sky blue?"}]},
+            ),
+            Operation(
+                "POST",
                 "/abort_request",
                 self.abort,
                 "End a reply early",
@@ -137,6 +147,12 @@ class Routes:
             Operation("GET", "/server_info", self.server_info, "Give settings and engines", reply=shapes.ServerInfo),
             Operation("GET", "/metrics", self.metrics, "Give Prometheus metrics"),
         ]
+
+    async def count_tokens(self, request: Request) -> Response:
+        def count(body: CountTokensBody) -> int:
+            return self._planner.count_tokens(body.model, body.to_chat())
+
+        return json_response(TokenCount(await self.read(request, CountTokensBody, count)))
 
     async def tokenize(self, request: Request) -> Response:
         return json_response(await self.read(request, TokenizeBody, self._planner.tokenize))

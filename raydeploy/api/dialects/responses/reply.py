@@ -14,6 +14,7 @@ from raydeploy.api.dialects.errors import CONTEXT_LENGTH_EXCEEDED, Problem
 from raydeploy.api.dialects.logprobs import TextOffsets
 from raydeploy.api.dialects.neutral import Plan
 from raydeploy.api.dialects.responses.body import ResponsesBody
+from raydeploy.api.dialects.responses.custom_input import CustomInput
 from raydeploy.api.dialects.responses.history import pack_reasoning
 from raydeploy.api.dialects.responses.shapes import (
     CustomToolCallItem,
@@ -31,7 +32,6 @@ from raydeploy.api.dialects.responses.shapes import (
     ResponseReply,
     ResponseUsage,
 )
-from raydeploy.api.dialects.responses.custom_input import CustomInput
 
 
 class ResponsesFormat(BlockFormat):

@@ -1,7 +1,5 @@
 """The reply bodies and events of the Responses API."""
 
-# ruff: noqa: RUF012  (msgspec copies a struct's empty defaults)
-
 from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType

@@ -180,8 +180,9 @@ def test_errors_have_the_bodies_and_types_of_anthropic(api):
 
 def test_a_failure_after_the_first_token_is_an_error_event(api):
     api.will_say("Half a", then=DeadlineError("the running timeout passed"))
-    with pytest.raises(anthropic.APIStatusError, match=r"timeout_error.*running timeout"):
+    with pytest.raises(anthropic.APIStatusError, match="running timeout") as raised:
         create(api, streamed=True)
+    assert (raised.value.status_code, raised.value.body["error"]["type"]) == (200, "timeout_error")
 
 
 def user_says(*blocks):

@@ -9,6 +9,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from raydeploy.api.dialects.registry import DIALECTS
 from tests.raydeploy.asking import ENDLESS, GREEDY, MESSAGES, PROMPT, STREAMED, generate
 from tests.raydeploy.processes import send_without_reading, wait_for
 
@@ -154,7 +155,7 @@ def test_the_server_describes_itself(server, client):
 def test_each_route_answers_its_openapi_example_as_described(server):
     assert "openapi.json" in server.http.get("/docs").text
     spec = server.http.get("/openapi.json").json()
-    assert len(spec["paths"]) == 11
+    assert {*DIALECTS, "/v1/messages/count_tokens", "/tokenize", "/health"} <= set(spec["paths"])
     for path, entries in spec["paths"].items():
         ((method, entry),) = entries.items()
         sent = entry.get("requestBody", {}).get("content", {}).get("application/json")
