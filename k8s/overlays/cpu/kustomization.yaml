@@ -10,5 +10,5 @@ patches:
       - op: add
         path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/containers/0/resources
         value:
-          requests: {cpu: "4", memory: 8Gi}
-          limits: {cpu: "4", memory: 8Gi}
+          requests: {cpu: "4", memory: 9Gi}  # includes 1 GiB a shard for the standby
+          limits: {cpu: "4", memory: 9Gi}

@@ -10,8 +10,8 @@ patches:
       - op: add
         path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/containers/0/resources
         value:
-          requests: {cpu: "16", memory: 192Gi, nvidia.com/gpu: 4}
-          limits: {cpu: "16", memory: 192Gi, nvidia.com/gpu: 4}
+          requests: {cpu: "16", memory: 196Gi, nvidia.com/gpu: 4}  # includes 1 GiB a shard for the standby
+          limits: {cpu: "16", memory: 196Gi, nvidia.com/gpu: 4}
       - op: add
         path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/tolerations
         value:

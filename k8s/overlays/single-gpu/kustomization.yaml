@@ -10,8 +10,8 @@ patches:
       - op: add
         path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/containers/0/resources
         value:
-          requests: {cpu: "6", memory: 48Gi, nvidia.com/gpu: 1}
-          limits: {cpu: "6", memory: 48Gi, nvidia.com/gpu: 1}
+          requests: {cpu: "6", memory: 49Gi, nvidia.com/gpu: 1}  # includes 1 GiB a shard for the standby
+          limits: {cpu: "6", memory: 49Gi, nvidia.com/gpu: 1}
       - op: add
         path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/tolerations
         value:
