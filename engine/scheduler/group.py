@@ -74,6 +74,11 @@ class Group:
     def has_work(self) -> bool:
         return bool(self.running or self._waiting)
 
+    def in_shards(self) -> list[str]:
+        """The ids of the running requests, and of those whose grammars the shards are compiling."""
+        unsent = {request_id for request_id, _ in self._new_grammars}
+        return [*(state.id for state in self.running), *(self._compiling.keys() - unsent)]
+
     def add(self, state: RequestState) -> None:
         request = state.request
         self.requests[request.id] = state

@@ -81,6 +81,10 @@ class Scheduler:
         """The id of the request that has the engine to itself, if one does."""
         return None if self._trial is None else self._trial.id
 
+    def in_shards(self) -> set[str]:
+        """The ids of the requests that the shards are working on, and that could therefore crash one."""
+        return {request_id for group in self._groups for request_id in group.in_shards()}
+
     def add(self, request: Request) -> None:
         """Queue a request, or raise `RequestError` or `QueueFullError`."""
         self.report.check(request)

@@ -20,6 +20,9 @@ from raydeploy.cluster.actors import OrchestratorActor, ShardActor
 from raydeploy.cluster.placement import Place, Reservation, assign_ranks, this_node
 from raydeploy.cluster.sockets import Address
 
+ORCHESTRATOR = "the orchestrator"
+"""Its name in logs and errors."""
+
 _SIDE_CALLS = "side"
 """The concurrency group for calls that an actor must answer while its main thread is busy."""
 _STACKS_WAIT_S = 2
@@ -84,7 +87,7 @@ class ActorSet:
     def run(self, orchestrator: Address) -> dict[str, Awaitable[None]]:
         """Start every actor's loop. Returns the calls by the actor's name; they end only in failure."""
         loops = {f"shard {rank}": shard.run.remote(orchestrator) for rank, shard in enumerate(self._shards)}
-        return loops | {"the orchestrator": self._orchestrator.run.remote()}
+        return loops | {ORCHESTRATOR: self._orchestrator.run.remote()}
 
     async def ping(self) -> None:
         """Return once every process has answered. Raises `RayError` if one is dead."""
@@ -112,7 +115,7 @@ class ActorSet:
     async def stacks(self) -> str:
         """Every actor's Python stack, for the log."""
         actors = {f"shard {rank}": shard for rank, shard in enumerate(self._shards)}
-        actors["the orchestrator"] = self._orchestrator
+        actors[ORCHESTRATOR] = self._orchestrator
         stacks = await asyncio.gather(*map(_stacks_of, actors.values()))
         return "\n".join(f"{name}:\n{stack}" for name, stack in zip(actors, stacks, strict=True))
 

@@ -13,7 +13,7 @@ class Message(Struct, tag=True, array_like=True):
 
 class Submit(Message):
     request: Request
-    """Its id is new for each attempt, so that nothing of an earlier one can be taken for this one's."""
+    """Its id is new for each attempt, so late tokens of an earlier attempt are never mistaken for this one's."""
     reply_to: Address
 
 
@@ -30,10 +30,12 @@ class Probe(Message):
     """Asks for `Stats`."""
 
     tick: bool = False
-    """The watchdog's, by which the orchestrator tells how long a caller has been silent."""
+    """Set by the watchdog. The orchestrator counts these ticks to tell how long a caller has been silent."""
 
 
 class Heartbeat(Message):
+    """From an API replica that has requests in this engine."""
+
     caller: Address
 
 
@@ -57,12 +59,20 @@ class Refused(Message):
 
 
 class Round(Message):
-    """All that one round gave the requests of one caller."""
+    """The outputs of one round for the requests of one caller."""
 
     outputs: list[Output]
 
 
-ToCaller = Queued | Refused | Round
+class Running(Message):
+    """The shards have started or stopped working on these requests of one caller. It is sent before the plan is."""
+
+    started: list[str]
+    stopped: list[str]
+    """These are waiting again."""
+
+
+ToCaller = Queued | Refused | Round | Running
 
 
 class Ended(Message):
@@ -86,10 +96,10 @@ ToSupervisor = Ended | Stats | Trial
 
 
 class Destination(Struct, frozen=True):
-    """What an engine is chosen by."""
+    """What the router chooses an engine by."""
 
     model: str
-    """While `args` change, a request's token ids may be those of another model than an engine's."""
+    """During a rollout, some engines may have another model than the one that the request was tokenized for."""
     conversation: bytes | None
 
 
@@ -101,6 +111,10 @@ class Loss(Struct, frozen=True):
     """The request was in an engine that failed, and may be the cause."""
     proven: bool = False
     """It was alone there."""
+    spares_waiting: bool = False
+    """It is a suspect only if it was running, which the caller knows from `Running`."""
+    waited: bool = False
+    """The engine replica has already held it for a while, so it may be sent again without a pause."""
 
 
 class ShardInfo(Struct, frozen=True):

@@ -16,6 +16,7 @@ from raydeploy.cluster.messages import (
     Queued,
     Refused,
     Round,
+    Running,
     Stats,
     Stepped,
     Submit,
@@ -23,6 +24,7 @@ from raydeploy.cluster.messages import (
     Trial,
 )
 from raydeploy.cluster.sockets import Address, Inbox, Node, Outbox, Outboxes, encode
+from raydeploy.cluster.suspects import RunningRequests
 from raydeploy.cluster.watchdog import TICK_S
 
 logger = logging.getLogger("engine")
@@ -48,7 +50,8 @@ class Orchestrator:
     ) -> None:
         self._scheduler = scheduler
         self._inbox = inbox
-        links, size = [Outbox(node, address) for address in shards], scheduler.config.group_size
+        links = [Outbox(node, address) for address in shards]
+        size = scheduler.config.group_size
         self._groups = [links[first : first + size] for first in range(0, len(links), size)]
         self._results: list[deque[StepResult]] = [deque() for _ in self._groups]
         self._supervisor = Outbox(node, supervisor)
@@ -57,6 +60,7 @@ class Orchestrator:
         self._routes: dict[str, _Caller] = {}
         """Each open request's caller."""
         self._on_trial: str | None = None
+        self._running = RunningRequests()
 
     def run(self) -> None:
         while True:
@@ -84,9 +88,10 @@ class Orchestrator:
                     self._drop_silent_callers()
 
     def advance(self) -> None:
-        """Plans go first: the device is waiting for those."""
+        """Send every plan that can be made, and only then the outputs, because the device is waiting for plans."""
         while plans := self._scheduler.plan():
             self._announce_trial()
+            self._announce_running()
             for shards, encoded in zip(self._groups, map(encode, plans), strict=True):
                 for shard in shards:
                     shard.send_encoded(encoded)
@@ -95,7 +100,8 @@ class Orchestrator:
             self._deliver(outputs)
 
     def _submit(self, message: Submit) -> None:
-        request, caller = message.request, message.reply_to
+        request = message.request
+        caller = message.reply_to
         try:
             self._scheduler.add(request)
         except (RequestError, QueueFullError) as error:
@@ -120,7 +126,7 @@ class Orchestrator:
         return caller
 
     def _drop_silent_callers(self) -> None:
-        """A caller that is only late sends its requests again, with the tokens that it has."""
+        """Abort the requests of API replicas that seem dead. One that was only paused sends them again."""
         for caller in self._known.values():
             caller.silent_ticks += 1
         for silent in [caller for caller in self._known.values() if caller.silent_ticks * TICK_S > _SILENCE_S]:
@@ -133,6 +139,17 @@ class Orchestrator:
         if self._on_trial != self._scheduler.on_trial:
             self._on_trial = self._scheduler.on_trial
             self._supervisor.send(Trial(self._on_trial))
+
+    def _announce_running(self) -> None:
+        """Must precede the plan, which may be the one that brings the engine down."""
+        started, stopped = self._running.update(self._scheduler.in_shards())
+        changes: dict[_Caller, Running] = {}
+        for request_id in started | stopped:
+            if (caller := self._routes.get(request_id)) is not None:
+                change = changes.setdefault(caller, Running([], []))
+                (change.started if request_id in started else change.stopped).append(request_id)
+        for caller, change in changes.items():
+            self._callers.send(caller.address, change)
 
     def _deliver(self, outputs: list[Output]) -> None:
         ended = []

@@ -38,19 +38,20 @@ class EngineReplica:
         self._keeper = asyncio.create_task(self._keep_running())
 
     async def generate(self, request_id: str, submit: bytes, to: Destination) -> Loss | None:
-        """Return when the request ends, with `None`, or is lost. Raising would log a traceback for each."""
+        """Returns `None` when the request ends, or why it was lost. Serve would log a traceback for each exception."""
         if to.model != self._config.model:
             return Loss("the engine has another model")
         if self._supervisor.failure is not None:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._restarted.wait(), _HOLD_S)
+                async with asyncio.timeout(_HOLD_S):
+                    await self._restarted.wait()
         supervisor = self._supervisor
-        taken = supervisor.failure is None
+        if supervisor.failure is not None:
+            return Loss(supervisor.failure, waited=True)
         try:
             await supervisor.run(request_id, submit)
-        except EngineDownError as error:
-            alone = supervisor.on_trial
-            return Loss(str(error), suspect=taken and alone in (None, request_id), proven=alone == request_id)
+        except EngineDownError:
+            return supervisor.loss_of(request_id)
         return None
 
     async def status(self) -> EngineStatus | None:

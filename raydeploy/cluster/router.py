@@ -12,7 +12,7 @@ from raydeploy.cluster.messages import Destination
 
 _REMEMBERED = 1 << 16
 _SLACK = 8
-"""A cached prefix is worth joining so many more requests than the emptiest engine has, or half as many again."""
+"""A conversation stays on its engine until that has this many more requests than the emptiest, and 50% more."""
 
 
 class Load(NamedTuple):
@@ -23,7 +23,7 @@ class Load(NamedTuple):
 class Homes:
     """The engine that holds each conversation's prefix.
 
-    One that this API replica has not seen is placed by a hash, on which all API replicas agree.
+    A conversation that this API replica has not seen is placed by a hash, on which all API replicas agree.
     """
 
     def __init__(self) -> None:
@@ -33,7 +33,8 @@ class Homes:
         if (home := self._last.get(conversation)) is None or home not in loads:
             home = max(loads, key=lambda engine: blake2b(conversation + engine.encode(), digest_size=8).digest())
         emptiest = min(loads, key=lambda engine: loads[engine].requests)
-        (requests, slots), least = loads[home], loads[emptiest].requests
+        requests, slots = loads[home]
+        least = loads[emptiest].requests
         overloaded = requests >= slots > least or requests > least + max(_SLACK, least / 2)
         return emptiest if overloaded else home
 
@@ -45,7 +46,10 @@ class Homes:
 
 
 class EngineRouter(FIFOMixin, RequestRouter):
-    """A conversation's home, or else the less loaded of two. Serve's own router favours an engine for being down."""
+    """Picks the engine that holds a conversation's prefix, or else the less loaded of two random ones.
+
+    Serve's own router would favour an engine that is restarting, because it has no requests.
+    """
 
     def initialize_state(self, **kwargs: Any) -> None:
         self._homes = Homes()
@@ -70,7 +74,8 @@ class EngineRouter(FIFOMixin, RequestRouter):
 
     def _load(self, engine: RunningReplica) -> Load:
         """Serve's count is fresher than the engine's report, but lapses when no request has gone there for a while."""
-        stats, counted = engine.routing_stats, self.replica_queue_len_cache.get(engine.replica_id)
+        stats = engine.routing_stats
+        counted = self.replica_queue_len_cache.get(engine.replica_id)
         requests = stats.get("requests", 0) if counted is None else counted
         return Load(requests, stats.get("slots", engine.max_ongoing_requests))
 

@@ -20,7 +20,9 @@ encode = msgspec.msgpack.Encoder().encode
 
 _UNUSED_LINK_S = 60
 # Plain ints: arithmetic on pyzmq's enums costs more than the calls that they are passed to.
-_EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
+_EVENTS = int(zmq.EVENTS)
+_POLLIN = int(zmq.POLLIN)
+_NOBLOCK = int(zmq.NOBLOCK)
 
 
 class Node(msgspec.Struct, frozen=True):
@@ -46,7 +48,7 @@ class Inbox(Generic[M]):
         self._socket = socket = _open(zmq.PULL)
         ipc = f"ipc://{self._folder}/in"
         socket.bind(ipc)
-        # Options hold for later binds only, so the Unix socket is spared the encryption.
+        # Socket options apply only to later binds, so the Unix socket above is not encrypted.
         key, socket.curve_secretkey = zmq.curve_keypair()
         socket.curve_server = True
         socket.ipv6 = ":" in node.ip
@@ -63,18 +65,19 @@ class Inbox(Generic[M]):
 
     def listen(self, handle: Callable[[M], None]) -> None:
         """Call `handle` on the running event loop for each message, until closed."""
-
-        def drain() -> None:
-            # ZeroMQ's descriptor signals edges, so it stays silent about whatever is left unread.
-            while not self._socket.closed and self.ready():
-                try:
-                    handle(self.receive())
-                except Exception as error:
-                    loop.call_exception_handler({"message": "a message was dropped", "exception": error})
-
+        self._handle = handle
         self._loop = loop = asyncio.get_running_loop()
-        loop.add_reader(self._socket.fileno(), drain)
-        loop.call_soon(drain)
+        # ZeroMQ's descriptor is edge-triggered, so each wake-up must read everything.
+        loop.add_reader(self._socket.fileno(), self.drain)
+        loop.call_soon(self.drain)
+
+    def drain(self) -> None:
+        """If listening, handle now every message that has arrived."""
+        while self._loop is not None and not self._socket.closed and self.ready():
+            try:
+                self._handle(self.receive())
+            except Exception as error:
+                self._loop.call_exception_handler({"message": "a message was dropped", "exception": error})
 
     def close(self) -> None:
         if self._loop is not None and not self._socket.closed:
@@ -110,7 +113,7 @@ class Outbox:
 
 
 class Outboxes:
-    """Links to peers that come and go without notice. Each newcomer clears out those long unused."""
+    """Links to peers that come and go without notice. Opening a new link closes those that have long been unused."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -129,5 +132,7 @@ class Outboxes:
 
 def _open(kind: int) -> "zmq.Socket[bytes]":
     socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
-    socket.linger = socket.sndhwm = socket.rcvhwm = 0
+    socket.linger = 0
+    socket.sndhwm = 0  # no limit on queued messages
+    socket.rcvhwm = 0
     return socket

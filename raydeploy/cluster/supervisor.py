@@ -14,11 +14,12 @@ from ray.exceptions import RayError, RayTaskError
 from engine.config import EngineConfig
 from engine.errors import ConfigError, OutriderError
 from engine.protocol import SchedulerStats
-from raydeploy.cluster.actor_set import ActorSet, Predecessor, summarize
+from raydeploy.cluster.actor_set import ORCHESTRATOR, ActorSet, Predecessor, summarize
 from raydeploy.cluster.messages import (
     Abort,
     Ended,
     EngineStatus,
+    Loss,
     Probe,
     ShardInfo,
     StandbyStatus,
@@ -28,6 +29,7 @@ from raydeploy.cluster.messages import (
 )
 from raydeploy.cluster.placement import this_node
 from raydeploy.cluster.sockets import Inbox, Outbox
+from raydeploy.cluster.suspects import judge
 from raydeploy.cluster.watchdog import until_stalled
 
 logger = logging.getLogger("ray.serve")
@@ -43,8 +45,9 @@ class Supervisor:
     def __init__(self, config: EngineConfig, actors: ActorSet, engines: int = 1) -> None:
         self.failure: str | None = None
         self.closed = asyncio.Event()
-        self.on_trial: str | None = None
         self.start_seconds: dict[str, float] = {}
+        self._on_trial: str | None = None
+        self._orchestrator_at_fault = False
         self._config = config
         self._actors = actors
         self._engines = engines
@@ -121,6 +124,10 @@ class Supervisor:
     def requests(self) -> int:
         return len(self._calls)
 
+    def loss_of(self, request_id: str) -> Loss:
+        """For a request that was in the engine when it failed."""
+        return judge(request_id, str(self.failure), self._on_trial, self._orchestrator_at_fault)
+
     def as_predecessor(self) -> Predecessor:
         return Predecessor(self._actors.shard_places, self._actors.shard_reports)
 
@@ -132,6 +139,7 @@ class Supervisor:
         """End the actors and fail whatever waits on them."""
         if self.closed.is_set():
             return
+        self._inbox.drain()  # it may hold word of a trial, or of requests that have ended
         self.failure = self.failure or reason
         self.closed.set()
         for watcher in self._watchers:
@@ -172,7 +180,9 @@ class Supervisor:
         except RayError as error:
             if self.failure is None:
                 logger.error("%s stopped: %s", name, error)
-                self.close(f"{name} failed: {summarize(error)}" if isinstance(error, RayTaskError) else f"{name} died")
+                raised = isinstance(error, RayTaskError)
+                self._orchestrator_at_fault = raised and name == ORCHESTRATOR
+                self.close(f"{name} failed: {summarize(error)}" if raised else f"{name} died")
 
     async def _pulse(self) -> SchedulerStats:
         """An idle engine has no steps to show that its shards respond, so they are pinged."""
@@ -188,6 +198,7 @@ class Supervisor:
         try:
             awaited = (last and last.awaited) or "no step"
             logger.error("the engine has stalled, waiting for %s\n%s", awaited, await self._actors.stacks())
+            self._orchestrator_at_fault = bool(self._probes)  # it has left the watchdog's last probe unanswered
         finally:
             self.close()
 
@@ -197,6 +208,6 @@ class Supervisor:
                 if (call := self._calls.get(request_id)) is not None and not call.done():
                     call.set_result(None)
         elif isinstance(message, Trial):
-            self.on_trial = message.request_id
+            self._on_trial = message.request_id
         elif not (probe := self._probes.popleft()).done():
             probe.set_result(message)

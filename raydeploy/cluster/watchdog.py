@@ -9,17 +9,21 @@ TICK_S = 0.5
 
 
 async def until_stalled(pulse: Callable[[], Awaitable[SchedulerStats]], seconds: float) -> SchedulerStats | None:
-    """Return, with the last figures seen, once `pulse` has not answered or has shown no progress for so long.
+    """Return the last stats seen, once `pulse` has been silent or has shown no progress for `seconds`.
 
-    Time is counted in ticks, so a spell in which this process itself is held up does not count against the engine.
+    Time is counted in ticks, so a pause of this process itself does not count against the engine.
     """
-    last, ticks, asked = None, 0, asyncio.ensure_future(pulse())
+    last = None
+    ticks = 0
+    asked = asyncio.ensure_future(pulse())
     try:
         while ticks * TICK_S < seconds:
             await asyncio.sleep(TICK_S)
             ticks += 1
             if asked.done():
-                before, last, asked = last, asked.result(), asyncio.ensure_future(pulse())
+                before = last
+                last = asked.result()
+                asked = asyncio.ensure_future(pulse())
                 if last.idle or before is None or (last.steps, last.awaited) != (before.steps, before.awaited):
                     ticks = 0
         return last

@@ -16,10 +16,13 @@ class HarmfulRequestError(EngineDownError):
 
 @dataclass(slots=True)
 class Attempts:
-    """A strike is a loss that the request may have caused. Progress clears them all."""
+    """Counts a request's strikes: the losses that it may have caused. Gaining `TRIAL_TOKENS` tokens clears them."""
 
     strikes: int = 0
-    tokens: int = 0  # received at the last loss
+    tokens: int = 0
+    """How many it had received at the last loss."""
+    running: bool = False
+    """Whether the shards are working on the current attempt, as its orchestrator last said."""
 
     @property
     def on_trial(self) -> bool:
@@ -27,10 +30,13 @@ class Attempts:
         return self.strikes >= _TRIAL_AFTER
 
     def record(self, loss: Loss, tokens: int) -> EngineDownError | None:
-        """The error to end the request with, if it may not go on."""
+        """Note a lost attempt. Returns the error to end the request with, if it may not try again."""
         if tokens >= self.tokens + TRIAL_TOKENS:
             self.strikes = 0
-        self.strikes, self.tokens = self.strikes + loss.suspect, tokens
+        if loss.suspect and (self.running or not loss.spares_waiting):
+            self.strikes += 1
+        self.tokens = tokens
+        self.running = False
         if loss.proven:
             return HarmfulRequestError(
                 f"an engine failed again while it ran this request alone ({loss.reason}), so it is not retried"

@@ -27,6 +27,7 @@ from raydeploy.cluster.messages import (
     Queued,
     Refused,
     Round,
+    Running,
     Submit,
     ToCaller,
 )
@@ -176,7 +177,9 @@ class EngineClient:
             loss = await call
         except Exception as error:
             taken = request_id in self._open and self._open[request_id].generation.queued
-            loss = Loss(f"its replica was lost ({type(error).__name__})", suspect=taken)
+            loss = Loss(f"its replica was lost ({type(error).__name__})", suspect=taken, spares_waiting=True)
+        if loss is not None:
+            self._inbox.drain()  # the engine's last messages decide whether the request was running
         if (entry := self._open.get(request_id)) is None:
             return
         if loss is None:
@@ -198,7 +201,10 @@ class EngineClient:
             tokens = len(generation.received)
             logger.warning("request %r goes on after %d tokens, as %s", generation.name, tokens, loss.reason)
         generation.renew(entry.attempts.on_trial)
-        self._open[generation.request.id] = _Open(generation, entry.attempts, ticks=ticks)
+        renewed = _Open(generation, entry.attempts, ticks=ticks)
+        self._open[generation.request.id] = renewed
+        if loss.waited:
+            self._send(renewed)  # the restart may end at any moment, well before the next tick
 
     def _tick(self) -> None:
         """Waits are counted in ticks rather than seconds, so that a pause of this process times no request out."""
@@ -225,6 +231,14 @@ class EngineClient:
                 self._handle_queued(message)
             case Refused():
                 self._handle_refused(message)
+            case Running():
+                self._mark_running(message.started, True)
+                self._mark_running(message.stopped, False)
+
+    def _mark_running(self, request_ids: list[str], running: bool) -> None:
+        for request_id in request_ids:
+            if (entry := self._open.get(request_id)) is not None:
+                entry.attempts.running = running
 
     def _handle_round(self, message: Round) -> None:
         now = time.monotonic()

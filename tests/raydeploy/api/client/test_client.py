@@ -13,7 +13,7 @@ from raydeploy.api.client.attempts import Attempts, HarmfulRequestError
 from raydeploy.api.client.engines import EngineClient
 from raydeploy.api.client.generation import Generation
 from raydeploy.api.metrics.traffic import Traffic
-from raydeploy.cluster.messages import Loss, Queued, Refused, Round, Submit
+from raydeploy.cluster.messages import Loss, Queued, Refused, Round, Running, Submit
 from raydeploy.cluster.sockets import Node
 from raydeploy.cluster.supervisor import EngineDownError
 
@@ -96,6 +96,33 @@ def test_waiting_for_an_engine_has_one_deadline_however_often_it_is_sent_back(pl
         assert "--engine-timeout" in str(generation.error)
 
     play(scenario, patience=0.1)
+
+
+@pytest.mark.parametrize("ran", [False, True])
+def test_losing_two_replicas_puts_a_request_on_trial_only_if_it_was_running(play, ran):
+    async def scenario(client, engines, generation, take):
+        for _ in range(2):
+            request, call = await take()
+            client._handle(Running([request.id], []))
+            if not ran:
+                client._handle(Running([], [request.id]))
+            call.set_exception(OSError())
+        request, _ = await take()
+        assert request.on_trial == ran
+
+    play(scenario)
+
+
+def test_a_request_that_was_held_for_a_restart_is_sent_again_without_waiting_for_a_tick(play):
+    async def scenario(client, engines, generation, take):
+        client._ticker.cancel()
+        first, call = await engines.calls.get()
+        call.set_result(Loss("restarting", waited=True))
+        second, _ = await take((0, [10]))
+        assert second.id != first.id
+        assert generation.received == [10]
+
+    play(scenario)
 
 
 def test_attempts_are_bounded_and_only_progress_gives_them_back():
