@@ -6,10 +6,11 @@ from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 from llguidance.numpy import fill_next_token_bitmask
 
 from engine.errors import ConfigError
+from engine.grammar.vocabulary import Vocabulary, serialize_tokenizer
 from engine.text import Tokenizer
 
 _KEPT_GRAMMARS = 128
@@ -44,19 +45,16 @@ class Matcher:
 class Compiler:
     def __init__(self, folder: Path, vocab_size: int, eos_tokens: Sequence[int]) -> None:
         self._folder, self._vocab_size, self._eos_tokens = folder, vocab_size, eos_tokens
-        self._tokenizer: LLTokenizer | None = None
+        self._tokenizer: Vocabulary | None = None
         self._threads = ThreadPoolExecutor(_THREADS, "grammar")
         self.start = lru_cache(_KEPT_GRAMMARS)(self._start)
 
-    def load_tokenizer(self) -> LLTokenizer:
+    def load_tokenizer(self) -> Vocabulary:
         """Takes a second or so the first time. Raises `ConfigError` if this model cannot follow a grammar."""
         if self._tokenizer is None:
-            from llguidance.hf import from_tokenizer  # imports transformers' tokenizers, which is slow
-
             try:
-                self._tokenizer = from_tokenizer(
-                    Tokenizer(self._folder).hf, self._vocab_size, list(self._eos_tokens) or None
-                )
+                tokenizer_json = serialize_tokenizer(Tokenizer(self._folder).hf)
+                self._tokenizer = Vocabulary(tokenizer_json, self._eos_tokens, self._vocab_size)
             except ValueError as error:
                 raise ConfigError(f"this model's tokenizer cannot follow a grammar: {error}") from None
         return self._tokenizer
@@ -65,9 +63,7 @@ class Compiler:
         return self._threads.submit(self._compile, grammar)
 
     def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self.load_tokenizer(), grammar, log_level=0)
-        matcher.compute_bitmask()  # much of the work is put off until the first mask
-        return matcher
+        return self.load_tokenizer().compile(grammar)
 
     def matcher(self, grammar: str) -> Matcher:
         """Waits if the grammar is not yet compiled."""

@@ -83,7 +83,7 @@ class Reply(Response):
         """A client that leaves cancels the compilation."""
         plan = self._form.plan
         building = asyncio.create_task(
-            asyncio.to_thread(self._grammars.build, plan.request.constraint, plan.tool_use, plan.thinking)
+            self._grammars.build_async(plan.request.constraint, plan.tool_use, plan.thinking)
         )
         try:
             await asyncio.wait([building, disconnect], return_when=asyncio.FIRST_COMPLETED)

@@ -9,9 +9,10 @@ import pytest
 from tokenizers import decoders
 
 from engine.errors import RequestError
+from engine.grammar.limits import MAX_REFERENCE_LEVELS
 from engine.text import Tokenizer
 from engine.text.calls import Tool, ToolUse
-from engine.text.grammar import MAX_REFERENCE_LEVELS, Constraint, Grammars
+from engine.text.grammar import Constraint, Grammars
 from tests.engine.text.samples import BEGUN, HERMES, LLAMA, MAYBE, NEVER, THINKING, TOOLS, WEATHER, XML, write_calls
 from tests.engine.text.walker import Walker
 

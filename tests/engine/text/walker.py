@@ -3,11 +3,10 @@
 import random
 
 import numpy as np
-from llguidance import LLMatcher
-from llguidance.hf import from_tokenizer
 
+from engine.grammar.vocabulary import Vocabulary, serialize_tokenizer
 from engine.text import TextStream, Tokenizer
-from engine.text.grammar import Grammars
+from engine.text.grammar import write_grammar
 from engine.text.reply import Parts, ReplyParser
 from tests.engine.text.samples import NEVER
 from tests.tiny import EOS
@@ -23,11 +22,17 @@ class Walker:
             hf.add_tokens(TAGS, special_tokens=tags == "special")
         hf.save_pretrained(folder)
         tokenizer = Tokenizer(folder)
-        self.tokenizer, self.build = tokenizer, Grammars(tokenizer).build
-        self._vocabulary = from_tokenizer(tokenizer.hf, eos_token=[EOS])
+        self.tokenizer = tokenizer
+        self._vocabulary = Vocabulary(serialize_tokenizer(tokenizer.hf), [EOS])
+
+    def build(self, constraint, use=None, thinking=NEVER):
+        """As `Grammars.build`, but in this process."""
+        if constraint is None and (use is None or not use.needs_grammar):
+            return None
+        return write_grammar(constraint, use, thinking, self._vocabulary)
 
     def matcher(self, grammar):
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
+        matcher = self._vocabulary.compile(grammar)
         assert not matcher.is_error(), matcher.get_error()
         return matcher
 
@@ -38,7 +43,7 @@ class Walker:
     def walk(self, grammar, seed, use=None, thinking=NEVER):
         """A random reply. Each token is first drafted and rolled back, and free text soon meets an ending."""
         rng, matcher, tokens = random.Random(seed), self.matcher(grammar), []
-        endings = [self.tokenizer.encode(each) for each in ("</think>", "\n</parameter>", '"', "<tool_call>")]
+        endings = [self.tokenizer.encode(each) for each in ("</think>", "\n</parameter>\n", '"', "<tool_call>")]
         while tokens[-1:] != [EOS]:
             mask = matcher.compute_logit_bias()
             allowed, run = np.flatnonzero(np.frombuffer(mask, np.uint8)).tolist(), rng.choice(endings)

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from engine.grammar.limits import MAX_REFERENCE_LEVELS, MAX_REGEX_CHARACTERS, MAX_SCHEMA_PARTS
 from engine.sampling_params import MAX_BIASES
-from engine.text.grammar import MAX_REFERENCE_LEVELS, MAX_REGEX_CHARACTERS, MAX_SCHEMA_PARTS
 from raydeploy.api.http import limits
 from tests.raydeploy.asking import MESSAGES, PROMPT, generate, post, read_events
 
