@@ -1,0 +1,73 @@
+"""The experts' products with quantised weights. `gemm/experts.py` explains routes and pairs."""
+
+import torch
+from torch import Tensor
+
+from engine.integers import ceil_div
+from engine.kernels.backend import launch, twins
+from engine.kernels.gemm.experts import Routes, _combine, fused_experts_triton
+from engine.kernels.quantized.expand import QuantizedWeight
+from engine.kernels.quantized.linear import quantized_linear_torch
+from engine.kernels.quantized.product import kernel_family, multiply
+from engine.kernels.quantized.tilings import Tiling, expert_tiling
+
+
+def quantized_experts_torch(
+    x: Tensor, routes: Routes, gate_up: QuantizedWeight, down: QuantizedWeight, residual: Tensor | None
+) -> Tensor:
+    """Each row's weighted sum of its experts' outputs. `residual` is added to in place and returned.
+
+    `x` is already normalised, as the router saw it. `gate_up` is [experts, 2 * inner, width], and `down` is
+    [experts, width, inner]. The two may have different formats.
+    """
+    choices = routes.topk_weights.shape[1]
+    topk_weights = routes.topk_weights.flatten()
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for expert, count in enumerate(routes.counts.tolist()):
+        if count:
+            pairs = routes.pairs[expert, :count]
+            rows = pairs // choices
+            inner = quantized_linear_torch(x[rows], gate_up.expert(expert), gated=True)
+            results = quantized_linear_torch(inner, down.expert(expert))
+            out.index_add_(0, rows, results * topk_weights[pairs, None])
+    return out.to(x.dtype) if residual is None else residual.add_(out)
+
+
+def quantized_experts_triton(
+    x: Tensor, routes: Routes, gate_up: QuantizedWeight, down: QuantizedWeight, residual: Tensor | None
+) -> Tensor:
+    gate_up_family = kernel_family(gate_up, x.dtype, gated=True)
+    down_family = kernel_family(down, x.dtype, gated=False)
+    if gate_up_family is None or down_family is None:
+        expanded = [weight.dequantize().to(x.dtype) for weight in (gate_up, down)]
+        return fused_experts_triton(x, routes, expanded[0], expanded[1], residual)
+    pairs_per_expert = ceil_div(routes.topk_weights.numel(), len(routes.counts))
+    gate_up_tiling = expert_tiling(gate_up_family, pairs_per_expert, gate_up.shape[2], gated=True)
+    down_tiling = expert_tiling(down_family, pairs_per_expert, down.shape[2], gated=False)
+    return quantized_experts_tiled(gate_up_tiling, down_tiling, x, routes, gate_up, down, residual)
+
+
+def quantized_experts_tiled(
+    gate_up_tiling: Tiling,
+    down_tiling: Tiling,
+    x: Tensor,
+    routes: Routes,
+    gate_up: QuantizedWeight,
+    down: QuantizedWeight,
+    residual: Tensor | None,
+) -> Tensor:
+    rows, choices = routes.topk_weights.shape
+    width = x.shape[1]
+    inner = x.new_empty(rows * choices, down.shape[2])
+    multiply(gate_up_tiling, x, gate_up, inner, routes=routes)
+    results = x.new_empty(rows * choices, width)
+    multiply(down_tiling, inner, down, results, routes=routes)
+    out = torch.empty_like(x) if residual is None else residual
+    launch(
+        _combine, (rows, ceil_div(width, 1024)), results, routes.topk_weights, out,
+        N=width, CHOICES=choices, ADD=residual is not None, BLOCK=1024,
+    )  # fmt: skip
+    return out
+
+
+quantized_experts = twins(quantized_experts_torch, quantized_experts_triton)
