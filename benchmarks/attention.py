@@ -4,19 +4,16 @@ python -m benchmarks.attention
 """
 
 import itertools
-from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from benchmarks.timing import microseconds, random_step
 from engine.kernels.attention import flash
-from engine.kernels.attention.paged import attention_tiled
-from engine.kernels.attention.rope import KVCache
+from engine.kernels.attention.paged import AttentionBackend, AttentionParams, attention_tiled
 from engine.kernels.attention.slot_mapping import build_metadata
 from engine.kernels.tilings import AttentionTiling, attention_tiling
-from engine.metadata import BatchMetadata
+from engine.metadata import PREFILL_KINDS
 
 HEADS = ((8, 4, 128), (3, 3, 64))  # KV heads, group, head_dim
 CONTEXTS = ((1, 550), (8, 550), (32, 550), (128, 550), (1, 8000), (8, 8000))
@@ -37,11 +34,11 @@ def rivals(picked: AttentionTiling, streams: int, prefill: bool) -> list[Attenti
 def report(kv_heads: int, group: int, dim: int, batch: int, context: int, width: int, search: bool = True) -> None:
     rows, pools = random_step(batch, width, context, kv_heads, dim, LAYERS)
     if not context:
-        rows = build_metadata(rows.slots, rows.page_tables, batch * width, rows.cu_seqlens_q)
+        rows = build_metadata(rows.slots, rows.page_tables, PREFILL_KINDS, batch * width, rows.cu_seqlens_q)
     queries = torch.randn(batch * width, kv_heads * group * dim, dtype=torch.bfloat16)
 
-    def cost(attend: Callable[[Tensor, BatchMetadata, KVCache], Tensor]) -> float:
-        return microseconds(lambda: [attend(queries, rows, kv) for kv in pools]) / LAYERS
+    def cost(attend: AttentionBackend) -> float:
+        return microseconds(lambda: [attend(queries, rows, kv, AttentionParams()) for kv in pools]) / LAYERS
 
     picked = attention_tiling(batch * kv_heads, rows.query_len * group, dim, 2)
     others = rivals(picked, batch * kv_heads, not context) if search else []

@@ -18,7 +18,7 @@ import torch
 from triton.errors import TritonError
 
 from benchmarks.timing import microseconds, random_step
-from engine.kernels.attention.paged import attention
+from engine.kernels.attention.paged import AttentionParams, attention
 from engine.kernels.attention.rope import rope_store
 from engine.kernels.gemm.linear import linear_tiled
 from engine.kernels.tilings import TABLE, Tiling
@@ -124,7 +124,7 @@ def make_pass(model: Model, rows: int) -> Callable[[dict[str, Tiling | None], bo
                 apply("head", layer, hidden)
                 continue
             queries = rope_store(apply("qkv", layer, hidden), layout, rope, kv, None, 1e-6)
-            apply("output", layer, attention(queries, layout, kv))
+            apply("output", layer, attention(queries, layout, kv, AttentionParams()))
             apply("down", layer, apply("gate_up", layer, hidden))
 
     return run

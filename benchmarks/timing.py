@@ -7,7 +7,7 @@ import torch
 
 from engine.kernels.attention.rope import KVCache
 from engine.kernels.attention.slot_mapping import build_metadata
-from engine.metadata import BatchMetadata, PageTables
+from engine.metadata import VERIFY_KINDS, BatchMetadata, PageTables
 
 
 @functools.cache
@@ -43,7 +43,7 @@ def random_step(
     pages = (past + width) // 16 + 1
     table = torch.randperm(segments * pages, dtype=torch.int32).view(segments, pages)
     page_tables = PageTables(torch.full((segments,), past, dtype=torch.int32), table, 16)
-    rows = build_metadata(torch.arange(segments, dtype=torch.int32), page_tables, segments * width)
+    rows = build_metadata(torch.arange(segments, dtype=torch.int32), page_tables, VERIFY_KINDS, segments * width)
     return rows, [
         KVCache(*torch.randn(2, segments * pages, 16, kv_heads, dim, dtype=torch.bfloat16)) for _ in range(layers)
     ]

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from engine.draft_methods import ALGORITHM_NAMES, takes_checkpoint
 from engine.errors import ConfigError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -106,7 +107,7 @@ class EngineConfig(Settings):
         None,
         "Speculative decoding method. eagle without a draft model uses the model's MTP head. "
         "Default: the draft model's method; else mtp if the model has an MTP head; eagle3 for the default model.",
-        choices=("none", "eagle", "eagle3", "dflash", "mtp", "nextn", "ngram"),
+        choices=tuple(ALGORITHM_NAMES),
     )
     speculative_draft_model_path: str | None = setting(
         None, "Hugging Face name or folder of the draft model.", aliases=("speculative_draft_model",)
@@ -185,8 +186,8 @@ class EngineConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.speculative_algorithm == "nextn":  # SGLang's name for it
-            object.__setattr__(self, "speculative_algorithm", "mtp")
+        if self.speculative_algorithm is not None:
+            object.__setattr__(self, "speculative_algorithm", ALGORITHM_NAMES[self.speculative_algorithm])
         if not self.model.strip():
             raise ConfigError("--model is empty; give a Hugging Face name or a folder")
         if self.revision is not None and not self.revision.strip():
@@ -215,7 +216,8 @@ class EngineConfig(Settings):
                 f"a chain of --speculative-num-steps {steps} verifies {steps + 1} rows, "
                 f"not --speculative-num-draft-tokens {rows}; give just one of the two"
             )
-        if self.speculative_algorithm in ("none", "mtp", "ngram") and self.speculative_draft_model_path is not None:
+        algorithm = self.speculative_algorithm
+        if algorithm is not None and not takes_checkpoint(algorithm) and self.speculative_draft_model_path is not None:
             raise ConfigError(
                 f"--speculative-algorithm {self.speculative_algorithm} takes no --speculative-draft-model-path; "
                 "drop one of them"

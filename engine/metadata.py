@@ -1,35 +1,54 @@
-"""x"""
+"""What the layers and kernels need to know about a forward pass: where each row sits, and what kind of row it is."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
+from engine.protocol import SegmentKind
+
+Kinds = frozenset[SegmentKind]
+"""The kinds of segment that a forward pass may hold. It is fixed for a CUDA graph, so code may branch on it."""
+
+PREFILL_KINDS: Kinds = frozenset({SegmentKind.PREFILL, SegmentKind.DECODE})
+DECODE_KINDS: Kinds = frozenset({SegmentKind.DECODE})
+VERIFY_KINDS: Kinds = frozenset({SegmentKind.VERIFY})
+
 
 @dataclass(frozen=True)
 class PageTables:
-    """The tables, indexed by slot, that place a request's rows in the pool."""
+    """Every request's place in the KV pool, indexed by slot."""
 
-    kv_lens: Tensor  # [slots] int32: rows that have KV
-    page_ids: Tensor  # [slots, pages a request] int32
+    kv_lens: Tensor  # [slots] int32: tokens that have KV
+    page_ids: Tensor  # [slots, max pages] int32
     page_size: int
 
 
 @dataclass(frozen=True)
 class BatchMetadata:
-    """The rows of one forward pass. Every row belongs to a segment; indices are int32."""
+    """One forward pass. Its rows are grouped into segments, one for each request. Indices are int32."""
 
     page_tables: PageTables
-    query_len: int  # rows in every segment, or 0 if segments differ
-    slots: Tensor  # [segments]
+    kinds: Kinds
+    query_len: int  # the length of every segment, or 0 if they may differ; it says nothing of their kind
+    slots: Tensor  # [segments]: each request's slot
     cu_seqlens_q: Tensor  # [segments + 1]: each segment's first row
-    seq_lens: Tensor  # [segments]: each request's length with these rows
-    token_slots: Tensor  # [rows]
+    seq_lens: Tensor  # [segments]: each request's length, these rows included
+    token_slots: Tensor  # [rows]: the slot of each row's request
     positions: Tensor  # [rows]
-    slot_mapping: Tensor  # [rows]: page * page_size + place in the page
-    # Attention is causal, except among each request's last `span` cells. There a row sees the cells whose bits
-    # are set in its `ancestors`, or all of them if there is no tree.
+    slot_mapping: Tensor  # [rows]: where each row's KV goes, as page * page_size + offset
+    # Attention is causal, except among each request's last `span` tokens. There a row sees the tokens whose bits are
+    # set in its `ancestors` (a draft tree), or all of them if that is None (a draft block).
     span: int = 0
     parents: Tensor | None = None  # [segments, span]
     ancestors: Tensor | None = None  # [rows] int64
-    scratch: dict[Any, Any] = field(default_factory=dict)  # what kernels work out once for all layers
+    scratch: dict[Any, Any] = field(default_factory=dict)  # values that later layers or stages of this step reuse
+
+    @property
+    def has_prefill(self) -> bool:
+        return SegmentKind.PREFILL in self.kinds
+
+    @property
+    def has_drafts(self) -> bool:
+        """Whether some rows may yet be rejected, and so must not change state that cannot be overwritten."""
+        return SegmentKind.VERIFY in self.kinds

@@ -8,6 +8,7 @@ from engine.drafts.base import DraftSource
 from engine.errors import ConfigError
 from engine.layout import check_layout
 from engine.models import TargetSource, find_target
+from engine.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -18,23 +19,29 @@ class Sources:
 
 def preflight(config: EngineConfig) -> Sources:
     """Fetch the checkpoints, and raise `ConfigError` if their configs cannot give the engine that is asked for."""
-    target = find_target(config.model, weights=config.load_format != "dummy")
+    target = find_target(config, weights=config.load_format != "dummy")
     if (config.context_length or 0) > target.spec.max_positions:
         raise ConfigError(
             f"--context-length {config.context_length} is beyond the {target.spec.max_positions} tokens "
             f"that {config.model} supports"
         )
     check_layout(config, target.spec)
-    if config.speculative_eagle_topk > 1 and target.spec.delta.layers:
+    if config.speculative_eagle_topk > 1:
+        _check_trees(config, target.spec)
+    return Sources(target, find_draft(config, target))
+
+
+def _check_trees(config: EngineConfig, spec: ModelSpec) -> None:
+    if spec.has_recurrent_state:
         raise ConfigError(
             f"draft trees do not work with the Gated DeltaNet layers of {config.model}, whose state follows one line "
             "of tokens; drop --speculative-eagle-topk"
         )
-    draft, steps = find_draft(config, target), config.speculative_num_steps or DEFAULT_DRAFT_LENGTH
-    # A tree's mask takes the place of the window among its own rows, so every node must have the root in view.
-    if config.speculative_eagle_topk > 1 and (narrow := [each for each in target.spec.windows if 0 < each <= steps]):
-        raise ConfigError(
-            f"a tree of {steps} steps does not fit the attention window of {narrow[0]} tokens of {config.model}; "
-            "lower --speculative-num-steps or drop --speculative-eagle-topk"
-        )
-    return Sources(target, draft)
+    # Among a tree's own rows its mask replaces the window, so every node must have the root within its window.
+    steps = config.speculative_num_steps or DEFAULT_DRAFT_LENGTH
+    for attention in spec.attention:
+        if 0 < attention.window <= steps:
+            raise ConfigError(
+                f"a tree of {steps} steps does not fit the attention window of {attention.window} tokens of "
+                f"{config.model}; lower --speculative-num-steps or drop --speculative-eagle-topk"
+            )

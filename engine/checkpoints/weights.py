@@ -1,10 +1,10 @@
-"""Reading tensors so that a checkpoint loads exactly or is refused by name (I9)."""
+"""Reads a checkpoint's tensors. A missing, unused, misshapen or damaged tensor refuses the checkpoint, by name."""
 
 import pickle
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain, repeat
 from pathlib import Path
 
@@ -12,24 +12,30 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from engine.checkpoints.hub import read_json, weight_files
-from engine.checkpoints.spec import fp8_block
+from engine.checkpoints.hub import weight_files
+from engine.checkpoints.quantization import BlockFp8
 from engine.errors import ConfigError
+from engine.integers import ceil_div
 
 Part = tuple[slice, ...]
-"""Of a tensor's leading axes."""
+"""A slice for each of a tensor's leading axes."""
 ALL = slice(None)
-_SCALES = "_scale_inv"  # follows the name of an FP8 tensor, whose blocks it multiplies
+_SCALES = "_scale_inv"  # the suffix that turns an FP8 tensor's name into that of its block scales
 
 
 class Weights:
     """The tensors of a checkpoint, handed out on the engine's device and in its dtype."""
 
-    def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
-        self.folder, self.dtype, self.device = folder, dtype, device
+    def __init__(
+        self, folder: Path, dtype: torch.dtype, device: torch.device, quantization: BlockFp8 | None = None
+    ) -> None:
+        self.folder = folder
+        self.dtype = dtype
+        self.device = device
+        self.quantization = quantization
         self._readers: dict[str, Callable[[], Tensor]] = {}
         for stored, read in self._open():
-            name = stored.replace("model.language_model.", "model.", 1)  # as a model with a vision tower has it
+            name = stored.replace("model.language_model.", "model.", 1)  # a model with a vision tower nests it
             if name in self._readers:
                 raise ConfigError(f"the tensor {name} is in two files of {folder}, so they are not one checkpoint")
             # Old checkpoints store RoPE's frequencies, which follow from the config.
@@ -69,10 +75,11 @@ class Weights:
         return tensor
 
     def take(self, name: str, *shape: int, scale: Tensor | None = None, part: Part = ()) -> Tensor:
-        """A weight, with its columns multiplied by `scale` before it is rounded."""
+        """The tensor in the engine's dtype, FP8 expanded. Its columns are multiplied by `scale` before rounding."""
         tensor = self.stored(name, *shape, part=part)
-        if tensor.dtype == torch.float8_e4m3fn and len(shape) > 1 and self._fp8_block:
-            tensor = self._check_finite(name, tensor.float() * self._block_scales(name, shape, part, self._fp8_block))
+        if tensor.dtype == torch.float8_e4m3fn and len(shape) > 1 and self.quantization:
+            scales = self._block_scales(name, shape, part, self.quantization.block)
+            tensor = self._check_finite(name, tensor.float() * scales)
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise ConfigError(
                 f"the tensor {name} in {self.folder} is quantised ({tensor.dtype}), which is not supported"
@@ -81,10 +88,6 @@ class Weights:
         if self.dtype == torch.float16 and not _is_finite(tensor):
             raise ConfigError(f"the tensor {name} in {self.folder} is too large for float16; use --dtype bfloat16")
         return tensor
-
-    def norm(self, name: str, size: int, offset: float = 0, folded: bool = False) -> Tensor:
-        """What an RMSNorm scales by. It is not rounded if it will be `folded` into a matrix, or has an `offset`."""
-        return self.stored(name, size).float() + offset if offset or folded else self.take(name, size)
 
     def skip(self, prefix: str) -> int:
         """Count the tensors under a prefix as read. Returns how many there are."""
@@ -101,14 +104,10 @@ class Weights:
             if name + _SCALES in self.names and self._readers[name]().dtype == torch.float8_e4m3fn:
                 self._unread.discard(name + _SCALES)
 
-    @cached_property
-    def _fp8_block(self) -> tuple[int, int] | None:
-        return fp8_block(read_json(self.folder / "config.json"), str(self.folder))
-
     def _block_scales(self, name: str, shape: tuple[int, ...], part: Part, block: tuple[int, int]) -> Tensor:
         """The scale of each element of the part."""
         sides = (*[1] * (len(shape) - 2), *block)
-        scales = self.stored(name + _SCALES, *(-(-size // side) for size, side in zip(shape, sides, strict=True)))
+        scales = self.stored(name + _SCALES, *map(ceil_div, shape, sides))
         if not scales.is_floating_point():
             raise ConfigError(f"the scales of {name} in {self.folder} are {scales.dtype}, which is not supported")
         scales = scales.float()
@@ -123,7 +122,7 @@ class Weights:
 
     @contextmanager
     def exactly(self, prefix: str = "") -> Iterator["Weights"]:
-        """Refuse the checkpoint if the block leaves a tensor unread, of those under `prefix`."""
+        """Refuse the checkpoint if the `with` block leaves any tensor under `prefix` unread."""
         yield self
         if names := sorted(name for name in self._unread if name.startswith(prefix)):
             more = f" and {len(names) - 4} more" if len(names) > 4 else ""
@@ -134,7 +133,7 @@ class Weights:
 
 
 def _is_finite(tensor: Tensor) -> bool:
-    """From the extremes, which carry any NaN, so that no mask of the tensor's size is made."""
+    """Checks the minimum and maximum, which propagate NaN, to avoid allocating a mask of the tensor's size."""
     return bool(torch.stack(torch.aminmax(tensor)).isfinite().all())
 
 

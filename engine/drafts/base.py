@@ -2,56 +2,65 @@
 
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
+from engine.cache import KVPool, PagedCacheSpec
 from engine.kernels.speculation.accept import Accepted
-from engine.layers.attention import Attend
+from engine.layers.context import BuildOptions
 from engine.metadata import BatchMetadata, PageTables
-from engine.models.base import Target
+from engine.models.decoder import Decoder
 from engine.sampling import Sampler
 
 
 class Proposal(NamedTuple):
-    tokens: Tensor  # [segments, depth] int32
-    parents: Tensor | None = None  # for a tree, [segments, 1 + depth] int32, counting the root, whose own is -1
+    tokens: Tensor  # [segments, draft_length] int32
+    parents: Tensor | None = None  # for a tree, [segments, 1 + draft_length] int32; the root's parent is -1
 
 
-class PagedMemory(Protocol):
-    """Whatever a draft keeps for each row. It lies in the target's pages, so the prefix cache serves it too."""
+class DraftContext(NamedTuple):
+    """What a draft is loaded with."""
 
-    bytes_per_token: int
-
-    def allocate(self, pages: int, page_size: int, attend: Attend) -> None: ...
+    target: Decoder
+    sampler: Sampler  # the target's, so that the draft guesses with the same noise
+    options: BuildOptions
 
 
 class Drafter(Protocol):
-    """Holds nothing about any request outside its pages: the rest lives in the future map, by slot (I3)."""
+    """Keeps nothing about a request outside its pages, so a request can end or be preempted without its knowledge.
 
-    @property
-    def pool(self) -> PagedMemory: ...
+    What must pass from one round to the next is its state, which the future map holds by slot.
+    """
 
-    state_size: int
-    """Size of the vector that `extend` leaves for the next `propose`."""
+    kv_pool: KVPool
 
     def propose(
         self, slots: Tensor, page_tables: PageTables, roots: Tensor, state: Tensor, draft_length: int
     ) -> Proposal:
-        """Guess at `draft_length` tokens to follow each root, likeliest first. May overwrite `state`."""
+        """Guess `draft_length` tokens to follow each request's last token, its root. May overwrite `state`."""
 
-    def extend(self, rows: BatchMetadata, taps: Tensor, accepted: Accepted) -> Tensor | None:
-        """Catch up with the rows that the target has just run, and return the new state, [segments, state_width]."""
+    def extend(self, metadata: BatchMetadata, aux_hidden: Tensor, accepted: Accepted) -> Tensor | None:
+        """Catch up with the rows that the target has just run. Returns the new state, [segments, state_size]."""
 
 
 class DraftSource(Protocol):
-    """A draft that has been checked against its target and the settings, but not loaded."""
+    """A draft that has been checked against its target and the settings, but not loaded.
+
+    Its class is built from `(target, config)`. A method with a checkpoint also takes the `DraftFiles`, and has a
+    static `matches(files)` that recognises them.
+    """
 
     algorithm: str
-    kv_lookahead: int
-    """How many later tokens a row's draft KV depends on."""
-    taps: tuple[int, ...]
+    aux_layers: tuple[int, ...]
+    """The target's layers whose inputs the draft reads."""
     draft_length: int
     """The most drafts that a round verifies."""
+    kv_lookahead: int
+    """How many later tokens a row's draft KV depends on. The prefix cache adds them to a page's key."""
     scratch_rows: int
     """How many rows past a request's length `propose` may write."""
+    state_size: int
 
-    def load(self, target: Target, sampler: Sampler, positions: int) -> Drafter: ...
+    def cache_specs(self, dtype: torch.dtype, kv_dtype: torch.dtype) -> list[PagedCacheSpec]: ...
+
+    def load(self, context: DraftContext) -> Drafter: ...

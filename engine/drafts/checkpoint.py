@@ -1,158 +1,182 @@
-"""What all draft checkpoints share: telling the method from the files, layer ids, and borrowed or reduced heads."""
+"""What all draft checkpoints share: their layers' config, the target layers that they read, and their heads."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from engine.checkpoints.hub import read_json
-from engine.checkpoints.spec import DecoderSpec
+from engine.checkpoints.quantization import read_quantization
 from engine.checkpoints.weights import DummyWeights, Weights
 from engine.errors import ConfigError
-from engine.models.base import Target
+from engine.layers.attention import AttentionSpec
+from engine.layers.context import BuildContext, BuildOptions
+from engine.layers.mlp import MlpSpec
+from engine.layers.norm import NormSpec
+from engine.models import architecture_of, parse_spec
+from engine.models.decoder import Decoder
+from engine.models.spec import ModelSpec
 
 SHORTLIST_FILE = "shortlist.json"
-"""Optional, for a draft that borrows its target's head: `{"token_ids": [...]}`, the only rows worth scoring."""
+"""Optional, for a draft that borrows its target's head: `{"token_ids": [...]}`, the only tokens that it scores."""
 
-_ARCHITECTURES = {
-    "DFlashDraftModel": "dflash",
-    "EagleLlamaForCausalLM": "eagle",
-    "LlamaForCausalLMEagle": "eagle",
-    "Eagle3LlamaForCausalLM": "eagle3",
-    "Eagle3Qwen3ForCausalLM": "eagle3",
-    "LlamaForCausalLMEagle3": "eagle3",
-}
+_LAYER_TYPES = ("llama", "qwen2", "qwen3")
 _LOOK_ALIKES = {"markov_rank": "DSpark", "projector_type": "Domino", "spec_config": "SpecForge's spec_config form"}
+
+
+class DraftLayers(NamedTuple):
+    """A draft's own decoder layers."""
+
+    attention: tuple[AttentionSpec, ...]  # one for each layer
+    mlp: MlpSpec
+    norm: NormSpec
+
+    @property
+    def hidden_size(self) -> int:
+        return self.mlp.hidden_size
 
 
 class DraftFiles:
     def __init__(self, folder: Path, dummy: bool = False) -> None:
-        self.folder, self.name = folder, f"the draft in {folder}"
+        self.folder = folder
+        self.name = f"the draft in {folder}"
         self.config = read_json(folder / "config.json")
-        self.from_speculators = "speculators_model_type" in self.config
+        self.speculators_type = self.config.get("speculators_model_type")
+        self.architecture = str(self.speculators_type or architecture_of(self.config))
         self._reader = DummyWeights if dummy else Weights
-        self.tensor_names = self._reader(folder, torch.float32, torch.device("cpu")).names
-        self.algorithm = self._detect()
-
-    def _detect(self) -> str:
-        config, names = self.config, self.tensor_names
+        self._tensor_names = self._reader(folder, torch.float32, torch.device("cpu")).names
         for key, kind in _LOOK_ALIKES.items():
-            if config.get(key) or self.section("dflash_config").get(key):
+            if self.config.get(key) or self.section("dflash_config").get(key):
                 raise ConfigError(f"{self.name} sets {key}, so it is {kind}, which is not supported")
-        listed = config.get("architectures")
-        kind = str(
-            config.get("speculators_model_type") or (listed[0] if isinstance(listed, list) and listed else listed)
-        )
-        if self.from_speculators and kind in ("eagle3", "dflash"):
-            return kind
-        if kind in _ARCHITECTURES:
-            return _ARCHITECTURES[kind]
-        # The original EAGLE checkpoints call themselves plain models.
-        if kind in ("LlamaForCausalLM", "Qwen2ForCausalLM") and ("fc.weight" in names or not names):
-            is_third = any("hidden_norm" in name for name in names) or "draft_vocab_size" in config
-            return "eagle3" if is_third else "eagle"
-        raise ConfigError(f"{self.name} is a {kind}, not an EAGLE, EAGLE-3 or DFlash draft that is supported")
+
+    @property
+    def original_eagle_version(self) -> int | None:
+        """1 or 3 for the original EAGLE checkpoints, whose configs name a plain model; `None` for any other."""
+        names = self._tensor_names
+        if self.architecture not in ("LlamaForCausalLM", "Qwen2ForCausalLM") or (names and "fc.weight" not in names):
+            return None
+        return 3 if "draft_vocab_size" in self.config or any("hidden_norm" in name for name in names) else 1
 
     def section(self, key: str) -> dict[str, Any]:
-        if not isinstance(section := self.config.get(key) or {}, dict):
+        section = self.config.get(key) or {}
+        if not isinstance(section, dict):
             raise ConfigError(f"{key} of {self.name} must be an object, not {section!r}")
         return section
 
-    def read_spec(self, target: DecoderSpec) -> DecoderSpec:
-        """The dimensions of the draft's own layers, once it is known to fit the target."""
-        raw = self.section("transformer_layer_config") if self.from_speculators else self.config
-        if raw.get("model_type") not in ("llama", "qwen2", "qwen3"):
+    def read_layers(self, target: ModelSpec) -> DraftLayers:
+        """Also checks that the draft fits the target."""
+        raw = self.section("transformer_layer_config") if self.speculators_type else self.config
+        if raw.get("model_type") not in _LAYER_TYPES:
             raise ConfigError(f"{self.name} has {raw.get('model_type')} layers; llama, qwen2 and qwen3 are supported")
-        spec = DecoderSpec.parse(raw, self.name)
-        self.check_fit("hidden size", self.config.get("target_hidden_size") or spec.width, target.width)
+        spec = parse_spec(raw, self.name)
+        self.check_fit("hidden size", self.config.get("target_hidden_size") or spec.hidden_size, target.hidden_size)
         self.check_fit("vocabulary", spec.vocab_size, target.vocab_size)
-        if not (kinds := raw.get("layer_types")):
-            return spec
-        # The makers mask by these two keys whatever the family, though a Llama model itself has no windows.
-        window: Any = raw.get("sliding_window") if raw["model_type"] == "llama" else max(spec.windows)
-        if "sliding_attention" in kinds and (type(window) is not int or window < 1):
-            raise ConfigError(f"{self.name} has sliding_attention layers, but no sliding_window is in force")
-        return replace(spec, windows=tuple(window if kind == "sliding_attention" else 0 for kind in kinds))
+        attention = spec.attention
+        if layer_types := raw.get("layer_types"):
+            # The makers' code honours these two keys even in a Llama config, though Llama itself has no windows.
+            window: Any = raw.get("sliding_window")
+            if raw["model_type"] != "llama":
+                window = max(layer.window for layer in attention)
+            if "sliding_attention" in layer_types and (type(window) is not int or window < 1):
+                raise ConfigError(f"{self.name} has sliding_attention layers, but no sliding_window is in force")
+            attention = [replace(attention[0], window=window if t == "sliding_attention" else 0) for t in layer_types]
+        return DraftLayers(tuple(attention), cast(MlpSpec, spec.layers[0].feed_forward), spec.final_norm)
 
-    def check_fit(self, what: str, drafts: int, targets: int) -> None:
-        if drafts != targets:
+    def check_fit(self, what: str, of_draft: int, of_target: int) -> None:
+        if of_draft != of_target:
             raise ConfigError(
-                f"{self.name} does not fit this model: it was made for a {what} of {drafts}, "
-                f"and the model's is {targets}. Use a draft trained for this model"
+                f"{self.name} does not fit this model: it was made for a {what} of {of_draft}, "
+                f"and the model's is {of_target}. Use a draft trained for this model"
             )
 
-    def read_taps(
-        self, listed: Iterable[tuple[Any, int]], default: Iterable[int], override: tuple[int, ...] | None, layers: int
+    def read_aux_layers(
+        self,
+        listed: Iterable[tuple[Any, int]],
+        default: Iterable[int],
+        override: tuple[int, ...] | None,
+        num_layers: int,
     ) -> tuple[int, ...]:
-        """`listed` pairs each list of layer ids in the config with what turns its ids into taps."""
+        """`listed` has each list of layer ids that the config may hold, with 1 if its ids name outputs, else 0."""
         found = set()
         for ids, shift in listed:
             if ids is not None:
                 if not _is_id_list(ids):
                     raise ConfigError(f"the layer ids of {self.name} must be a list of numbers, not {ids!r}")
                 found.add(tuple(layer + shift for layer in ids))
-        if len(found) > 1 and override is None:
+        if override is not None:
+            layers = override
+        elif len(found) > 1:
             raise ConfigError(
                 f"{self.name} lists its layers twice, as the taps {' and '.join(str(list(each)) for each in found)}; "
                 "choose with --speculative-taps"
             )
-        taps = override if override is not None else found.pop() if found else tuple(default)
-        if not taps or list(taps) != sorted(set(taps)) or taps[0] < 0 or taps[-1] > layers:
+        else:
+            layers = found.pop() if found else tuple(default)
+        if not layers or list(layers) != sorted(set(layers)) or layers[0] < 0 or layers[-1] > num_layers:
             raise ConfigError(
-                f"{self.name if override is None else '--speculative-taps'} taps the inputs of layers {list(taps)}, "
-                f"but taps must ascend without repeats from 0 to {layers}, the target's layer count"
+                f"{self.name if override is None else '--speculative-taps'} taps the inputs of layers {list(layers)}, "
+                f"but taps must ascend without repeats from 0 to {num_layers}, the target's layer count"
             )
-        return taps
+        return layers
 
-    def open(self, like: Tensor) -> AbstractContextManager[Weights]:
-        """The tensors in the target's dtype and on its device. Each must be read."""
-        return self._reader(self.folder, like.dtype, like.device).exactly()
+    @contextmanager
+    def open(self, options: BuildOptions) -> Iterator[BuildContext]:
+        """The `with` block must read every tensor. Drafts are not split, so the context has one rank."""
+        quantization = read_quantization(self.config, self.name)
+        with self._reader(self.folder, options.dtype, options.device, quantization).exactly() as weights:
+            yield BuildContext(weights, options)
 
-    def read_embedding(self, weights: Weights, spec: DecoderSpec, target: Target) -> Tensor:
-        borrowed = target.vocabulary.whole(target.embedding)
-        if "embed_tokens.weight" not in weights and spec.width == borrowed.shape[1]:
+    def read_embedding(self, weights: Weights, hidden_size: int, target: Decoder) -> Tensor:
+        """The draft's own, or the target's if the draft has none or an equal one."""
+        borrowed = target.vocab_shard.gather_matrix(target.embedding)
+        if "embed_tokens.weight" not in weights and hidden_size == borrowed.shape[1]:
             return borrowed
-        own = weights.take("embed_tokens.weight", spec.vocab_size, spec.width)
+        own = weights.take("embed_tokens.weight", target.spec.vocab_size, hidden_size)
         return borrowed if torch.equal(own, borrowed) else own
 
-    def read_head(self, weights: Weights, spec: DecoderSpec, target: Target) -> tuple[Tensor, Tensor | None]:
-        """The head's matrix, and the target's token id for each of its rows unless they are the same."""
-        borrowed = target.vocabulary.whole(target.head.weight)
-        size, tokens = self.config.get("draft_vocab_size") or spec.vocab_size, None
-        if size != spec.vocab_size or "d2t" in weights:
-            tokens = self._read_vocabulary(weights, spec, size)
-        if "lm_head.weight" in weights or tokens is not None or spec.width != borrowed.shape[1]:
-            own = weights.take("lm_head.weight", size, spec.width)
-            return borrowed if torch.equal(own, borrowed) else own, tokens
-        if not (self.folder / SHORTLIST_FILE).is_file():
+    def read_head(self, weights: Weights, hidden_size: int, target: Decoder) -> tuple[Tensor, Tensor | None]:
+        """The LM head's matrix, and for a reduced vocabulary, the target's token id for each of its rows."""
+        borrowed = target.vocab_shard.gather_matrix(target.lm_head.weight)
+        vocab_size = target.spec.vocab_size
+        draft_vocab_size = self.config.get("draft_vocab_size") or vocab_size
+        token_ids = None
+        if draft_vocab_size != vocab_size or "d2t" in weights:
+            token_ids = self._read_d2t(weights, draft_vocab_size, vocab_size)
+        if "lm_head.weight" in weights or token_ids is not None or hidden_size != borrowed.shape[1]:
+            own = weights.take("lm_head.weight", draft_vocab_size, hidden_size)
+            return borrowed if torch.equal(own, borrowed) else own, token_ids
+        shortlist = self.folder / SHORTLIST_FILE
+        if not shortlist.is_file():
             return borrowed, None
-        if not _is_id_list(ids := read_json(self.folder / SHORTLIST_FILE).get("token_ids")):
-            raise ConfigError(f"{self.folder / SHORTLIST_FILE} must hold a list of token_ids")
-        tokens = self._check_tokens(torch.tensor(ids, device=borrowed.device), SHORTLIST_FILE, spec)
-        return borrowed[tokens], tokens
+        ids = read_json(shortlist).get("token_ids")
+        if not _is_id_list(ids):
+            raise ConfigError(f"{shortlist} must hold a list of token_ids")
+        token_ids = self._check_token_ids(torch.tensor(ids, device=borrowed.device), SHORTLIST_FILE, vocab_size)
+        return borrowed[token_ids], token_ids
 
-    def _read_vocabulary(self, weights: Weights, spec: DecoderSpec, size: int) -> Tensor:
-        offsets = weights.stored("d2t", size)
+    def _read_d2t(self, weights: Weights, draft_vocab_size: int, vocab_size: int) -> Tensor:
+        offsets = weights.stored("d2t", draft_vocab_size)
         if offsets.is_floating_point():
             raise ConfigError(f"d2t of {self.name} is {offsets.dtype}; it must hold integers, which do not round")
-        tokens = self._check_tokens(offsets + torch.arange(size, device=offsets.device), "d2t, read as offsets,", spec)
-        if "t2d" in weights and not torch.equal(
-            weights.stored("t2d", spec.vocab_size).nonzero()[:, 0], tokens.sort().values.long()
-        ):
-            raise ConfigError(
-                f"d2t and t2d of {self.name} name different tokens; d2t must hold offsets, not token ids, "
-                "and both must have been filled in when the draft was saved"
-            )
-        return tokens
+        token_ids = offsets + torch.arange(draft_vocab_size, device=offsets.device)
+        token_ids = self._check_token_ids(token_ids, "d2t, read as offsets,", vocab_size)
+        if "t2d" in weights:
+            in_t2d = weights.stored("t2d", vocab_size).nonzero()[:, 0]
+            if not torch.equal(in_t2d, token_ids.sort().values.long()):
+                raise ConfigError(
+                    f"d2t and t2d of {self.name} name different tokens; d2t must hold offsets, not token ids, "
+                    "and both must have been filled in when the draft was saved"
+                )
+        return token_ids
 
-    def _check_tokens(self, tokens: Tensor, table: str, spec: DecoderSpec) -> Tensor:
-        if tokens.min() < 0 or tokens.max() >= spec.vocab_size:
-            raise ConfigError(f"{table} of {self.name} maps outside the vocabulary of {spec.vocab_size} tokens")
-        return tokens.int()
+    def _check_token_ids(self, token_ids: Tensor, table: str, vocab_size: int) -> Tensor:
+        if token_ids.min() < 0 or token_ids.max() >= vocab_size:
+            raise ConfigError(f"{table} of {self.name} maps outside the vocabulary of {vocab_size} tokens")
+        return token_ids.int()
 
 
 def _is_id_list(value: Any) -> bool:

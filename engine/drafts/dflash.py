@@ -1,7 +1,7 @@
 """DFlash, in the z-lab and `speculators` layouts.
 
-The target's taps become every layer's context KV. One pass over a block of the root and then mask tokens, whose rows
-all see each other, predicts the token at each of the masks.
+The target's auxiliary hidden states become every layer's context KV. One pass over a block, which holds the root and
+then mask tokens, predicts the token at each mask.
 """
 
 from dataclasses import replace
@@ -10,128 +10,151 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.checkpoints.spec import DecoderSpec, check_positive
-from engine.checkpoints.weights import Weights
+from engine.cache import KVPool, PagedCacheSpec
 from engine.config import MAX_VERIFY_ROWS, EngineConfig
-from engine.drafts.base import Proposal
+from engine.drafts.base import DraftContext, Proposal
 from engine.drafts.checkpoint import DraftFiles
 from engine.errors import ConfigError
-from engine.kernels.attention.rope import rope_store
 from engine.kernels.attention.slot_mapping import build_metadata
 from engine.kernels.speculation.accept import Accepted
-from engine.layers.attention import Attention
-from engine.layers.pool import KVPool
-from engine.layers.projection import MLP, Head, Projection
-from engine.layers.rotary import rope_table
-from engine.metadata import BatchMetadata, PageTables
-from engine.models.base import Target
-from engine.sampling import Sampler
+from engine.layers.context import BuildContext
+from engine.layers.linear import LinearPart, LinearSpec
+from engine.layers.norm import RMSNorm
+from engine.layers.vocabulary import LMHead
+from engine.metadata import VERIFY_KINDS, BatchMetadata, PageTables
+from engine.models import TargetSource
+from engine.models.hf_config import check_positive
+from engine.parallel import ONE_RANK
 
 
-def default_taps(layers: int, count: int) -> tuple[int, ...]:
+def default_aux_layers(num_layers: int, count: int) -> tuple[int, ...]:
     if count == 1:
-        return (layers // 2 + 1,)
-    return tuple(1 + round(1 + index * (layers - 4) / (count - 1)) for index in range(count))
+        return (num_layers // 2 + 1,)
+    return tuple(1 + round(1 + index * (num_layers - 4) / (count - 1)) for index in range(count))
 
 
 class DFlashSource:
     algorithm = "dflash"
     kv_lookahead = 0
+    state_size = 0
 
-    def __init__(self, files: DraftFiles, target: DecoderSpec, config: EngineConfig) -> None:
+    @staticmethod
+    def matches(files: DraftFiles) -> bool:
+        return files.speculators_type == "dflash" or files.architecture == "DFlashDraftModel"
+
+    def __init__(self, target: TargetSource, config: EngineConfig, files: DraftFiles) -> None:
+        self.files = files
+        layers = files.read_layers(target.spec)
         # The layers are Qwen3's, even where `speculators` describes them with a Llama config.
-        self.files, self.spec = files, replace(files.read_spec(target), qk_norm=True, mlp_bias=False)
-        files.check_fit("hidden size", self.spec.width, target.width)
-        files.check_fit("layer count", self.option("num_target_layers", target.layers), target.layers)
-        listed = (self.option("target_layer_ids"), 1), (self.option("aux_hidden_state_layer_ids"), 0)
-        default = default_taps(target.layers, self.spec.layers)
-        self.taps = files.read_taps(listed, default, config.speculative_taps, target.layers)
+        self.layers = layers._replace(
+            attention=tuple(replace(attention, qk_norm=layers.norm) for attention in layers.attention),
+            mlp=replace(layers.mlp, bias=False),
+        )
+        num_layers = target.spec.num_layers
+        files.check_fit("hidden size", layers.hidden_size, target.spec.hidden_size)
+        files.check_fit("layer count", self._option("num_target_layers", num_layers), num_layers)
+        listed = [(self._option("target_layer_ids"), 1), (self._option("aux_hidden_state_layer_ids"), 0)]
+        default = default_aux_layers(num_layers, len(layers.attention))
+        self.aux_layers = files.read_aux_layers(listed, default, config.speculative_taps, num_layers)
 
-        self.mask_token, self.scratch_rows = self.option("mask_token_id"), self.option("block_size", 16)
-        if type(self.mask_token) is not int or not 0 <= self.mask_token < target.vocab_size:
+        self.mask_token = self._option("mask_token_id")
+        if type(self.mask_token) is not int or not 0 <= self.mask_token < target.spec.vocab_size:
             raise ConfigError(f"{files.name} needs a mask_token_id in the vocabulary, not {self.mask_token!r}")
-        most = min([MAX_VERIFY_ROWS, *filter(None, self.spec.windows)])
-        if type(self.scratch_rows) is not int or not 2 <= self.scratch_rows <= most:
-            raise ConfigError(f"{files.name} has a block_size of {self.scratch_rows!r}; it must be from 2 to {most}")
-        if self.option("sample_from_anchor"):
+        self.block_size = self._option("block_size", 16)
+        largest = min([MAX_VERIFY_ROWS, *(attention.window for attention in layers.attention if attention.window)])
+        if type(self.block_size) is not int or not 2 <= self.block_size <= largest:
+            raise ConfigError(f"{files.name} has a block_size of {self.block_size!r}; it must be from 2 to {largest}")
+        if self._option("sample_from_anchor"):
             raise ConfigError(f"{files.name} sets sample_from_anchor, which is not supported")
-        self.embedding_scale, self.logit_scale = self.scale("input_embedding_scale"), self.scale("output_multiplier")
-        self.logit_cap = self.scale("final_logit_softcapping") if self.option("final_logit_softcapping") else None
-        self.draft_length = config.chain_length(self.scratch_rows - 1)
-        if self.draft_length >= self.scratch_rows:
+        self.embedding_scale = self._scale("input_embedding_scale")
+        self.logit_scale = self._scale("output_multiplier")
+        self.logit_cap = self._scale("final_logit_softcapping") if self._option("final_logit_softcapping") else None
+
+        self.scratch_rows = self.block_size
+        self.draft_length = config.chain_length(self.block_size - 1)
+        if self.draft_length >= self.block_size:
             raise ConfigError(
-                f"{files.name} has a block of {self.scratch_rows}, so it drafts at most {self.scratch_rows - 1} "
-                f"tokens, not {self.draft_length}; lower --speculative-num-steps or --speculative-num-draft-tokens"
+                f"{files.name} has a block of {self.block_size}, so it drafts at most {self.block_size - 1} tokens, "
+                f"not {self.draft_length}; lower --speculative-num-steps or --speculative-num-draft-tokens"
             )
-
-    def option(self, key: str, default: Any = None) -> Any:
-        given = self.files.section("dflash_config").get(key, self.files.config.get(key))
-        return default if given is None else given
-
-    def scale(self, key: str) -> float:
-        return check_positive(self.option(key, 1), key, self.files.name)
 
     def is_causal(self, window: int) -> bool:
         """Unless the config says otherwise, windowed layers are causal and the others are not."""
-        default = bool(window) and not self.option("sliding_window_non_causal")
-        return self.option("is_causal", self.option("causal", default))
+        default = bool(window) and not self._option("sliding_window_non_causal")
+        return self._option("is_causal", self._option("causal", default))
 
-    def load(self, target: Target, sampler: Sampler, positions: int) -> "DFlash":
-        with self.files.open(target.embedding) as weights:
-            return DFlash(self, weights, target, sampler, positions)
+    def cache_specs(self, dtype: torch.dtype, kv_dtype: torch.dtype) -> list[PagedCacheSpec]:
+        return [attention.cache_spec(ONE_RANK, dtype, kv_dtype) for attention in self.layers.attention]
+
+    def load(self, context: DraftContext) -> "DFlash":
+        with self.files.open(context.options) as build:
+            return DFlash(self, build, context)
+
+    def _option(self, key: str, default: Any = None) -> Any:
+        given = self.files.section("dflash_config").get(key, self.files.config.get(key))
+        return default if given is None else given
+
+    def _scale(self, key: str) -> float:
+        return check_positive(self._option(key, 1), key, self.files.name)
 
 
 class DFlash:
-    state_size = 0
+    def __init__(self, source: DFlashSource, build: BuildContext, context: DraftContext) -> None:
+        layers = source.layers
+        weights = build.weights
+        hidden_size = layers.hidden_size
 
-    def __init__(
-        self, source: DFlashSource, weights: Weights, target: Target, sampler: Sampler, positions: int
-    ) -> None:
-        spec, self.sampler = source.spec, sampler
-        self.eps, self.embedding = spec.eps, source.files.read_embedding(weights, spec, target)
-        self.masks = torch.full((1, source.scratch_rows - 1), source.mask_token, device=weights.device).int()
-        self.embedding_scale = source.embedding_scale
-        self.logit_scale, self.logit_cap = source.logit_scale, source.logit_cap
+        def norm(module: str) -> RMSNorm:
+            return layers.norm.build(weights, module, hidden_size)
 
-        layers, rope = [f"layers.{index}" for index in range(spec.layers)], rope_table(spec, positions, weights.device)
-        self.fuse = Projection.load(weights, {"fc": spec.width}, len(source.taps) * spec.width)
-        # Context rows skip each layer's own input norm, so their KV comes from one product for all layers.
-        parts = {f"{layer}.self_attn.{x}_proj": spec.kv_heads * spec.head_dim for layer in layers for x in "kv"}
-        context_norm = weights.stored("hidden_norm.weight", spec.width)
-        self.context_kv = Projection.load(weights, parts, spec.width, spec.qkv_bias, context_norm)
-        self.attentions = [
-            Attention(weights, layer, spec, weights.stored(f"{layer}.input_layernorm.weight", spec.width), rope, window)
-            for layer, window in zip(layers, spec.windows, strict=True)
-        ]
-        self.causal = [source.is_causal(window) for window in spec.windows]
-        self.mlps = [MLP(weights, layer, spec) for layer in layers]
-        matrix, self.vocabulary = source.files.read_head(weights, spec, target)
-        self.head = Head(weights.take("norm.weight", spec.width), matrix, spec.eps)
-        self.pool = KVPool(self.attentions)
+        self.source = source
+        self.sampler = context.sampler
+        self.embedding = source.files.read_embedding(weights, hidden_size, context.target)
+        self.mask_tokens = torch.full((1, source.block_size - 1), source.mask_token, device=weights.device).int()
+        self.fc = build.linear(LinearSpec.single("fc", hidden_size, len(source.aux_layers) * hidden_size))
 
-    def extend(self, rows: BatchMetadata, taps: Tensor, accepted: Accepted) -> None:
-        context = self.context_kv(self.fuse(taps), norm_eps=self.eps)
-        for layer, kv in zip(self.attentions, context.chunk(len(self.attentions), dim=1), strict=True):
-            rope_store(kv, rows, layer.rope, layer.kv, layer.qk_norms, self.eps)
+        self.attentions = []
+        self.mlps = []
+        kv_parts = []
+        for index, attention in enumerate(layers.attention):
+            layer = f"layers.{index}"
+            self.attentions.append(attention.build(build, layer, norm(f"{layer}.input_layernorm")))
+            self.mlps.append(layers.mlp.build(build, layer, norm(f"{layer}.post_attention_layernorm")))
+            kv_size = attention.num_kv_heads * attention.head_dim
+            kv_parts += [LinearPart(f"{layer}.self_attn.{name}", kv_size) for name in ("k_proj", "v_proj")]
+        self.causal = [source.is_causal(attention.window) for attention in layers.attention]
+        # Context rows skip each layer's own input norm, so one product gives their KV for all layers.
+        context_kv = LinearSpec(tuple(kv_parts), hidden_size, layers.attention[0].qkv_bias)
+        self.context_kv_proj = build.linear(context_kv, norm("hidden_norm").weight)
+
+        matrix, self.vocabulary = source.files.read_head(weights, hidden_size, context.target)
+        self.lm_head = LMHead(norm("norm"), matrix)
+        self.kv_pool = KVPool(self.attentions, weights.device)
+
+    def extend(self, metadata: BatchMetadata, aux_hidden: Tensor, accepted: Accepted) -> None:
+        context_kv = self.context_kv_proj(self.fc(aux_hidden), norm_eps=self.source.layers.norm.eps)
+        for attention, kv in zip(self.attentions, context_kv.chunk(len(self.attentions), dim=1), strict=True):
+            attention.store_projected(kv, metadata)
 
     def propose(
         self, slots: Tensor, page_tables: PageTables, roots: Tensor, state: Tensor, draft_length: int
     ) -> Proposal:
         """The block is always whole, as it was in training, however few of its drafts are verified."""
-        tokens = torch.cat([roots[:, None], self.masks.expand(len(slots), -1)], dim=1)
-        causal_rows = build_metadata(slots, page_tables, tokens.numel())
-        open_rows = replace(causal_rows, span=causal_rows.query_len, scratch={})
+        source = self.source
+        tokens = torch.cat([roots[:, None], self.mask_tokens.expand(len(slots), -1)], dim=1)
+        causal = build_metadata(slots, page_tables, VERIFY_KINDS, tokens.numel())
+        bidirectional = replace(causal, span=source.block_size, scratch={})
         hidden = self.embedding.index_select(0, tokens.flatten())
-        if self.embedding_scale != 1:
-            hidden *= self.embedding_scale
-        for attention, mlp, causal in zip(self.attentions, self.mlps, self.causal, strict=True):
-            attention.mix(hidden, causal_rows if causal else open_rows)
-            mlp(hidden, residual=hidden)
+        if source.embedding_scale != 1:
+            hidden *= source.embedding_scale
+        for attention, mlp, is_causal in zip(self.attentions, self.mlps, self.causal, strict=True):
+            attention(hidden, causal if is_causal else bidirectional, residual=hidden)
+            mlp(hidden, causal.token_slots, residual=hidden)
 
-        logits = self.head(hidden.view(*tokens.shape, -1)[:, 1 : 1 + draft_length].flatten(0, 1))
-        if self.logit_scale != 1:
-            logits *= self.logit_scale
-        if self.logit_cap:
-            logits = (logits / self.logit_cap).tanh() * self.logit_cap
-        drafted = build_metadata(slots, page_tables, len(logits), offset=1)
+        logits = self.lm_head(hidden.view(*tokens.shape, -1)[:, 1 : 1 + draft_length].flatten(0, 1))
+        if source.logit_scale != 1:
+            logits *= source.logit_scale
+        if source.logit_cap:
+            logits = (logits / source.logit_cap).tanh() * source.logit_cap
+        drafted = build_metadata(slots, page_tables, VERIFY_KINDS, len(logits), offset=1)
         return Proposal(self.sampler.guess(logits, drafted, 0, self.vocabulary).view(-1, draft_length))

@@ -5,59 +5,69 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from engine.checkpoints.spec import DecoderSpec
-from engine.checkpoints.weights import Weights
 from engine.config import EngineConfig
+from engine.drafts.base import DraftContext
 from engine.drafts.checkpoint import DraftFiles
-from engine.drafts.stepwise import StepwiseDrafter, TreeSize
+from engine.drafts.stepwise import StepwiseDrafter, StepwiseSource
 from engine.errors import ConfigError
-from engine.layers.attention import Attention
-from engine.layers.projection import MLP, Head, Projection
-from engine.layers.rotary import rope_table
+from engine.layers.context import BuildContext
+from engine.layers.linear import LinearSpec
+from engine.layers.norm import RMSNorm
+from engine.layers.vocabulary import LMHead
 from engine.metadata import BatchMetadata
-from engine.models.base import Target
-from engine.sampling import Sampler
+from engine.models import TargetSource
+
+_LAYER = "layers.0"
 
 
-class EagleSource:
+class EagleSource(StepwiseSource):
     algorithm = "eagle"
-    kv_lookahead = 1
-    taps: tuple[int, ...]
 
-    def __init__(self, files: DraftFiles, target: DecoderSpec, config: EngineConfig) -> None:
-        spec = files.read_spec(target)
-        if spec.layers != 1:
-            raise ConfigError(f"{files.name} has {spec.layers} layers; only one-layer EAGLE drafts are supported")
+    @staticmethod
+    def matches(files: DraftFiles) -> bool:
+        named = files.architecture in ("EagleLlamaForCausalLM", "LlamaForCausalLMEagle")
+        return named or files.original_eagle_version == 1
+
+    def __init__(self, target: TargetSource, config: EngineConfig, files: DraftFiles) -> None:
+        self.files = files
+        self.layers = files.read_layers(target.spec)
+        if (count := len(self.layers.attention)) != 1:
+            raise ConfigError(f"{files.name} has {count} layers; only one-layer EAGLE drafts are supported")
         if config.speculative_taps is not None:
             raise ConfigError("an EAGLE draft always reads the target's last state; drop --speculative-taps")
-        files.check_fit("hidden size", spec.width, target.width)
-        self.files, self.size, self.taps = files, TreeSize.of(config), (target.layers,)
-        self.spec = replace(spec, qkv_bias=files.config.get("qkv_bias", spec.qkv_bias))
-        self.draft_length, self.scratch_rows = self.size.draft_length, self.size.scratch_rows
+        files.check_fit("hidden size", self.layers.hidden_size, target.spec.hidden_size)
+        (attention,) = self.layers.attention
+        super().__init__(
+            replace(attention, window=0, qkv_bias=files.config.get("qkv_bias", attention.qkv_bias)), config
+        )
+        self.aux_layers: tuple[int, ...] = (target.spec.num_layers,)
 
-    def load(self, target: Target, sampler: Sampler, positions: int) -> "Eagle":
-        with self.files.open(target.embedding) as weights:
-            return Eagle(self, weights, target, sampler, positions)
+    def load(self, context: DraftContext) -> "Eagle":
+        with self.files.open(context.options) as build:
+            return Eagle(self, build, context)
 
 
 class Eagle(StepwiseDrafter):
-    def __init__(self, source: EagleSource, weights: Weights, target: Target, sampler: Sampler, positions: int) -> None:
-        spec = source.spec
-        self.embedding = source.files.read_embedding(weights, spec, target)
-        matrix, vocabulary = source.files.read_head(weights, spec, target)
-        self.head = Head(target.head.norm, matrix, target.head.eps)
-        # Configs disagree with their files about this bias, so the file decides.
-        self.fuse = Projection.load(weights, {"fc": spec.width}, 2 * spec.width, bias="fc.bias" in weights)
-        no_norm, rope = target.embedding.new_ones(spec.width), rope_table(spec, positions, weights.device)
-        attention = Attention(weights, "layers.0", spec, no_norm, rope)
-        super().__init__(attention, MLP(weights, "layers.0", spec), vocabulary, sampler, source.size)
+    def __init__(self, source: EagleSource, build: BuildContext, context: DraftContext) -> None:
+        layers = source.layers
+        weights = build.weights
+        hidden_size = layers.hidden_size
+        self.embedding = source.files.read_embedding(weights, hidden_size, context.target)
+        matrix, vocabulary = source.files.read_head(weights, hidden_size, context.target)
+        self.lm_head = LMHead(context.target.lm_head.norm, matrix)
+        # Published configs disagree with their files about this bias, so the file decides.
+        self.fc = build.linear(LinearSpec.single("fc", hidden_size, 2 * hidden_size, bias="fc.bias" in weights))
+        identity = RMSNorm(torch.ones(hidden_size, device=weights.device), layers.norm.eps)
+        attention = source.attention.build(build, _LAYER, identity)
+        mlp_norm = layers.norm.build(weights, f"{_LAYER}.post_attention_layernorm", hidden_size)
+        super().__init__(attention, layers.mlp.build(build, _LAYER, mlp_norm), vocabulary, source.size, context)
 
-    def features(self, taps: Tensor) -> Tensor:
-        return self.head.features(taps)
+    def features(self, aux_hidden: Tensor) -> Tensor:
+        return self.lm_head.norm(aux_hidden)
 
-    def enter(self, tokens: Tensor, features: Tensor, rows: BatchMetadata) -> tuple[Tensor, Tensor]:
-        hidden = self.fuse(torch.cat([self.embedding.index_select(0, tokens), features], dim=1))
-        return hidden, self.attention.store(hidden, rows, normed=True)
+    def store_kv(self, tokens: Tensor, features: Tensor, metadata: BatchMetadata) -> tuple[Tensor, Tensor]:
+        hidden = self.fc(torch.cat([self.embedding.index_select(0, tokens), features], dim=1))
+        return hidden, self.attention.store_kv(hidden, metadata, normed=True)
 
-    def leave(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        return self.head.logits(hidden), hidden
+    def output(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        return self.lm_head.logits(hidden), hidden

@@ -1,83 +1,88 @@
-"""The multi-token prediction head that a hybrid model carries in its own checkpoint."""
+"""The multi-token prediction (MTP) head that some models carry in their own checkpoint."""
+
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from engine.checkpoints.weights import DummyWeights, Weights
 from engine.config import EngineConfig
-from engine.drafts.stepwise import StepwiseDrafter, TreeSize
+from engine.drafts.base import DraftContext
+from engine.drafts.stepwise import StepwiseDrafter, StepwiseSource
 from engine.errors import ConfigError
 from engine.kernels.norm import rms_norm
-from engine.layers.experts import Experts
-from engine.layers.gated_attention import GatedAttention
-from engine.layers.projection import MLP, Head, Projection
-from engine.layers.rotary import rope_table
+from engine.layers.attention import AttentionSpec
+from engine.layers.context import BuildContext
+from engine.layers.linear import LinearSpec
+from engine.layers.norm import RMSNorm
+from engine.layers.vocabulary import LMHead
 from engine.metadata import BatchMetadata
 from engine.models import TargetSource
-from engine.models.base import Target
-from engine.parallel import ONE_RANK
-from engine.sampling import Sampler
-
-_LAYER = "mtp.layers.0"
 
 
 def has_mtp(target: TargetSource) -> bool:
-    """By the tensors: a checkpoint that transformers has saved again keeps the config's word, and loses them."""
-    return target.spec.hybrid and "mtp.fc.weight" in Weights(target.folder, torch.float32, torch.device("cpu"))
+    """Goes by the tensors: when transformers saves a model again, it keeps the config's MTP keys but not the head."""
+    mtp = target.spec.mtp
+    return mtp is not None and f"{mtp.fc_module}.weight" in Weights(target.folder, torch.float32, torch.device("cpu"))
 
 
-class MtpSource:
+class MtpSource(StepwiseSource):
     algorithm = "mtp"
-    kv_lookahead = 1
-    taps: tuple[int, ...]
 
     def __init__(self, target: TargetSource, config: EngineConfig) -> None:
         dummy = config.load_format == "dummy"
-        if not (target.spec.hybrid if dummy else has_mtp(target)):
+        if target.spec.mtp is None or not (dummy or has_mtp(target)):
             raise ConfigError(
-                f"{target.name} is not a Qwen3-Next or Qwen3.5 checkpoint with mtp.* tensors; "
+                f"{target.name} has no MTP head (mtp.* tensors, in a family that has them); "
                 "drop --speculative-algorithm mtp, or use ngram"
             )
         if config.speculative_taps is not None:
             raise ConfigError("an MTP head always reads the target's last state; drop --speculative-taps")
-        self._folder, self._reader = target.folder, DummyWeights if dummy else Weights
-        self.size, self.taps = TreeSize.of(config), (target.spec.layers,)
-        self.draft_length, self.scratch_rows = self.size.draft_length, self.size.scratch_rows
+        self.spec = target.spec.mtp
+        super().__init__(cast(AttentionSpec, self.spec.layer.mixer), config)
+        self.aux_layers: tuple[int, ...] = (target.spec.num_layers,)
+        self._target = target
+        self._reader = DummyWeights if dummy else Weights
 
-    def load(self, target: Target, sampler: Sampler, positions: int) -> "Mtp":
-        with self._reader(self._folder, target.embedding.dtype, target.embedding.device).exactly("mtp.") as weights:
-            return Mtp(weights, target, sampler, positions, self.size)
+    def load(self, context: DraftContext) -> "Mtp":
+        options = context.options
+        weights = self._reader(self._target.folder, options.dtype, options.device, self._target.spec.quantization)
+        with weights.exactly(self.spec.prefix):
+            return Mtp(self, BuildContext(weights, options), context)
 
 
 class Mtp(StepwiseDrafter):
-    def __init__(self, weights: Weights, target: Target, sampler: Sampler, positions: int, size: TreeSize) -> None:
-        spec, self._target_head = target.spec, target.head
+    def __init__(self, source: MtpSource, build: BuildContext, context: DraftContext) -> None:
+        spec = source.spec
+        target = context.target
+        hidden_size = target.spec.hidden_size
 
-        def norm(name: str) -> Tensor:
-            return weights.norm(f"{name}.weight", spec.width, spec.norm_offset)
+        def norm(module: str) -> RMSNorm:
+            return spec.layer.norm.build(build.weights, module, hidden_size)
 
-        self.embedding = target.vocabulary.whole(target.embedding)
-        matrix = (
-            self.embedding if target.head.weight is target.embedding else target.vocabulary.whole(target.head.weight)
-        )
-        self.head = Head(norm("mtp.norm"), matrix, spec.eps)
-        norms = torch.cat([norm("mtp.pre_fc_norm_embedding"), norm("mtp.pre_fc_norm_hidden")])
-        self.fuse = Projection.load(weights, {"mtp.fc": spec.width}, 2 * spec.width, norm=norms)
-        rope = rope_table(spec, positions, weights.device)
-        attention = GatedAttention(weights, _LAYER, spec, norm(f"{_LAYER}.input_layernorm"), rope)
-        mlp = Experts(weights, _LAYER, spec, ONE_RANK) if spec.expert_layers else MLP(weights, _LAYER, spec)
-        super().__init__(attention, mlp, None, sampler, size)
+        self.eps = spec.layer.norm.eps
+        self.target_norm = target.lm_head.norm
+        self.embedding = target.vocab_shard.gather_matrix(target.embedding)
+        tied = target.lm_head.weight is target.embedding
+        matrix = self.embedding if tied else target.vocab_shard.gather_matrix(target.lm_head.weight)
+        self.lm_head = LMHead(norm(spec.final_norm_module), matrix)
+        fc_norm_weight = torch.cat([norm(spec.embedding_norm_module).weight, norm(spec.hidden_norm_module).weight])
+        self.fc = build.linear(LinearSpec.single(spec.fc_module, hidden_size, 2 * hidden_size), fc_norm_weight)
+        layer = spec.layer_module
+        attention = source.attention.build(build, layer, norm(f"{layer}.input_layernorm"))
+        feed_forward = spec.layer.feed_forward.build(build, layer, norm(f"{layer}.post_attention_layernorm"))
+        super().__init__(attention, feed_forward, None, source.size, context)
 
-    def features(self, taps: Tensor) -> Tensor:
-        return self._target_head.features(taps)
+    def features(self, aux_hidden: Tensor) -> Tensor:
+        return self.target_norm(aux_hidden)
 
-    def enter(self, tokens: Tensor, features: Tensor, rows: BatchMetadata) -> tuple[Tensor, Tensor]:
-        both = features.new_empty(len(features), 2, features.shape[1])
-        rms_norm(self.embedding, self.head.eps, index=tokens, out=both[:, 0])
-        rms_norm(features, self.head.eps, out=both[:, 1])
-        hidden = self.fuse(both.flatten(1))
-        return hidden, self.attention.store(hidden, rows)
+    def store_kv(self, tokens: Tensor, features: Tensor, metadata: BatchMetadata) -> tuple[Tensor, Tensor]:
+        halves = features.new_empty(len(features), 2, features.shape[1])  # each is normed by itself
+        rms_norm(self.embedding, self.eps, index=tokens, out=halves[:, 0])
+        rms_norm(features, self.eps, out=halves[:, 1])
+        hidden = self.fc(halves.flatten(1))
+        return hidden, self.attention.store_kv(hidden, metadata)
 
-    def leave(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        normed = self.head.features(hidden)
-        return self.head.logits(normed), normed
+    def output(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        normed = self.lm_head.norm(hidden)
+        return self.lm_head.logits(normed), normed

@@ -1,59 +1,56 @@
-"""Drafts with no model: whatever followed the request's last few tokens when they last appeared in it."""
+"""Drafts without a model: whatever followed the request's last few tokens when they last appeared in it."""
 
 import torch
 from torch import Tensor
 
+from engine.cache import KVPool, PagedCacheSpec
 from engine.config import EngineConfig
-from engine.drafts.base import Proposal
+from engine.drafts.base import DraftContext, Proposal
 from engine.errors import ConfigError
 from engine.kernels.speculation.accept import Accepted
 from engine.kernels.speculation.ngram import ngram_lookup
-from engine.layers.attention import Attend
 from engine.metadata import BatchMetadata, PageTables
-from engine.models.base import Target
-from engine.sampling import Sampler
+from engine.models import TargetSource
 
 _DEFAULT_DRAFT_LENGTH = 7
-_LONGEST_MATCH = 6
+_MAX_MATCH = 6
+_CACHE_SPEC = PagedCacheSpec(planes=((),), dtype=torch.int32)
 
 
 class NgramSource:
     algorithm = "ngram"
+    aux_layers: tuple[int, ...] = ()
     kv_lookahead = 1
-    taps: tuple[int, ...] = ()
     scratch_rows = 0
+    state_size = 0
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, target: TargetSource, config: EngineConfig) -> None:
         if config.speculative_taps is not None:
             raise ConfigError("ngram reads no layers; drop --speculative-taps")
         self.draft_length = config.chain_length(_DEFAULT_DRAFT_LENGTH)
 
-    def load(self, target: Target, sampler: Sampler, positions: int) -> "Ngram":
-        return Ngram(History(target.embedding.device))
+    def cache_specs(self, dtype: torch.dtype, kv_dtype: torch.dtype) -> list[PagedCacheSpec]:
+        return [_CACHE_SPEC]
 
-
-class History:
-    """For each cell, the token after its row."""
-
-    bytes_per_token = 4
-
-    def __init__(self, device: torch.device) -> None:
-        self.tokens = torch.zeros(0, dtype=torch.int32, device=device)
-
-    def allocate(self, pages: int, page_size: int, attend: Attend) -> None:
-        self.tokens = self.tokens.new_zeros(pages * page_size)
+    def load(self, context: DraftContext) -> "Ngram":
+        return Ngram(context.options.device)
 
 
 class Ngram:
-    state_size = 0
+    """Its cache holds, for each row, the token after it. Being paged, that history comes with a prefix cache hit."""
 
-    def __init__(self, pool: History) -> None:
-        self.pool = pool
+    cache_spec = _CACHE_SPEC
 
-    def extend(self, rows: BatchMetadata, taps: Tensor, accepted: Accepted) -> None:
-        self.pool.tokens[rows.slot_mapping] = accepted.next_tokens
+    def __init__(self, device: torch.device) -> None:
+        self.kv_pool = KVPool([self], device)
+
+    def bind_planes(self, planes: list[Tensor]) -> None:
+        self._history = planes[0].flatten()
+
+    def extend(self, metadata: BatchMetadata, aux_hidden: Tensor, accepted: Accepted) -> None:
+        self._history[metadata.slot_mapping] = accepted.next_tokens
 
     def propose(
         self, slots: Tensor, page_tables: PageTables, roots: Tensor, state: Tensor, draft_length: int
     ) -> Proposal:
-        return Proposal(ngram_lookup(self.pool.tokens, slots, page_tables, draft_length, _LONGEST_MATCH))
+        return Proposal(ngram_lookup(self._history, slots, page_tables, draft_length, _MAX_MATCH))

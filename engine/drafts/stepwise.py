@@ -1,137 +1,137 @@
 """Drafting a token at a time, as a chain or a tree: what EAGLE, EAGLE-3 and MTP share.
 
-Draft row t pairs the target's features at t with token t + 1, and predicts token t + 2. Catching up needs only each
-row's KV; the rest of the layer matters for the last row alone, so that row's residual and query are the state, and
-the next proposal finishes it.
+Draft row t pairs the target's hidden state at t with token t + 1, and predicts token t + 2. Catching up with the target
+needs only each row's KV. The rest of the layer matters for the last row alone, so that row's residual and query are
+kept as the state, and the next proposal finishes it.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from engine.config import DEFAULT_DRAFT_LENGTH, MAX_VERIFY_ROWS, EngineConfig
-from engine.drafts.base import Proposal
+from engine.cache import KVPool, PagedCacheSpec
+from engine.config import EngineConfig
+from engine.drafts.base import DraftContext, Proposal
+from engine.drafts.tree import TreeSize, select_nodes
 from engine.errors import ConfigError
 from engine.kernels.attention.slot_mapping import build_metadata
 from engine.kernels.speculation.accept import Accepted
 from engine.kernels.speculation.tree import tree_metadata
-from engine.layers.attention import Attention
-from engine.layers.experts import Experts
-from engine.layers.pool import KVPool
-from engine.layers.projection import MLP
-from engine.metadata import BatchMetadata, PageTables
-from engine.sampling import Sampler
+from engine.layers.attention import Attention, AttentionSpec
+from engine.layers.base import FeedForward
+from engine.metadata import VERIFY_KINDS, BatchMetadata, PageTables
+from engine.parallel import ONE_RANK
+
+_PREDICTS_AHEAD = 2  # row t predicts token t + 2
 
 
-@dataclass(frozen=True)
-class TreeSize:
-    steps: int
-    branching: int
-    draft_length: int  # nodes verified, without the root
+class StepwiseSource:
+    kv_lookahead = 1
 
-    @classmethod
-    def of(cls, config: EngineConfig) -> "TreeSize":
-        branching, rows = config.speculative_eagle_topk, config.speculative_num_draft_tokens
-        if branching == 1:
-            draft_length = config.chain_length(DEFAULT_DRAFT_LENGTH)
-            return cls(draft_length, 1, draft_length)
-        steps = config.speculative_num_steps or DEFAULT_DRAFT_LENGTH
-        size = cls(steps, branching, (rows or min(steps * branching, MAX_VERIFY_ROWS)) - 1)
-        asked = f"--speculative-num-steps {steps} with --speculative-eagle-topk {branching}"
-        if size.scratch_rows > MAX_VERIFY_ROWS:
-            raise ConfigError(f"{asked} expands {size.scratch_rows} nodes, and the limit is {MAX_VERIFY_ROWS}")
-        if size.draft_length > (grown := branching + size.scratch_rows * branching):
-            raise ConfigError(f"{asked} fills at most {1 + grown} rows, not --speculative-num-draft-tokens {rows}")
-        return size
+    def __init__(self, attention: AttentionSpec, config: EngineConfig) -> None:
+        self.attention = attention
+        self.size = TreeSize.of(config)
+        self.draft_length = self.size.num_nodes
+        self.scratch_rows = self.size.num_expanded
+        self.state_size = attention.hidden_size + attention.num_heads * attention.query_head_size
 
-    @property
-    def scratch_rows(self) -> int:
-        return (self.steps - 1) * self.branching
+    def cache_specs(self, dtype: torch.dtype, kv_dtype: torch.dtype) -> list[PagedCacheSpec]:
+        return [self.attention.cache_spec(ONE_RANK, dtype, kv_dtype)]
 
 
 class StepwiseDrafter(ABC):
     def __init__(
-        self, attention: Attention, mlp: MLP | Experts, vocabulary: Tensor | None, sampler: Sampler, size: TreeSize
+        self,
+        attention: Attention,
+        feed_forward: FeedForward,
+        vocabulary: Tensor | None,
+        size: TreeSize,
+        context: DraftContext,
     ) -> None:
-        self.attention, self.mlp, self.vocabulary, self.sampler, self.size = attention, mlp, vocabulary, sampler, size
-        self.pool, spec = KVPool([attention]), attention.spec
-        self.state_size = spec.width + attention.query_width
-        if size.branching > (choices := spec.vocab_size if vocabulary is None else len(vocabulary)):
-            raise ConfigError(f"--speculative-eagle-topk {size.branching} is more than the draft's {choices} tokens")
+        """`vocabulary` has the token id of each of the head's rows, if the head is reduced."""
+        self.attention = attention
+        self.feed_forward = feed_forward
+        self.vocabulary = vocabulary
+        self.size = size
+        self.sampler = context.sampler
+        self.kv_pool = KVPool([attention], context.options.device)
+        num_tokens = context.target.spec.vocab_size if vocabulary is None else len(vocabulary)
+        if size.topk > num_tokens:
+            raise ConfigError(f"--speculative-eagle-topk {size.topk} is more than the draft's {num_tokens} tokens")
 
     @abstractmethod
-    def features(self, taps: Tensor) -> Tensor:
-        """The target's taps, in the form that `enter` takes."""
+    def features(self, aux_hidden: Tensor) -> Tensor:
+        """The target's auxiliary hidden states, in the form that `store_kv` takes."""
 
     @abstractmethod
-    def enter(self, tokens: Tensor, features: Tensor, rows: BatchMetadata) -> tuple[Tensor, Tensor]:
-        """Write the rows' KV. Returns their residual stream and their queries."""
+    def store_kv(self, tokens: Tensor, features: Tensor, metadata: BatchMetadata) -> tuple[Tensor, Tensor]:
+        """The first half of the layer. Writes the rows' KV, and returns their residual stream and their queries."""
 
     @abstractmethod
-    def leave(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    def output(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """From the layer's output: the logits, and the features for the next step."""
 
-    def extend(self, rows: BatchMetadata, taps: Tensor, accepted: Accepted) -> Tensor:
-        parts = self.enter(accepted.next_tokens, self.features(taps), rows)
+    def extend(self, metadata: BatchMetadata, aux_hidden: Tensor, accepted: Accepted) -> Tensor:
+        parts = self.store_kv(accepted.next_tokens, self.features(aux_hidden), metadata)
         return torch.cat([part.index_select(0, accepted.last_rows) for part in parts], dim=1)
 
     def propose(
         self, slots: Tensor, page_tables: PageTables, roots: Tensor, state: Tensor, draft_length: int
     ) -> Proposal:
-        hidden, queries = (part.contiguous() for part in state.tensor_split([self.attention.spec.width], dim=1))
-        rows = build_metadata(slots, page_tables, len(slots), offset=-1)
-        logits, features = self._finish(hidden, queries, rows)
-        if self.size.branching > 1 and draft_length > 1:
-            return self._grow_tree(logits, features, rows, draft_length)
-        drafts = [self.sampler.guess(logits, rows, 2, self.vocabulary)]
+        hidden, queries = (part.contiguous() for part in state.tensor_split([self.attention.spec.hidden_size], dim=1))
+        metadata = build_metadata(slots, page_tables, VERIFY_KINDS, len(slots), offset=-1)
+        logits, features = self._finish_layer(hidden, queries, metadata)
+        if self.size.topk > 1 and draft_length > 1:
+            return self._grow_tree(logits, features, metadata, draft_length)
+        drafts = [self.sampler.guess(logits, metadata, _PREDICTS_AHEAD, self.vocabulary)]
         for step in range(draft_length - 1):
-            rows = build_metadata(slots, page_tables, len(slots), offset=step)
-            logits, features = self._finish(*self.enter(drafts[-1], features, rows), rows)
-            drafts.append(self.sampler.guess(logits, rows, 2, self.vocabulary))
+            metadata = build_metadata(slots, page_tables, VERIFY_KINDS, len(slots), offset=step)
+            logits, features = self._run_layer(drafts[-1], features, metadata)
+            drafts.append(self.sampler.guess(logits, metadata, _PREDICTS_AHEAD, self.vocabulary))
         return Proposal(torch.stack(drafts, dim=1))
 
-    def _finish(self, hidden: Tensor, queries: Tensor, rows: BatchMetadata) -> tuple[Tensor, Tensor]:
-        self.attention.add_to(hidden, queries, rows)
-        self.mlp(hidden, hidden, rows.token_slots)
-        return self.leave(hidden)
+    def _run_layer(self, tokens: Tensor, features: Tensor, metadata: BatchMetadata) -> tuple[Tensor, Tensor]:
+        hidden, queries = self.store_kv(tokens, features, metadata)
+        return self._finish_layer(hidden, queries, metadata)
 
-    def _grow_tree(self, logits: Tensor, features: Tensor, rows: BatchMetadata, draft_length: int) -> Proposal:
-        """Each step gives k children to the k best children of the step before. The best nodes of all are verified.
+    def _finish_layer(self, hidden: Tensor, queries: Tensor, metadata: BatchMetadata) -> tuple[Tensor, Tensor]:
+        self.attention.attend(queries, metadata, residual=hidden)
+        self.feed_forward(hidden, metadata.token_slots, residual=hidden)
+        return self.output(hidden)
 
-        A node's score is the log-probability of its path. Tensors are [segments, nodes].
+    def _grow_tree(self, logits: Tensor, features: Tensor, metadata: BatchMetadata, num_nodes: int) -> Proposal:
+        """Each step gives k children to each of the k best children of the step before, which are its frontier.
+
+        A candidate's score is the log-probability of its path. Tensors are [segments, candidates].
         """
-        slots, k, steps = rows.slots, self.size.branching, min(self.size.steps, draft_length)
-        count = len(slots)
-        frontier_scores = logits.new_zeros(count, 1)
-        frontier = slots.new_full((count, 1), -1, dtype=torch.int64)  # as indices among all nodes; the root is -1
+        slots = metadata.slots
+        num_segments = len(slots)
+        k = self.size.topk
+        num_steps = min(self.size.num_steps, num_nodes)
+        frontier_scores = logits.new_zeros(num_segments, 1)
+        frontier = slots.new_full((num_segments, 1), -1, dtype=torch.int64)  # among all candidates; the root is -1
         all_scores: list[Tensor] = []
-        all_tokens, all_parents, cell_parents = [], [], []
-        for step in range(steps):
-            scores, tokens = self.sampler.guess_several(logits, rows, 2, self.vocabulary, k)
-            scores, tokens = (scores + frontier_scores.view(-1, 1)).view(count, -1), tokens.view(count, -1)
-            earlier = sum(each.shape[1] for each in all_scores)
+        all_tokens = []
+        all_parents = []
+        expanded_parents = []  # of the nodes that the draft has run, as indices among those nodes
+        for step in range(num_steps):
+            scores, tokens = self.sampler.guess_top_k(logits, metadata, _PREDICTS_AHEAD, self.vocabulary, k)
+            scores = (scores + frontier_scores.view(-1, 1)).view(num_segments, -1)
+            tokens = tokens.view(num_segments, -1)
+            num_earlier = sum(each.shape[1] for each in all_scores)
             all_scores.append(scores)
             all_tokens.append(tokens)
             all_parents.append(frontier[:, :, None].expand(-1, -1, k).flatten(1))
-            if step == steps - 1:
+            if step == num_steps - 1:
                 break
-            frontier_scores, best = scores.topk(k)
-            frontier, above = earlier + best, best // k
-            cell_parents.append(above + ((step - 1) * k if step else -1))
-            rows = tree_metadata(
-                torch.cat(cell_parents, dim=1).int(),
-                build_metadata(slots, rows.page_tables, count * k, offset=step * k),
-            )
-            inherited = features.unflatten(0, (count, -1)).take_along_dim(above[:, :, None], dim=1).flatten(0, 1)
-            logits, features = self._finish(*self.enter(tokens.gather(1, best).flatten(), inherited, rows), rows)
 
-        # No child outscores its parent, and the sort is stable, so each node follows its parent.
-        scores = torch.cat(all_scores, dim=1).nan_to_num(-torch.inf)
-        order = scores.argsort(dim=1, descending=True, stable=True)[:, :draft_length]
-        places = torch.arange(1, 1 + draft_length, device=slots.device).expand(count, -1)
-        row_of = order.new_zeros(count, 1 + scores.shape[1]).scatter_(1, 1 + order, places)
-        parents = row_of.gather(1, 1 + torch.cat(all_parents, dim=1).gather(1, order)).minimum(places - 1)
-        parents = torch.nn.functional.pad(parents.int(), (1, 0), value=-1)
-        return Proposal(torch.cat(all_tokens, dim=1).gather(1, order), parents)
+            frontier_scores, best = scores.topk(k)
+            frontier = num_earlier + best
+            parent = best // k  # within the previous frontier
+            expanded_parents.append(parent + ((step - 1) * k if step else -1))
+            metadata = build_metadata(slots, metadata.page_tables, VERIFY_KINDS, num_segments * k, offset=step * k)
+            metadata = tree_metadata(torch.cat(expanded_parents, dim=1).int(), metadata)
+            inherited = features.unflatten(0, (num_segments, -1)).take_along_dim(parent[:, :, None], dim=1)
+            logits, features = self._run_layer(tokens.gather(1, best).flatten(), inherited.flatten(0, 1), metadata)
+        return select_nodes(torch.cat(all_scores, 1), torch.cat(all_tokens, 1), torch.cat(all_parents, 1), num_nodes)

@@ -1,82 +1,154 @@
-"""Gated DeltaNet, which takes the place of attention in most layers of a hybrid model."""
+"""Gated DeltaNet: linear attention, with a recurrent state in place of KV."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from engine.checkpoints.spec import DecoderSpec, DeltaSpec
-from engine.checkpoints.weights import ALL, Weights
-from engine.kernels.gemm.cpu import pack
+from engine.cache import RecurrentCacheSpec
 from engine.kernels.recurrent.convolution import causal_conv1d
 from engine.kernels.recurrent.delta import delta_rule
 from engine.kernels.recurrent.gate import gate
 from engine.kernels.recurrent.state import RecurrentState
-from engine.layers.projection import Projection, when_to_fold
+from engine.layers.base import indivisible
+from engine.layers.context import BuildContext
+from engine.layers.linear import LinearMethod, LinearPart, LinearSpec
+from engine.layers.norm import NormSpec, RMSNorm
 from engine.metadata import BatchMetadata
-from engine.parallel import ProcessGroup
+from engine.parallel import ProcessGroup, Ranks
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec:
+    """A rank holds some key heads, with the value heads that share them."""
+
+    hidden_size: int
+    num_key_heads: int
+    num_value_heads: int
+    key_head_dim: int
+    value_head_dim: int
+    conv_kernel_size: int
+    output_norm: NormSpec
+    grouped_input: bool
+    """Whether the checkpoint has `in_proj_qkvz` and `in_proj_ba`, with each key head's rows kept together."""
+
+    def build(self, context: BuildContext, layer: str, norm: RMSNorm) -> "DeltaNet":
+        return DeltaNet(self, context, layer, norm)
+
+    def check_split(self, ranks: Ranks) -> str | None:
+        return indivisible(self.num_key_heads, "linear-attention key heads", ranks.attn_tp_group.size)
+
+    def cache_spec(self, ranks: Ranks, dtype: torch.dtype, kv_dtype: torch.dtype) -> RecurrentCacheSpec:
+        local = self.local(ranks.attn_tp_group)
+        state_shape = (local.num_value_heads, self.key_head_dim, self.value_head_dim)
+        return RecurrentCacheSpec(state_shape, local.conv_channels, self.conv_kernel_size, dtype)
+
+    def weight_bytes(self, layer: str, ranks: Ranks, method: LinearMethod) -> int:
+        group = ranks.attn_tp_group
+        return method.weight_bytes(self.in_proj(layer, group)) + method.weight_bytes(self.out_proj(layer, group))
+
+    def activations_per_row(self, ranks: Ranks) -> int:
+        return 2 * self.conv_channels + 3 * self.value_size
+
+    def retained_per_row(self, ranks: Ranks) -> int:
+        local = self.local(ranks.attn_tp_group)
+        return 2 * local.conv_channels + local.value_size
+
+    @property
+    def key_size(self) -> int:
+        return self.num_key_heads * self.key_head_dim
+
+    @property
+    def value_size(self) -> int:
+        return self.num_value_heads * self.value_head_dim
+
+    @property
+    def conv_channels(self) -> int:
+        """Queries, keys and values."""
+        return 2 * self.key_size + self.value_size
+
+    def local(self, group: ProcessGroup) -> "DeltaNetSpec":
+        """With one rank's head counts."""
+        return replace(
+            self, num_key_heads=self.num_key_heads // group.size, num_value_heads=self.num_value_heads // group.size
+        )
+
+    def local_channels(self, group: ProcessGroup) -> list[slice]:
+        """One rank's queries, keys and values, among the convolution's channels."""
+        keys = group.partition(self.key_size)
+        values = group.partition(self.value_size)
+        sections = ((0, keys), (self.key_size, keys), (2 * self.key_size, values))
+        return [slice(offset + part.start, offset + part.stop) for offset, part in sections]
+
+    def in_proj(self, layer: str, group: ProcessGroup) -> LinearSpec:
+        """Its output is q, k, v, the output gate z, the update rate b and the decay a."""
+        prefix = f"{layer}.linear_attn.in_proj"
+        if self.grouped_input:
+            sizes = {f"{prefix}_qkvz": self.conv_channels + self.value_size, f"{prefix}_ba": 2 * self.num_value_heads}
+            parts = [LinearPart(module, size, group.partition(size)) for module, size in sizes.items()]
+            return LinearSpec(tuple(parts), self.hidden_size, row_order=self.local(group)._ungrouped_order())
+        parts = [LinearPart(f"{prefix}_qkv", self.conv_channels, rows) for rows in self.local_channels(group)]
+        for name, size in (("z", self.value_size), ("b", self.num_value_heads), ("a", self.num_value_heads)):
+            parts.append(LinearPart(f"{prefix}_{name}", size, group.partition(size)))
+        return LinearSpec(tuple(parts), self.hidden_size)
+
+    def out_proj(self, layer: str, group: ProcessGroup) -> LinearSpec:
+        columns = group.partition(self.value_size)
+        return LinearSpec.single(f"{layer}.linear_attn.out_proj", self.hidden_size, self.value_size, columns=columns)
+
+    def _ungrouped_order(self) -> Tensor:
+        value_heads = self.num_value_heads // self.num_key_heads  # of one key head
+        qkvz_sizes = [self.key_head_dim] * 2 + [value_heads * self.value_head_dim] * 2
+        num_qkvz_rows = self.conv_channels + self.value_size
+        qkvz, ba = torch.arange(num_qkvz_rows + 2 * self.num_value_heads).tensor_split([num_qkvz_rows])
+        sections = qkvz.view(self.num_key_heads, -1).split(qkvz_sizes, dim=1)
+        sections += ba.view(self.num_key_heads, -1).chunk(2, dim=1)
+        return torch.cat([section.flatten() for section in sections])
 
 
 class DeltaNet:
-    """A rank holds some key heads, with the value heads that share them."""
+    state: RecurrentState  # set when the pool is allocated
 
-    memory: RecurrentState  # set when the states are allocated
+    def __init__(self, spec: DeltaNetSpec, context: BuildContext, layer: str, norm: RMSNorm) -> None:
+        weights = context.weights
+        group = context.ranks.attn_tp_group
+        module = f"{layer}.linear_attn"
+        self._local = spec.local(group)
+        self._input_eps = norm.eps
+        self.cache_spec = spec.cache_spec(context.ranks, context.options.dtype, context.options.kv_dtype)
+        self.in_proj = context.linear(spec.in_proj(layer, group), norm.weight)
 
-    def __init__(self, weights: Weights, layer: str, spec: DecoderSpec, norm: Tensor, team: ProcessGroup) -> None:
-        whole, name = spec.delta, f"{layer}.linear_attn"
-        self.spec = replace(whole, key_heads=whole.key_heads // team.size, value_heads=whole.value_heads // team.size)
-        self.eps, self.team = spec.eps, team
-        keys, values, heads = team.share(whole.keys), team.share(whole.values), team.share(whole.value_heads)
-        channels = [
-            slice(offset + own.start, offset + own.stop)
-            for offset, own in ((0, keys), (whole.keys, keys), (2 * whole.keys, values))
-        ]
-        early, late = when_to_fold(norm, weights.dtype)
+        conv_shape = (spec.conv_channels, 1, spec.conv_kernel_size)
+        channels = spec.local_channels(group)
+        conv_parts = [weights.take(f"{module}.conv1d.weight", *conv_shape, part=(part,)) for part in channels]
+        self.conv_weight = torch.cat(conv_parts)[:, 0].T.contiguous()  # [kernel size, channels]
 
-        def rows_of(part: str, count: int, own: slice) -> Tensor:
-            return weights.take(f"{name}.in_proj_{part}.weight", count, spec.width, scale=early, part=(own,))
+        heads = group.partition(spec.num_value_heads)
+        a_log = weights.stored(f"{module}.A_log", spec.num_value_heads)[heads].float()
+        dt_bias = weights.stored(f"{module}.dt_bias", spec.num_value_heads)[heads].float()
+        self.decays = torch.stack([-a_log.exp(), dt_bias])
 
-        if f"{name}.in_proj_qkvz.weight" in weights:
-            counts = {"qkvz": whole.channels + whole.values, "ba": 2 * whole.value_heads}
-            parts = _ungroup(self.spec, *(rows_of(part, count, team.share(count)) for part, count in counts.items()))
-        else:
-            parts = [rows_of("qkv", whole.channels, own) for own in channels] + [rows_of("z", whole.values, values)]
-            parts += [rows_of(part, whole.value_heads, heads) for part in "ba"]
-        self.input = Projection(pack(torch.cat(parts), late), None)
+        head_norm = spec.output_norm.build(weights, f"{module}.norm", spec.value_head_dim)
+        self.out_proj = context.linear(
+            spec.out_proj(layer, group), head_norm.weight.repeat(self._local.num_value_heads)
+        )
 
-        taps = [weights.take(f"{name}.conv1d.weight", whole.channels, 1, whole.taps, part=(own,)) for own in channels]
-        self.taps = torch.cat(taps)[:, 0].T.contiguous()
-        log, bias = (weights.stored(f"{name}.{x}", whole.value_heads)[heads].float() for x in ("A_log", "dt_bias"))
-        self.decays = torch.stack([-log.exp(), bias])
-        scale = weights.stored(f"{name}.norm.weight", whole.value_dim).repeat(self.spec.value_heads)
-        early, late = when_to_fold(scale, weights.dtype)
-        output = weights.take(f"{name}.out_proj.weight", spec.width, whole.values, scale=early, part=(ALL, values))
-        self.output = Projection(pack(output, late), None)
+    def bind_state(self, state: RecurrentState) -> None:
+        self.state = state
 
-    def mix(self, hidden: Tensor, rows: BatchMetadata) -> None:
-        """Add the layer's output to `hidden`. Rows with drafts leave the state alone, until `commit`."""
-        spec = self.spec
-        sizes = [spec.channels, spec.values, 2 * spec.value_heads]
-        qkv, out_gates, gates = self.input(hidden, norm_eps=self.eps).split(sizes, dim=1)
-        qkv, certain = causal_conv1d(qkv, self.taps, rows, self.memory), rows.query_len <= 1
-        if not certain:
-            rows.scratch[self] = qkv, gates
-        mixed = delta_rule(qkv, gates, self.decays, rows, self.memory, keep=certain)
-        self.output.add_to(hidden, gate(mixed, out_gates, spec.value_dim, self.eps), self.team)
+    def __call__(self, hidden: Tensor, metadata: BatchMetadata, residual: Tensor | None = None) -> Tensor:
+        """A step with drafts leaves the state as it was, until `commit` knows which were accepted."""
+        local = self._local
+        projected = self.in_proj(hidden, norm_eps=self._input_eps)
+        qkv, z, ba = projected.split([local.conv_channels, local.value_size, 2 * local.num_value_heads], dim=1)
+        qkv = causal_conv1d(qkv, self.conv_weight, metadata, self.state)
+        if metadata.has_drafts:
+            metadata.scratch[self] = (qkv, ba)
+        mixed = delta_rule(qkv, ba, self.decays, metadata, self.state, update_state=not metadata.has_drafts)
+        return self.out_proj(gate(mixed, z, local.value_head_dim, local.output_norm.eps), residual=residual)
 
-    def commit(self, rows: BatchMetadata, kept: Tensor) -> None:
-        """Run each segment's accepted rows again, which costs less than a state for every row would."""
-        if self in rows.scratch:
-            qkv, gates = rows.scratch.pop(self)
-            delta_rule(qkv, gates, self.decays, rows, self.memory, keep=True, counts=kept)
-
-
-def _ungroup(spec: DeltaSpec, qkvz: Tensor, ba: Tensor) -> list[Tensor]:
-    """Qwen3-Next keeps all the rows of one key head together."""
-    shared = spec.value_heads // spec.key_heads
-    sizes = [spec.key_dim] * 2 + [shared * spec.value_dim] * 2, [shared] * 2
-    return [
-        part.flatten(0, 1)
-        for matrix, split in zip((qkvz, ba), sizes, strict=True)
-        for part in matrix.unflatten(0, (spec.key_heads, -1)).split(split, dim=1)
-    ]
+    def commit(self, metadata: BatchMetadata, num_kept: Tensor) -> None:
+        """Run the accepted rows again, which costs less than keeping a state for every draft."""
+        if metadata.has_drafts:
+            qkv, ba = metadata.scratch.pop(self)
+            delta_rule(qkv, ba, self.decays, metadata, self.state, update_state=True, counts=num_kept)

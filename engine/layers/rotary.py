@@ -1,57 +1,74 @@
-"""RoPE tables."""
+"""Rotary position embeddings."""
 
 import math
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from engine.checkpoints.spec import DecoderSpec
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
-def rope_table(spec: DecoderSpec, positions: int, device: torch.device) -> Tensor:
-    """[positions, head_dim] float32: the cosines and then the sines. Pairs beyond `rotary_dim` do not turn."""
-    rope, gain, dim = spec.rope, 1.0, spec.rotary_dim
-    frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, dim, 2, device=device).float() / dim)
-    if rope["rope_type"] != "default":
-        # Every scaling slows each frequency by some share of one factor.
-        slowed = torch.ones_like(frequencies)
+@dataclass(frozen=True)
+class RopeSpec:
+    head_dim: int
+    rotary_dim: int
+    """How many of a head's leading dimensions rotate. Below `head_dim`, this is partial RoPE."""
+    parameters: dict[str, Any] = field(hash=False)
+    """As transformers' `rope_parameters`."""
+
+    def table(self, num_positions: int, device: torch.device) -> Tensor:
+        """[num_positions, head_dim] float32: the cosines, then the sines. Pairs that do not rotate get 1 and 0."""
+        exponents = torch.arange(0, self.rotary_dim, 2, device=device).float() / self.rotary_dim
+        inv_freq = 1 / self.parameters["rope_theta"] ** exponents
+        if self.parameters["rope_type"] != "default":
+            inv_freq = inv_freq.lerp(inv_freq / self.parameters["factor"], self._interpolated(inv_freq).clamp(0, 1))
+        mscale = self._yarn_mscale() if self.parameters["rope_type"] == "yarn" else 1.0
+        angles = torch.arange(num_positions, device=device).float().outer(inv_freq)
+        zeros = angles.new_zeros(num_positions, (self.head_dim - self.rotary_dim) // 2)
+        return torch.cat([angles.cos() * mscale, zeros + 1, angles.sin() * mscale, zeros], dim=1)
+
+    def head_order(self) -> Tensor:
+        """A permutation of a head that puts each rotating pair half a head apart, as the kernel expects.
+
+        It lets one kernel serve partial RoPE too. Permuting queries and keys alike leaves their scores unchanged.
+        """
+        rotating, fixed = torch.arange(self.head_dim).tensor_split([self.rotary_dim])
+        return torch.cat([rotating.view(2, -1), fixed.view(2, len(fixed) // 2)], dim=1).flatten()
+
+    def _interpolated(self, inv_freq: Tensor) -> Tensor:
+        """For each frequency, how far it moves from its own value (0) to that value over the factor (1)."""
+        rope = self.parameters
         if rope["rope_type"] == "llama3":
-            turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-            slowed = (rope["high_freq_factor"] - turns) / (rope["high_freq_factor"] - rope["low_freq_factor"])
-        elif rope["rope_type"] == "yarn":
-            slowed, gain = _yarn_ramp(rope, dim).to(device), _yarn_gain(rope)
-        frequencies = frequencies.lerp(frequencies / rope["factor"], slowed.clamp(0, 1))
-    angles = torch.arange(positions, device=device).float().outer(frequencies)
-    still = angles.new_zeros(positions, (spec.head_dim - dim) // 2)
-    return torch.cat([angles.cos() * gain, still + 1, angles.sin() * gain, still], dim=1)
+            rotations = rope["original_max_position_embeddings"] * inv_freq / (2 * math.pi)
+            return (rope["high_freq_factor"] - rotations) / (rope["high_freq_factor"] - rope["low_freq_factor"])
+        if rope["rope_type"] == "yarn":
+            return self._yarn_ramp().to(inv_freq.device)
+        return torch.ones_like(inv_freq)
 
+    def _yarn_ramp(self) -> Tensor:
+        rope = self.parameters
 
-def lane_order(spec: DecoderSpec) -> Tensor:
-    """Reorders a head that turns only its start, so that each pair lies half a head apart, as the table has them.
+        def pair_that_rotates(times: float) -> float:
+            """The index of the pair that rotates so many times over the original context."""
+            wavelength = rope["original_max_position_embeddings"] / (2 * math.pi * times)
+            return self.rotary_dim / 2 * math.log(wavelength, rope["rope_theta"])
 
-    Queries and keys that are both reordered give the same scores.
-    """
-    turning, still = torch.arange(spec.head_dim).tensor_split([spec.rotary_dim])
-    return torch.cat([turning.view(2, -1), still.view(2, len(still) // 2)], dim=1).flatten()
+        low = pair_that_rotates(rope.get("beta_fast") or 32)
+        high = pair_that_rotates(rope.get("beta_slow") or 1)
+        if rope.get("truncate", True):
+            low = math.floor(low)
+            high = math.ceil(high)
+        low = max(low, 0)
+        high = min(high, self.rotary_dim - 1)
+        return (torch.arange(self.rotary_dim // 2) - low) / (high - low or 1e-3)
 
-
-def _yarn_ramp(rope: dict[str, Any], dim: int) -> Tensor:
-    def pair_turning(times: float) -> float:
-        """The pair that turns so many times over the trained context."""
-        return dim / 2 * math.log(rope["original_max_position_embeddings"] / (2 * math.pi * times), rope["rope_theta"])
-
-    first, last = pair_turning(rope.get("beta_fast") or 32), pair_turning(rope.get("beta_slow") or 1)
-    if rope.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, dim - 1)
-    return (torch.arange(dim // 2) - first) / (last - first or 1e-3)
-
-
-def _yarn_gain(rope: dict[str, Any]) -> float:
-    if rope.get("attention_factor") is not None:
-        return rope["attention_factor"]
-    growth = 0.1 * math.log(max(rope["factor"], 1))
-    if rope.get("mscale") and rope.get("mscale_all_dim"):
-        return (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
-    return 1 + growth
+    def _yarn_mscale(self) -> float:
+        rope = self.parameters
+        if rope.get("attention_factor") is not None:
+            return rope["attention_factor"]
+        growth = 0.1 * math.log(max(rope["factor"], 1))
+        if rope.get("mscale") and rope.get("mscale_all_dim"):
+            return (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
+        return 1 + growth

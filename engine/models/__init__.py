@@ -1,51 +1,63 @@
-"""The target models, by the architecture that their config names."""
+"""The model families. Each is one module here, which turns a config into a `ModelSpec`."""
 
+import importlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from engine.checkpoints.hub import read_json, resolve
-from engine.checkpoints.spec import DecoderSpec
+from engine.config import EngineConfig
 from engine.errors import ConfigError
-from engine.models.base import Target
-from engine.models.decoder import Decoder
+from engine.models.hf_config import HfConfig
+from engine.models.spec import ModelSpec
 
-ARCHITECTURES: dict[str, tuple[str, type[Target]]] = {
-    "LlamaForCausalLM": ("llama", Decoder),
-    "MistralForCausalLM": ("mistral", Decoder),
-    "MixtralForCausalLM": ("mixtral", Decoder),
-    "Qwen2ForCausalLM": ("qwen2", Decoder),
-    "Qwen3ForCausalLM": ("qwen3", Decoder),
-    "Qwen3MoeForCausalLM": ("qwen3_moe", Decoder),
-    "Qwen3NextForCausalLM": ("qwen3_next", Decoder),
-    "Qwen3_5ForCausalLM": ("qwen3_5_text", Decoder),
-    "Qwen3_5ForConditionalGeneration": ("qwen3_5", Decoder),
-    "Qwen3_5MoeForCausalLM": ("qwen3_5_moe_text", Decoder),
-    "Qwen3_5MoeForConditionalGeneration": ("qwen3_5_moe", Decoder),
-}
-"""The config's `model_type` and our class, for each architecture."""
+FAMILIES = (
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_next",
+    "qwen3_5",
+)
+"""Each module has `ARCHITECTURES`, from a config's architecture to its `model_type`, and `parse(HfConfig)`."""
+
+_MODULES = [importlib.import_module(f"{__name__}.{family}") for family in FAMILIES]
+_MODEL_TYPES = {name: model_type for module in _MODULES for name, model_type in module.ARCHITECTURES.items()}
+_PARSERS = {model_type: module.parse for module in _MODULES for model_type in module.ARCHITECTURES.values()}
 
 
 @dataclass(frozen=True)
 class TargetSource:
-    """A supported target, on disk but not loaded."""
+    """A supported target model, on disk but not loaded."""
 
     name: str
     folder: Path
-    spec: DecoderSpec
-    model: type[Target]
+    spec: ModelSpec
 
 
-def find_target(name: str, *, weights: bool = True) -> TargetSource:
-    """Refuse an unsupported model before its weights are downloaded."""
-    folder = resolve(name, weights=False)
+def find_target(config: EngineConfig, *, weights: bool = True) -> TargetSource:
+    """Fetch the model's config, refuse the model if it is not supported, and only then fetch any `weights`."""
+    folder = resolve(config.model, weights=False)
     raw = read_json(folder / "config.json")
-    listed = raw.get("architectures")
-    architecture = str(listed[0] if isinstance(listed, list) and listed else listed)
-    family, model = ARCHITECTURES.get(architecture, (None, None))
-    if model is None or family != raw.get("model_type"):
+    architecture = architecture_of(raw)
+    if architecture not in _MODEL_TYPES or _MODEL_TYPES[architecture] != raw.get("model_type"):
         raise ConfigError(
-            f"{name} has the architecture {architecture} (model type {raw.get('model_type')}), "
-            f"which is not supported; use one of {', '.join(ARCHITECTURES)}"
+            f"{config.model} has the architecture {architecture} (model type {raw.get('model_type')}), "
+            f"which is not supported; use one of {', '.join(_MODEL_TYPES)}"
         )
-    spec = DecoderSpec.parse(raw, name)
-    return TargetSource(name, resolve(name, weights=True) if weights else folder, spec, model)
+    spec = parse_spec(raw, config.model)
+    if weights:
+        folder = resolve(config.model, weights=True)
+    return TargetSource(config.model, folder, spec)
+
+
+def parse_spec(raw: dict[str, Any], source: str) -> ModelSpec:
+    """For a config of a supported `model_type`. `source` names it in errors."""
+    return _PARSERS[raw["model_type"]](HfConfig(raw, source))
+
+
+def architecture_of(raw: dict[str, Any]) -> str:
+    listed = raw.get("architectures")
+    return str(listed[0] if isinstance(listed, list) and listed else listed)

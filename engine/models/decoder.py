@@ -1,73 +1,78 @@
-"""The decoder that all the supported families share."""
+"""The one decoder loop, which runs every family."""
 
 import logging
-from functools import partial
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from engine.checkpoints.spec import DecoderSpec
-from engine.checkpoints.weights import Weights
-from engine.layers.attention import Attention
-from engine.layers.deltanet import DeltaNet
-from engine.layers.experts import Experts
-from engine.layers.gated_attention import GatedAttention
-from engine.layers.pool import KVPool
-from engine.layers.projection import MLP, Head
-from engine.layers.rotary import rope_table
-from engine.layers.states import StatePool
-from engine.layers.vocabulary import Vocabulary
+from engine.cache import KVPool, StatePool
+from engine.cache.kv_pool import PagedLayer
+from engine.cache.state_pool import RecurrentLayer
+from engine.layers.context import BuildContext
+from engine.layers.vocabulary import LMHead, VocabShard
 from engine.metadata import BatchMetadata
-from engine.parallel import Exchange, Ranks
+from engine.models.spec import ModelSpec, layer_prefix
+from engine.parallel import DpCommunicator
 from engine.protocol import Padding
 
 logger = logging.getLogger(__name__)
 
 
 class Decoder:
-    def __init__(
-        self, weights: Weights, spec: DecoderSpec, positions: int, taps: tuple[int, ...], ranks: Ranks
-    ) -> None:
-        self.spec, self.taps, self.ranks = spec, taps, ranks
-        self.vocabulary = vocabulary = Vocabulary(spec.vocab_size, ranks.group)
-        self.embedding = output = vocabulary.load(weights, "model.embed_tokens.weight", spec.width)
-        if not spec.tied or "lm_head.weight" in weights:
-            output = vocabulary.load(weights, "lm_head.weight", spec.width)
-            output = self.embedding if spec.tied and torch.equal(output, self.embedding) else output
-        self.head = Head(weights.norm("model.norm.weight", spec.width, spec.norm_offset), output, spec.eps, vocabulary)
-        if spec.hybrid:
-            weights.skip("mtp.")  # the draft's
-            if skipped := weights.skip("model.visual."):
-                logger.warning("the model's %d vision tensors are skipped: it serves text alone", skipped)
+    """One rank's shard of the target model."""
 
-        rope = rope_table(spec, positions, weights.device)
-        attention = GatedAttention if spec.hybrid else Attention
-        self.mixers: list[Attention | DeltaNet] = []
-        self.mlps: list[MLP | Experts] = []
-        windows = tqdm(spec.windows, desc="Loading weights", unit="layer", delay=2, disable=ranks.world.index > 0)
-        for index, window in enumerate(windows):
-            layer = f"model.layers.{index}"
-            norm = weights.norm(f"{layer}.input_layernorm.weight", spec.width, spec.norm_offset, folded=True)
-            if index in spec.delta.layers:
-                self.mixers.append(DeltaNet(weights, layer, spec, norm, ranks.group))
-            else:
-                self.mixers.append(attention(weights, layer, spec, norm, rope, window, ranks.group))
-            sparse = index in spec.expert_layers
-            self.mlps.append(Experts(weights, layer, spec, ranks) if sparse else MLP(weights, layer, spec, ranks.world))
-        self.pool = KVPool([each for each in self.mixers if isinstance(each, Attention)])
-        self.states = StatePool([each for each in self.mixers if isinstance(each, DeltaNet)])
+    def __init__(self, spec: ModelSpec, context: BuildContext, aux_layers: tuple[int, ...]) -> None:
+        """`aux_layers` are those whose inputs a draft reads; `spec.num_layers` stands for the last layer's output.
 
-    def __call__(self, tokens: Tensor, rows: BatchMetadata, padding: Padding | None = None) -> tuple[Tensor, Tensor]:
-        exchange = Exchange(self.ranks, padding, len(tokens))
-        owners = exchange.gather(rows.token_slots) if self.spec.expert_layers else rows.token_slots
-        hidden = self.vocabulary.embed(self.embedding, tokens)
-        taps = hidden.new_empty(len(tokens), len(self.taps), self.spec.width)
-        for index, (mixer, mlp) in enumerate(zip(self.mixers, self.mlps, strict=True)):
-            if index in self.taps:
-                taps[:, self.taps.index(index)] = hidden
-            mixer.mix(hidden, rows)
-            exchange.add_to(hidden, partial(mlp, owners=owners))
-        if self.spec.layers in self.taps:
-            taps[:, -1] = hidden
-        return hidden, taps.flatten(1)
+        They are fixed here, before any capture, so that no graph can lack the auxiliary hidden states.
+        """
+        weights = context.weights
+        self.spec = spec
+        self.aux_layers = aux_layers
+        self.ranks = context.ranks
+        self.vocab_shard = VocabShard(spec.vocab_size, context.ranks.attn_tp_group)
+        self.embedding = self.vocab_shard.load(weights, "model.embed_tokens.weight", spec.hidden_size)
+        self.lm_head = self._load_lm_head(context)
+        if spec.mtp is not None:
+            weights.skip(spec.mtp.prefix)  # the draft reads these
+        if spec.vision_prefix is not None and (skipped := weights.skip(spec.vision_prefix)):
+            logger.warning("the model's %d vision tensors are skipped: it serves text alone", skipped)
+
+        quiet = context.ranks.tp_group.rank > 0
+        progress = tqdm(spec.layers, desc="Loading weights", unit="layer", delay=2, disable=quiet)
+        self.layers = [layer.build(context, layer_prefix(n), spec.hidden_size) for n, layer in enumerate(progress)]
+        mixers = [layer.mixer for layer in self.layers]
+        self.kv_pool = KVPool([mixer for mixer in mixers if isinstance(mixer, PagedLayer)], weights.device)
+        self.state_pool = StatePool([mixer for mixer in mixers if isinstance(mixer, RecurrentLayer)], weights.device)
+        self._has_experts = spec.has_experts
+
+    def _load_lm_head(self, context: BuildContext) -> LMHead:
+        spec = self.spec
+        matrix = self.embedding
+        if not spec.tie_word_embeddings or "lm_head.weight" in context.weights:
+            stored = self.vocab_shard.load(context.weights, "lm_head.weight", spec.hidden_size)
+            if not (spec.tie_word_embeddings and torch.equal(stored, self.embedding)):
+                matrix = stored
+        norm = spec.final_norm.build(context.weights, "model.norm", spec.hidden_size)
+        # The head is linear, so scaling its input scales the logits, at no cost in a step.
+        return LMHead(replace(norm, weight=norm.weight * spec.logit_scale), matrix, self.vocab_shard)
+
+    def __call__(
+        self, tokens: Tensor, metadata: BatchMetadata, padding: Padding | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The last layer's output, [rows, hidden_size], and the auxiliary hidden states, [rows, n * hidden_size]."""
+        dp = DpCommunicator(self.ranks, padding, len(tokens))
+        token_slots = dp.gather(metadata.token_slots) if self._has_experts else metadata.token_slots
+        hidden = self.vocab_shard.embed(self.embedding, tokens)
+        if self.spec.embedding_scale != 1:
+            hidden *= self.spec.embedding_scale
+        aux_hidden = hidden.new_empty(len(tokens), len(self.aux_layers), self.spec.hidden_size)
+        for index, layer in enumerate(self.layers):
+            if index in self.aux_layers:
+                aux_hidden[:, self.aux_layers.index(index)] = hidden
+            layer(hidden, metadata, dp, token_slots)
+        if len(self.layers) in self.aux_layers:
+            aux_hidden[:, -1] = hidden
+        return hidden, aux_hidden.flatten(1)

@@ -1,7 +1,7 @@
-"""The ranks of one engine, and the tensors that pass between them."""
+"""The ranks of one engine, and the collectives between them."""
 
-from engine.parallel.exchange import Exchange
+from engine.parallel.dp_attention import DpCommunicator
 from engine.parallel.process_group import SOLO_GROUP, ProcessGroup
 from engine.parallel.ranks import ONE_RANK, Ranks
 
-__all__ = ["ONE_RANK", "SOLO_GROUP", "Exchange", "ProcessGroup", "Ranks"]
+__all__ = ["ONE_RANK", "SOLO_GROUP", "DpCommunicator", "ProcessGroup", "Ranks"]

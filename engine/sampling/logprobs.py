@@ -1,31 +1,31 @@
-"""Log-probabilities under the model's own distribution.
+"""Logprobs under the model's own distribution.
 
-They come from a second pass of the head, after the step and outside its graphs, so that a step which asks for none
-pays nothing, and a long prompt's logits never exist all at once.
+They come from a second pass of the LM head, after the step and outside its graphs. So a step that asks for none pays
+nothing, and a long prompt's logits never exist all at once.
 """
 
 import torch
 from torch import Tensor
 
-from engine.layers.projection import Head
+from engine.layers.vocabulary import LMHead
 from engine.transfer import upload
 
-ROWS_AT_ONCE = 256
+LOGPROB_CHUNK_ROWS = 256
 
 
 class LogprobsComputer:
-    def __init__(self, head: Head, most_rows: int) -> None:
-        self._head = head
-        self._hidden = head.weight.new_empty(most_rows, head.weight.shape[1])  # one buffer for every graph
+    def __init__(self, lm_head: LMHead, max_rows: int) -> None:
+        self._lm_head = lm_head
+        self._hidden = lm_head.weight.new_empty(max_rows, lm_head.weight.shape[1])  # shared by every graph
 
-    def keep(self, hidden: Tensor) -> None:
+    def save_hidden(self, hidden: Tensor) -> None:
         self._hidden[: len(hidden)] = hidden
 
-    def score(self, rows: list[int], following: Tensor, top: int) -> list[Tensor]:
-        """For each of the kept `rows`: the value of the token that follows it, the `top` values, and their tokens."""
-        parts = []
-        for index in upload(rows, following.device).split(ROWS_AT_ONCE):
-            values = self._head(self._hidden, index).log_softmax(1)
-            chosen = values.gather(1, following.index_select(0, index).long()[:, None])[:, 0]
-            parts.append((chosen, *values.topk(min(top, values.shape[1]))))
-        return [torch.cat(each) for each in zip(*parts, strict=True)]
+    def compute(self, rows: list[int], next_tokens: Tensor, num_top: int) -> list[Tensor]:
+        """For each of the saved `rows`: the logprob of its next token, the top logprobs, and their token ids."""
+        chunks = []
+        for index in upload(rows, next_tokens.device).split(LOGPROB_CHUNK_ROWS):
+            logprobs = self._lm_head(self._hidden, index).log_softmax(1)
+            chosen = logprobs.gather(1, next_tokens.index_select(0, index).long()[:, None])[:, 0]
+            chunks.append((chosen, *logprobs.topk(min(num_top, logprobs.shape[1]))))
+        return [torch.cat(parts) for parts in zip(*chunks, strict=True)]

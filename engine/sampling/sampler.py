@@ -1,4 +1,4 @@
-"""One sampler serves the target and the draft, so that they choose with the same noise."""
+"""One sampler serves the target and the draft, so that both choose with the same noise."""
 
 import torch
 from torch import Tensor
@@ -9,41 +9,43 @@ from engine.protocol import Admission
 from engine.transfer import upload
 
 # Beyond these, dividing by the temperature overflows or flushes to zero in float32.
-_GREEDY_BELOW = 1e-5
-_HOTTEST = 1e6
+_MIN_TEMPERATURE = 1e-5
+_MAX_TEMPERATURE = 1e6
 
 
 class Sampler:
-    def __init__(self, slots: int, device: torch.device) -> None:
-        self.table = SamplingTable(
-            torch.zeros(slots, dtype=torch.int64, device=device), torch.zeros(slots, 4, device=device)
-        )
+    def __init__(self, num_slots: int, device: torch.device) -> None:
+        seeds = torch.zeros(num_slots, dtype=torch.int64, device=device)
+        self.table = SamplingTable(seeds, torch.zeros(num_slots, 4, device=device))
 
     def admit(self, slots: Tensor, admissions: list[Admission]) -> None:
-        knobs = [
-            (min(a.temperature, _HOTTEST) if a.temperature >= _GREEDY_BELOW else 0, max(a.top_k, 0), a.top_p, a.min_p)
-            for a in admissions
-        ]
-        self.table.seeds[slots] = upload([a.seed for a in admissions], slots.device, torch.int64)
-        self.table.knobs[slots] = upload(knobs, slots.device, torch.float32)
+        seeds, settings = self.table
+        seeds[slots] = upload([admission.seed for admission in admissions], slots.device, torch.int64)
+        settings[slots] = upload([_settings(admission) for admission in admissions], slots.device, torch.float32)
 
-    def draw(self, logits: Tensor, rows: BatchMetadata, index: Tensor | None = None) -> Tensor:
+    def sample(self, logits: Tensor, metadata: BatchMetadata, index: Tensor | None = None) -> Tensor:
         """The token after each row, or after each of the rows at `index`."""
         if index is None:
-            return sample(logits, self.table, rows.token_slots, rows.positions)
-        return sample(logits, self.table, rows.token_slots[index], rows.positions[index])
+            return sample(logits, self.table, metadata.token_slots, metadata.positions)
+        return sample(logits, self.table, metadata.token_slots[index], metadata.positions[index])
 
-    def guess(self, logits: Tensor, rows: BatchMetadata, ahead: int, vocabulary: Tensor | None) -> Tensor:
-        """A draft's guess at what the target will draw `ahead` positions after each row.
+    def guess(self, logits: Tensor, metadata: BatchMetadata, ahead: int, vocabulary: Tensor | None) -> Tensor:
+        """A draft's guess at what the target will sample `ahead` positions after each row.
 
-        Filters are left out: they would cost a pass over the logits for each draft, and cannot affect the output.
+        Top-k, top-p and min-p are left out: they would cost a pass over the logits, and cannot affect the output.
         """
-        return sample(logits, self.table, rows.token_slots, rows.positions, ahead, vocabulary, filtered=False)
+        return sample(logits, self.table, metadata.token_slots, metadata.positions, ahead, vocabulary, filtered=False)
 
-    def guess_several(
-        self, logits: Tensor, rows: BatchMetadata, ahead: int, vocabulary: Tensor | None, count: int
+    def guess_top_k(
+        self, logits: Tensor, metadata: BatchMetadata, ahead: int, vocabulary: Tensor | None, k: int
     ) -> tuple[Tensor, Tensor]:
-        """The draft's `count` best guesses, [rows, count]: the log of its confidence in each, and the tokens."""
-        keys = perturb(logits, self.table, rows.token_slots, rows.positions, ahead, vocabulary)
-        scores, columns = keys.log_softmax(1).topk(count)
+        """A draft's `k` best guesses, [rows, k]: the log of its confidence in each, and the tokens."""
+        keys = perturb(logits, self.table, metadata.token_slots, metadata.positions, ahead, vocabulary)
+        scores, columns = keys.log_softmax(1).topk(k)
         return scores, columns.int() if vocabulary is None else vocabulary[columns]
+
+
+def _settings(admission: Admission) -> tuple[float, ...]:
+    greedy = admission.temperature < _MIN_TEMPERATURE
+    temperature = 0 if greedy else min(admission.temperature, _MAX_TEMPERATURE)
+    return temperature, max(admission.top_k, 0), admission.top_p, admission.min_p

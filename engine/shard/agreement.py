@@ -1,4 +1,4 @@
-"""The orchestrator proposes a step and the shards commit it: each shows all the others what it is about to run."""
+"""Before each step, every rank shows the others what it is about to run, so a disagreement is an error, not a hang."""
 
 import torch
 
@@ -12,19 +12,21 @@ class DisagreementError(RuntimeError):
 
 
 class AgreementCheck:
-    """The gather has a fixed size and its own event, so it arrives whatever becomes of the collectives after it."""
+    """Its all-gather has a fixed size and its own event, so it completes even if the step's collectives never do."""
 
-    def __init__(self, plan: StepPlan, world: ProcessGroup, device: torch.device) -> None:
-        mode, counts = (plan.padding.mode, plan.padding.counts) if plan.padding else ("max_len", (plan.rows,))
-        own = [plan.step, plan.bucket, plan.needs_logits_processing, mode == "sum_len", *counts]
-        self._download: Download | None = Download(world.gather(upload([own], device, torch.int64)))
+    def __init__(self, plan: StepPlan, tp_group: ProcessGroup, device: torch.device) -> None:
+        packed = plan.padding is not None and plan.padding.mode == "sum_len"
+        counts = plan.padding.counts if plan.padding else (plan.rows,)
+        view = [plan.step, plan.bucket, plan.needs_logits_processing, packed, *counts]
+        self._download: Download | None = Download(tp_group.all_gather(upload([view], device, torch.int64)))
         self.check()
 
     def check(self) -> None:
-        """Raise if the views have arrived and differ. Never waits."""
+        """Raise if the ranks' views have arrived and differ. Never waits."""
         if self._download is None or not self._download.ready():
             return
-        views, self._download = self._download.wait()[0].tolist(), None
+        views = self._download.wait()[0].tolist()
+        self._download = None
         for rank, view in enumerate(views):
             if view != views[0]:
                 raise DisagreementError(f"rank 0 was to run {_describe(views[0])}, but rank {rank} {_describe(view)}")
@@ -33,4 +35,5 @@ class AgreementCheck:
 def _describe(view: list[int]) -> str:
     step, bucket, needs_logits_processing, packed, *counts = view
     mode = "sum_len" if packed else "max_len"
-    return f"step {step} ({mode}, rows {counts}, bucket {bucket}{', with options' * needs_logits_processing})"
+    suffix = ", with logits processing" if needs_logits_processing else ""
+    return f"step {step} ({mode}, rows {counts}, bucket {bucket}{suffix})"

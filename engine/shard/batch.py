@@ -1,4 +1,4 @@
-"""A plan's segments as one flat list of integers, and as views of its copy on the device."""
+"""A plan's segments as one flat list of integers, and as views of that list's copy on the device."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -6,82 +6,88 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from engine.protocol import SCRATCH_SLOT, Padding, StepPlan
-
-FROM_DEVICE = -1
-"""Stands for a token that only the device knows."""
+from engine.metadata import DECODE_KINDS, PREFILL_KINDS, VERIFY_KINDS, Kinds
+from engine.protocol import FROM_DEVICE, SCRATCH_SLOT, Padding, SegmentKind, StepPlan
 
 
 class Shape(NamedTuple):
-    """All that the host needs to launch a step, and so the key of its graphs."""
+    """All that the host needs in order to launch a step, and so the key of its graphs. Sizes include padding."""
 
-    segments: int
-    rows: int
+    kinds: Kinds
+    num_segments: int
+    num_rows: int
     draft_length: int
-    prefill: bool
     needs_logits_processing: bool = False
-    padding: Padding | None = None  # not in a graph, where all groups have the same shape
+    padding: Padding | None = None  # never in a graph, where all groups have the same shape
 
     @classmethod
     def of(cls, plan: StepPlan, max_requests: int) -> "Shape":
-        if plan.bucket and plan.chunks:
+        if plan.bucket and plan.prefills:
             return cls.for_prefill(plan.bucket, max_requests, plan.needs_logits_processing)
         if plan.bucket:
             return cls.for_decode(plan.bucket, plan.draft_length, plan.needs_logits_processing)
-        # An idle group runs a pad segment, and so joins every collective.
-        segments, rows = max(len(plan.slots) + len(plan.chunks), 1), max(plan.rows, 1 + plan.draft_length)
-        return cls(segments, rows, plan.draft_length, bool(plan.chunks), plan.needs_logits_processing, plan.padding)
+        if plan.prefills:
+            return cls(PREFILL_KINDS, len(plan.segments), plan.rows, 0, plan.needs_logits_processing, plan.padding)
+        # An idle group runs one pad segment, so that it joins every collective.
+        shape = cls.for_decode(max(len(plan.segments), 1), plan.draft_length, plan.needs_logits_processing)
+        return shape._replace(padding=plan.padding)
 
     @classmethod
-    def for_decode(cls, segments: int, draft_length: int, needs_logits_processing: bool = False) -> "Shape":
-        return cls(segments, segments * (1 + draft_length), draft_length, False, needs_logits_processing)
+    def for_decode(cls, num_segments: int, draft_length: int, needs_logits_processing: bool = False) -> "Shape":
+        kinds = VERIFY_KINDS if draft_length else DECODE_KINDS
+        return cls(kinds, num_segments, num_segments * (1 + draft_length), draft_length, needs_logits_processing)
 
     @classmethod
-    def for_prefill(cls, rows: int, max_requests: int, needs_logits_processing: bool = False) -> "Shape":
+    def for_prefill(cls, num_rows: int, max_requests: int, needs_logits_processing: bool = False) -> "Shape":
         # Pad rows need a segment of their own, unless every row is a request's.
-        return cls(min(rows, max_requests + 1), rows, 0, True, needs_logits_processing)
+        return cls(PREFILL_KINDS, min(num_rows, max_requests + 1), num_rows, 0, needs_logits_processing)
+
+    @property
+    def prefills(self) -> bool:
+        return SegmentKind.PREFILL in self.kinds
 
 
 def pack(plan: StepPlan, shape: Shape) -> list[int]:
-    """The inverse of `Batch.unpack`. Padding goes to the scratch slot (I6)."""
-    slots = plan.slots + [chunk.slot for chunk in plan.chunks]
-    spare = shape.segments - len(slots)
-    slots += [SCRATCH_SLOT] * spare
-    if not shape.prefill:
+    """The inverse of `Batch.unpack`. Padding goes to the dummy request in the scratch slot."""
+    segments = plan.segments
+    for kind, length in {(segment.kind, segment.length) for segment in segments}:
+        if kind not in shape.kinds or (kind is not SegmentKind.PREFILL and length != 1 + shape.draft_length):
+            raise ValueError(f"a {kind.name} segment of {length} rows cannot run in a step of shape {shape}")
+    num_pads = shape.num_segments - len(segments)
+    slots = [segment.slot for segment in segments] + [SCRATCH_SLOT] * num_pads
+    if not shape.prefills:
         return slots
-    tokens = [FROM_DEVICE] * len(plan.slots)
-    for chunk in plan.chunks:
-        tokens += chunk.tokens
-    sizes = [1] * len(plan.slots) + [len(chunk.tokens) for chunk in plan.chunks]
-    cu_seqlens_q = [0, *accumulate(sizes)] + [shape.rows] * spare
-    following = [FROM_DEVICE] * len(plan.slots) + [chunk.next_token for chunk in plan.chunks] + [0] * spare
-    return slots + cu_seqlens_q + following + tokens + [0] * (shape.rows - len(tokens))
+    cu_seqlens_q = [0, *accumulate(segment.length for segment in segments)] + [shape.num_rows] * num_pads
+    next_tokens = [segment.next_token for segment in segments] + [0] * num_pads
+    tokens: list[int] = []
+    for segment in segments:
+        tokens += segment.tokens if segment.kind is SegmentKind.PREFILL else [FROM_DEVICE] * segment.length
+    return slots + cu_seqlens_q + next_tokens + tokens + [0] * (shape.num_rows - len(tokens))
 
 
-def scored_rows(plan: StepPlan) -> dict[int, range]:
-    """The rows whose log-probabilities the plan asks for, by segment."""
-    sizes = [1 + plan.draft_length] * len(plan.slots) + [len(chunk.tokens) for chunk in plan.chunks]
-    cu_seqlens_q = [0, *accumulate(sizes)]
-    return {
-        segment: range(
-            cu_seqlens_q[segment] if whole else cu_seqlens_q[segment + 1] - 1 - plan.draft_length,
-            cu_seqlens_q[segment + 1],
-        )
-        for segment, whole in plan.logprob_segments.items()
-    }
+def logprob_rows(plan: StepPlan) -> dict[int, range]:
+    """For each segment that wants logprobs, its rows that need them."""
+    ends = list(accumulate(segment.length for segment in plan.segments))
+    rows = {}
+    for index, every_row in plan.logprob_segments.items():
+        segment = plan.segments[index]
+        count = segment.length if every_row else 1 + segment.draft_length
+        rows[index] = range(ends[index] - count, ends[index])
+    return rows
 
 
 @dataclass(frozen=True)
 class Batch:
     shape: Shape
     slots: Tensor  # [segments]
-    # In a prefill step alone:
+    # Only in a step that prefills. Otherwise the segments are equal, and their tokens are on the device.
     cu_seqlens_q: Tensor | None = None  # [segments + 1]
-    following: Tensor | None = None  # [segments]
+    next_tokens: Tensor | None = None  # [segments]
     tokens: Tensor | None = None  # [rows]
 
     @classmethod
     def unpack(cls, packed: Tensor, shape: Shape) -> "Batch":
-        if not shape.prefill:
+        if not shape.prefills:
             return cls(shape, packed)
-        return cls(shape, *packed.split([shape.segments, shape.segments + 1, shape.segments, shape.rows]))
+        sizes = [shape.num_segments, shape.num_segments + 1, shape.num_segments, shape.num_rows]
+        return cls(shape, *packed.split(sizes))

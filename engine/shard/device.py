@@ -1,15 +1,13 @@
-"""Settling `auto` for the device, the dtype and the attention kernels."""
+"""What `auto` means for the device and for the attention backend."""
 
 import logging
 
 import torch
 
-from engine.checkpoints.spec import DecoderSpec
-from engine.config import EngineConfig
 from engine.errors import ConfigError
 from engine.kernels.attention import flash
-from engine.kernels.attention.paged import attention
-from engine.layers.attention import Attend
+from engine.kernels.attention.paged import AttentionBackend, attention
+from engine.shard.setup import ShardSetup
 
 logger = logging.getLogger(__name__)
 
@@ -24,21 +22,15 @@ def pick_device(name: str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def pick_dtype(name: str, spec: DecoderSpec, device: torch.device) -> torch.dtype:
-    if name != "auto":
-        return getattr(torch, name)
-    if device.type == "cpu":
-        return torch.float32
-    return torch.float16 if spec.dtype == "float16" else torch.bfloat16
-
-
-def pick_attention(config: EngineConfig, device: torch.device, dtype: torch.dtype, head_dim: int) -> Attend:
-    name = config.attention_backend
-    if name != "auto" and device.type == "cpu":
+def pick_attention(setup: ShardSetup) -> AttentionBackend:
+    name = setup.config.attention_backend
+    if name != "auto" and setup.device_type == "cpu":
         raise ConfigError(f"--attention-backend {name} needs a GPU; drop the flag on a CPU")
-    if name == "triton" or device.type == "cpu":
+    if name == "triton" or setup.device_type == "cpu":
         return attention
-    if (lacking := flash.obstacle(dtype, head_dim)) is not None:
+    head_dims = {layer.head_dim for layer in setup.target.spec.attention}
+    lacking = next(filter(None, (flash.obstacle(setup.dtype, head_dim) for head_dim in head_dims)), None)
+    if lacking is not None:
         if name == "flash":
             raise ConfigError(f"--attention-backend flash needs {lacking}; or use triton")
         if flash.is_installed():
@@ -47,6 +39,6 @@ def pick_attention(config: EngineConfig, device: torch.device, dtype: torch.dtyp
     if name == "auto":
         logger.info("attention runs on FlashAttention in large prefills, and on Triton in rounds, trees included")
         return flash.faster_attention
-    if config.speculative_eagle_topk > 1:
+    if setup.config.speculative_eagle_topk > 1:
         logger.info("FlashAttention has no tree mask, so draft trees use the Triton kernel")
     return flash.flash_attention

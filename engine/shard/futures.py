@@ -1,8 +1,12 @@
-"""The future map: what a round needs from the round before, kept on the device and indexed by slot (I2)."""
+"""The future map: what a round needs from the round before, kept on the device and indexed by slot.
+
+Because lengths and last tokens pass from round to round here, the host can launch a round before the last has ended.
+"""
 
 import torch
 from torch import Tensor
 
+from engine.integers import ceil_div
 from engine.kernels.speculation.accept import Accepted
 from engine.metadata import PageTables
 from engine.protocol import SCRATCH_SLOT, Admission
@@ -10,21 +14,30 @@ from engine.transfer import upload
 
 
 class FutureMap:
-    def __init__(self, slots: int, positions: int, page_size: int, state_size: int, like: Tensor) -> None:
+    def __init__(
+        self,
+        num_slots: int,
+        max_positions: int,
+        page_size: int,
+        draft_state_size: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
         self.page_tables = PageTables(
-            kv_lens=like.new_zeros(slots, dtype=torch.int32),
-            page_ids=like.new_zeros(slots, -(-positions // page_size), dtype=torch.int32),
+            kv_lens=torch.zeros(num_slots, dtype=torch.int32, device=device),
+            page_ids=torch.zeros(num_slots, ceil_div(max_positions, page_size), dtype=torch.int32, device=device),
             page_size=page_size,
         )
-        self.last_tokens = like.new_zeros(slots, dtype=torch.int32)
-        self.speculating = like.new_zeros(slots, dtype=torch.int32)
-        self.draft_state = like.new_zeros(slots, state_size)
-        # Pad rows pass for a request with one row behind it, all of whose pages are the scratch page (I6).
+        self.last_tokens = torch.zeros(num_slots, dtype=torch.int32, device=device)
+        self.speculating = torch.zeros(num_slots, dtype=torch.int32, device=device)
+        self.draft_state = torch.zeros(num_slots, draft_state_size, dtype=dtype, device=device)
+        # Pad rows belong to a dummy request with one token of context, all of whose pages are the scratch page.
         self.page_tables.kv_lens[SCRATCH_SLOT] = 1
 
     def admit(self, slots: Tensor, admissions: list[Admission]) -> None:
-        columns = upload([(each.length, each.speculate) for each in admissions], slots.device).unbind(1)
-        self.page_tables.kv_lens[slots], self.speculating[slots] = columns
+        lengths, speculating = upload([(each.length, each.speculate) for each in admissions], slots.device).unbind(1)
+        self.page_tables.kv_lens[slots] = lengths
+        self.speculating[slots] = speculating
 
     def add_pages(self, new_pages: list[tuple[int, int, int]]) -> None:
         slots, indices, pages = upload(new_pages, self.last_tokens.device, torch.int64).unbind(1)
@@ -34,5 +47,5 @@ class FutureMap:
         self.page_tables.kv_lens.index_add_(0, slots, accepted.num_kept)
         self.last_tokens[slots] = accepted.last_tokens
 
-    def stash(self, slots: Tensor, state: Tensor) -> None:
-        self.draft_state[slots] = state
+    def stash(self, slots: Tensor, draft_state: Tensor) -> None:
+        self.draft_state[slots] = draft_state

@@ -1,18 +1,32 @@
-"""How much of the device the weights, the working space and the KV pool may take."""
+"""How a rank's memory is divided among weights, recurrent states, working space and the KV pool."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import torch
 
-from engine.checkpoints.spec import DecoderSpec
+from engine.cache import PagedCacheSpec, RecurrentCacheSpec
 from engine.config import EngineConfig
 from engine.errors import ConfigError
+from engine.integers import ceil_div
+from engine.sampling import LogitsProcessor
+from engine.sampling.logprobs import LOGPROB_CHUNK_ROWS
+from engine.shard.setup import ShardSetup
 
 _GIB = 1 << 30
 _CUDA_OVERHEAD = _GIB  # the context, kernel code and graphs, which torch's allocator does not count
 _CPU_POOL_SHARE = 0.25  # a host's memory is shared with everything else on it
-_MAX_TOKENS = 1 << 22  # more would only slow the scheduler's start
+_MAX_POOL_TOKENS = 1 << 22  # more would only slow the scheduler's start
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    state_bytes: int
+    working_bytes: int
+    bytes_per_token: int
+    num_pages: int
+    """Without the scratch page."""
 
 
 def available_bytes(config: EngineConfig, device: torch.device) -> int:
@@ -33,54 +47,83 @@ def _container_room() -> int:
         return 1 << 62
 
 
-def shortage(config: EngineConfig, device: torch.device, need: str, fix: str) -> ConfigError:
-    if device.type == "cuda":
-        fix += f", raise --mem-fraction-static (now {config.mem_fraction_static}) or free the GPU"
-    return ConfigError(f"too little memory on the {device.type} device: {need}; {fix}")
+def shortage(setup: ShardSetup, need: str, fix: str) -> ConfigError:
+    if setup.device_type == "cuda":
+        fix += f", raise --mem-fraction-static (now {setup.config.mem_fraction_static}) or free the GPU"
+    return ConfigError(f"too little memory on the {setup.device_type} device: {need}; {fix}")
 
 
-def check_weights_fit(config: EngineConfig, device: torch.device, needed: int) -> None:
-    if needed > (room := available_bytes(config, device)):
-        need = f"the weights need {needed / _GIB:.1f} GiB and {max(room, 0) / _GIB:.1f} GiB is available"
-        raise shortage(config, device, need, "use a smaller model or a 16-bit --dtype")
+def check_weights_fit(setup: ShardSetup, available: int) -> None:
+    needed = setup.target.spec.weight_bytes(setup.ranks, setup.dtype)
+    if needed > available:
+        need = f"the weights need {needed / _GIB:.1f} GiB and {max(available, 0) / _GIB:.1f} GiB is available"
+        raise shortage(setup, need, "use a smaller model or a 16-bit --dtype")
 
 
-def check_states_fit(config: EngineConfig, device: torch.device, needed: int) -> None:
-    if needed and needed > (room := available_bytes(config, device)):
-        need = f"the recurrent states need {needed / _GIB:.1f} GiB and {max(room, 0) / _GIB:.1f} GiB is available"
-        raise shortage(config, device, need, f"lower --max-running-requests (now {config.max_running_requests})")
+def plan_memory(setup: ShardSetup, available: int) -> MemoryPlan:
+    """Divide the bytes that are `available` once the weights are loaded. A pure function."""
+    available = max(available, 0)
+    caches = setup.cache_specs
+    recurrent = [cache for cache in caches if isinstance(cache, RecurrentCacheSpec)]
+    num_states = setup.num_slots + setup.num_saved_states
+    state_bytes = num_states * sum(cache.bytes_per_request(setup.max_round_rows) for cache in recurrent)
+    if state_bytes > available:
+        need = f"the recurrent states need {state_bytes / _GIB:.1f} GiB and {available / _GIB:.1f} GiB is available"
+        raise shortage(setup, need, f"lower --max-running-requests (now {setup.config.max_running_requests})")
+    working_bytes = _buffer_bytes(setup) + 2 * _activation_bytes(setup)  # once in the graphs, and once outside them
+    bytes_per_token = sum(cache.bytes_per_token for cache in caches if isinstance(cache, PagedCacheSpec))
+    num_pages = _pool_pages(setup, bytes_per_token, available, state_bytes + working_bytes)
+    return MemoryPlan(state_bytes, working_bytes, bytes_per_token, num_pages)
 
 
-def working_bytes(config: EngineConfig, spec: DecoderSpec, itemsize: int, taps: int, rows: int, drawn_rows: int) -> int:
-    """A bound on the activations of steps of up to `rows` rows, held once by the graphs and once outside them."""
-    row = 3 * spec.mlp_width + 4 * (spec.heads + spec.kv_heads) * spec.head_dim + (6 + 2 * taps) * spec.width
-    row += config.groups * (spec.active_experts * (spec.width + spec.expert_width) + 4 * spec.experts)
-    row += 3 * (config.groups - 1) * spec.width
-    delta = 2 * spec.delta.channels + spec.delta.values
-    row += delta + 2 * spec.delta.values + 3 * config.groups * spec.shared_width
-    uncommitted = drawn_rows * len(spec.delta.layers) * delta // config.group_size
-    logits = drawn_rows * spec.vocab_size * 4 * (1 if config.group_size == 1 else 3)  # joining the ranks' makes copies
-    return 2 * ((rows * row + uncommitted) * itemsize + logits)
+def _buffer_bytes(setup: ShardSetup) -> int:
+    """The tables that last as long as the shard."""
+    spec = setup.target.spec
+    page_tables = 4 * setup.num_slots * ceil_div(setup.max_positions, setup.config.page_size)
+    saved_rows = setup.max_step_rows * spec.hidden_size + setup.num_slots * setup.draft_state_size
+    logits_tables = LogitsProcessor.table_bytes(setup.num_slots, setup.max_sampled_rows, spec.vocab_size)
+    return page_tables + saved_rows * setup.dtype.itemsize + logits_tables
 
 
-def pool_pages(config: EngineConfig, device: torch.device, token_bytes: int, working: int, least_tokens: int) -> int:
-    """The pool's size, without the scratch page. It holds at least `least_tokens`."""
-    size, asked = config.page_size, config.max_total_tokens
-    least = -(-least_tokens // size)
-    if asked is not None and asked // size < least:
+def _activation_bytes(setup: ShardSetup) -> int:
+    """A bound on the activations of the largest step."""
+    spec = setup.target.spec
+    ranks = setup.ranks
+    residual_copies = 6 + 2 * len(setup.aux_layers) + 3 * (ranks.dp_group.size - 1)
+    per_row = residual_copies * spec.hidden_size
+    per_row += max(layer.mixer.activations_per_row(ranks) for layer in spec.layers)
+    per_row += max(
+        3 * spec.intermediate_size, *(layer.feed_forward.activations_per_row(ranks) for layer in spec.layers)
+    )
+    sampled_rows = max(setup.max_sampled_rows, LOGPROB_CHUNK_ROWS)
+    retained = sampled_rows * sum(layer.mixer.retained_per_row(ranks) for layer in spec.layers)
+    logit_copies = 1 if ranks.attn_tp_group.size == 1 else 3  # gathering the ranks' logits makes two more
+    logit_bytes = logit_copies * sampled_rows * spec.vocab_size * torch.float32.itemsize
+    return (setup.max_step_rows * per_row + retained) * setup.dtype.itemsize + logit_bytes
+
+
+def _pool_pages(setup: ShardSetup, bytes_per_token: int, available: int, set_aside: int) -> int:
+    config = setup.config
+    page_size = config.page_size
+    asked_tokens = config.max_total_tokens
+    min_pages = ceil_div((config.context_length or 2) + setup.reserved_rows, page_size)
+    if asked_tokens is not None and asked_tokens // page_size < min_pages:
         raise ConfigError(
-            f"--max-total-tokens {asked} is too little memory for one request, which needs {least * size} with its "
-            "drafts; raise it" + (" or lower --context-length" if config.context_length else "")
+            f"--max-total-tokens {asked_tokens} is too little memory for one request, which needs "
+            f"{min_pages * page_size} with its drafts; raise it"
+            + (" or lower --context-length" if config.context_length else "")
         )
-    room = max(available_bytes(config, device) - working, 0)
-    fits = room // (token_bytes * size) - 1
-    needed = least if asked is None else asked // size
-    if needed > fits:
+    room = max(available - set_aside, 0)
+    pages_that_fit = room // (bytes_per_token * page_size) - 1
+    needed_pages = min_pages if asked_tokens is None else asked_tokens // page_size
+    if needed_pages > pages_that_fit:
+        tokens = needed_pages * page_size
         need = (
-            f"KV for {needed * size} tokens needs {needed * size * token_bytes / _GIB:.2f} GiB, and "
-            f"{room / _GIB:.2f} GiB is left after the weights and {working / _GIB:.2f} GiB of working space"
+            f"KV for {tokens} tokens needs {tokens * bytes_per_token / _GIB:.2f} GiB, and "
+            f"{room / _GIB:.2f} GiB is left after the weights and {set_aside / _GIB:.2f} GiB of working space"
         )
-        raise shortage(config, device, need, "lower --max-total-tokens, --context-length or --chunked-prefill-size")
-    if asked is not None:
-        return needed
-    return max(min(int(fits * (_CPU_POOL_SHARE if device.type == "cpu" else 1)), _MAX_TOKENS // size), least)
+        raise shortage(setup, need, "lower --max-total-tokens, --context-length or --chunked-prefill-size")
+    if asked_tokens is not None:
+        return needed_pages
+    share = _CPU_POOL_SHARE if setup.device_type == "cpu" else 1
+    return max(min(int(pages_that_fit * share), _MAX_POOL_TOKENS // page_size), min_pages)

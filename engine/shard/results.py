@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from engine.kernels.speculation.accept import split_emitted
 from engine.protocol import Logprobs, StepResult
 from engine.shard.agreement import AgreementCheck
 from engine.transfer import Download
@@ -12,32 +13,32 @@ _NOT_FINITE = "the model's logits for this request were NaN or infinite; in floa
 @dataclass(frozen=True)
 class Pending:
     step: int
-    download: Download  # the emitted tokens and then, if any rows are scored, what `LogprobsComputer.score` gives
-    scored: dict[int, range] = field(default_factory=dict)  # each segment's rows
+    download: Download  # `Accepted.emitted`, and then any tensors from `LogprobsComputer.compute`
+    logprob_rows: dict[int, range] = field(default_factory=dict)  # by segment
     errors: dict[int, str] = field(default_factory=dict)
     compiled: list[str] = field(default_factory=list)
-    commit: AgreementCheck | None = None
+    agreement: AgreementCheck | None = None
 
     def ready(self) -> bool:
         arrived = self.download.ready()
-        if self.commit is not None:
-            self.commit.check()
+        if self.agreement is not None:
+            self.agreement.check()
         return arrived
 
     def tokens(self) -> list[list[int]]:
-        emitted = self.download.wait()[0].numpy()
-        return [row[1 : 1 + row[0]] for row in emitted[:, : 1 + emitted.shape[1] // 2].tolist()]
+        counts, tokens, _ = split_emitted(self.download.wait()[0].numpy())
+        return [row[:count] for count, row in zip(counts.tolist(), tokens.tolist(), strict=True)]
 
     def result(self) -> StepResult:
-        emitted, *scores = self.download.wait()
-        taken = emitted.numpy()[:, 1 + emitted.shape[1] // 2 :]
-        roots, *hits = taken.sum(0).tolist()
+        emitted, *logprob_tensors = self.download.wait()
+        _, _, on_path = split_emitted(emitted.numpy())
+        num_finite, *hits = on_path.sum(0).tolist()  # a root is on its path unless the logits were not finite
         errors = self.errors
-        if roots < len(taken):
-            errors = errors | {segment: _NOT_FINITE for segment, root in enumerate(taken[:, 0]) if not root}
+        if num_finite < len(on_path):
+            errors = errors | {segment: _NOT_FINITE for segment, finite in enumerate(on_path[:, 0]) if not finite}
         rows = (
-            Logprobs(chosen, list(zip(tokens, values, strict=True)))
-            for chosen, values, tokens in zip(*(each.tolist() for each in scores), strict=True)
+            Logprobs(chosen, list(zip(token_ids, values, strict=True)))
+            for chosen, values, token_ids in zip(*(tensor.tolist() for tensor in logprob_tensors), strict=True)
         )
-        logprobs = {segment: [next(rows) for _ in own] for segment, own in self.scored.items()}
+        logprobs = {segment: [next(rows) for _ in wanted] for segment, wanted in self.logprob_rows.items()}
         return StepResult(self.step, self.tokens(), hits, logprobs, errors, self.compiled)

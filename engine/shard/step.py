@@ -1,86 +1,139 @@
-"""The step: draft, verify, accept, publish; then draft-extend and stash. Nothing here reads a device value (I1)."""
+"""The step, in four stages. No stage reads a device value on the host, so CUDA graphs can capture them all."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import IntEnum
 
 import torch
 from torch import Tensor
 
 from engine.drafts.base import Drafter
 from engine.kernels.attention.slot_mapping import build_metadata
-from engine.kernels.sampling.logits import process_logits
-from engine.kernels.speculation.accept import accept
-from engine.kernels.speculation.tree import compact_kv, tree_metadata
+from engine.kernels.speculation.accept import Accepted, accept
+from engine.kernels.speculation.tree import tree_metadata
 from engine.metadata import BatchMetadata
-from engine.models.base import Target
+from engine.models.decoder import Decoder
 from engine.parallel import ProcessGroup
+from engine.protocol import FROM_DEVICE
 from engine.sampling import LogitsProcessor, LogprobsComputer, Sampler
-from engine.shard.batch import FROM_DEVICE, Batch
+from engine.shard.batch import Batch, Shape
 from engine.shard.futures import FutureMap
 
-Stages = Iterator[tuple[Tensor, ...]]
-"""Each `next` launches one stage, which is one graph, and gives the tensors that the host may then want."""
+
+class Stage(IntEnum):
+    """Each is the method of `Step` with its name."""
+
+    DRAFT = 0
+    FORWARD = 1
+    SAMPLE = 2
+    EXTEND = 3
+
+
+class StepOutputs:
+    """The small tensors that the host may download, each set by the stage named."""
+
+    tokens: Tensor  # draft: [rows]
+    parents: Tensor | None  # draft: [segments, 1 + draft_length], for a tree
+    accepted: Accepted  # sample
+
+
+class StepState:
+    """What one stage leaves for the next."""
+
+    metadata: BatchMetadata  # draft: with each request's rows at consecutive positions
+    hidden: Tensor  # forward: [rows, hidden_size]
+    aux_hidden: Tensor  # forward: [rows, aux layers * hidden_size]
+    verify_metadata: BatchMetadata  # forward: with a tree's positions and mask, if there is a tree
+    sampled_rows: Tensor | None  # forward: the rows that have logits, or None for all
+    logits: Tensor  # forward: [sampled rows, vocab_size]
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.outputs = StepOutputs()
 
 
 @dataclass(frozen=True)
 class Step:
-    target: Target
+    target: Decoder
     drafter: Drafter | None
     sampler: Sampler
     logits_processor: LogitsProcessor
     logprobs: LogprobsComputer
     futures: FutureMap
-    group: ProcessGroup
-    """Its first rank's drafts and draws hold for all, so that no near tie can part them (I5)."""
+    attn_tp_group: ProcessGroup
+    """Its first rank's drafts and samples are broadcast, so that rounding cannot make the ranks diverge."""
 
-    def run(self, batch: Batch) -> Stages:
-        """A plain step pauses once, so that its results can leave while the draft catches up.
-
-        A step with options pauses twice instead: the drafts go to the host, which masks them while the target runs.
-        """
-        needs_logits_processing, in_line = (
-            batch.shape.needs_logits_processing,
-            build_metadata(batch.slots, self.futures.page_tables, batch.shape.rows, batch.cu_seqlens_q),
-        )
-        tokens, parents = self._propose(batch, in_line)
-        if needs_logits_processing:
-            yield (tokens,) if parents is None else (tokens, parents)
-        rows = in_line if parents is None else tree_metadata(parents, in_line)
-        hidden, taps = self.target(tokens, rows, batch.shape.padding)
-        # A prefill step draws after each segment's last row; a round draws after every row.
-        index = rows.cu_seqlens_q[1:] - 1 if batch.shape.prefill else None
-        logits = self.target.head(hidden, index)
-        probes = logits[:, 0]  # a NaN anywhere in a row's state reaches all of its logits
-        if needs_logits_processing:
-            probes = probes.clone()
-            yield ()
-            process_logits(logits, self.logits_processor.table, rows, tokens)
-        drawn = self.group.agree(self.sampler.draw(logits, rows, index)).view(batch.shape.segments, -1)
-        accepted = accept(tokens, drawn, rows, self.futures.speculating, batch.following, probes)
-        self.futures.publish(batch.slots, accepted)
-        if needs_logits_processing:
-            self.logits_processor.count(batch.slots, accepted.emitted, batch.following)
-            self.logprobs.keep(hidden if parents is None else hidden.index_select(0, accepted.source_rows))
-        elif self.drafter is not None:
-            yield accepted.emitted, accepted.next_tokens
-
-        self.target.states.commit(rows, accepted.num_kept)
-        if parents is not None:
-            compact_kv(self.target.pool.tensor, in_line.slot_mapping, accepted.source_rows, in_line.query_len)
-            taps = taps.index_select(0, accepted.source_rows)
-        if self.drafter is not None and (state := self.drafter.extend(in_line, taps, accepted)) is not None:
-            self.futures.stash(batch.slots, state)
-        yield accepted.emitted, accepted.next_tokens
-
-    def _propose(self, batch: Batch, rows: BatchMetadata) -> tuple[Tensor, Tensor | None]:
-        """Each row's token, from the prompt or else the request's last and then its drafts; and a tree's parents."""
-        futures = self.futures
-        last = futures.last_tokens.index_select(0, rows.token_slots if batch.shape.prefill else batch.slots)
+    def draft(self, state: StepState) -> None:
+        """Find each row's token: from the prompt, or else the request's last token and then its drafts."""
+        batch = state.batch
+        shape = batch.shape
+        page_tables = self.futures.page_tables
+        state.metadata = build_metadata(batch.slots, page_tables, shape.kinds, shape.num_rows, batch.cu_seqlens_q)
+        tokens = self.futures.last_tokens.index_select(0, state.metadata.token_slots if shape.prefills else batch.slots)
+        parents = None
         if batch.tokens is not None:
-            return torch.where(batch.tokens == FROM_DEVICE, last, batch.tokens), None
-        if self.drafter is None or not batch.shape.draft_length:
-            return last, None
-        state = futures.draft_state.index_select(0, batch.slots)
-        drafts, parents = self.drafter.propose(batch.slots, futures.page_tables, last, state, batch.shape.draft_length)
-        tokens = self.group.agree(torch.cat([last[:, None], drafts], dim=1).flatten())
-        return tokens, parents if parents is None else self.group.agree(parents)
+            tokens = torch.where(batch.tokens == FROM_DEVICE, tokens, batch.tokens)
+        elif self.drafter is not None and shape.draft_length:
+            draft_state = self.futures.draft_state.index_select(0, batch.slots)
+            drafts, parents = self.drafter.propose(batch.slots, page_tables, tokens, draft_state, shape.draft_length)
+            tokens = self.attn_tp_group.broadcast(torch.cat([tokens[:, None], drafts], dim=1).flatten())
+        state.outputs.tokens = tokens
+        state.outputs.parents = None if parents is None else self.attn_tp_group.broadcast(parents)
+
+    def forward(self, state: StepState) -> None:
+        """Run the target. A step that prefills samples after each segment's last row; a round, after every row."""
+        shape = state.batch.shape
+        parents = state.outputs.parents
+        state.verify_metadata = state.metadata if parents is None else tree_metadata(parents, state.metadata)
+        state.hidden, state.aux_hidden = self.target(state.outputs.tokens, state.verify_metadata, shape.padding)
+        state.sampled_rows = state.metadata.cu_seqlens_q[1:] - 1 if shape.prefills else None
+        state.logits = self.target.lm_head(state.hidden, state.sampled_rows)
+
+    def sample(self, state: StepState) -> None:
+        """Sample at every row, accept the drafts that equal those samples, and publish the new lengths."""
+        batch = state.batch
+        outputs = state.outputs
+        metadata = state.verify_metadata
+        nan_probes = state.logits[:, 0]  # a NaN anywhere in a row's hidden state reaches all of its logits
+        if batch.shape.needs_logits_processing:
+            nan_probes = nan_probes.clone()  # a mask would hide it
+            self.logits_processor.apply(state.logits, metadata, outputs.tokens)
+        sampled = self.attn_tp_group.broadcast(self.sampler.sample(state.logits, metadata, state.sampled_rows))
+        sampled = sampled.view(batch.shape.num_segments, -1)
+        accepted = accept(outputs.tokens, sampled, metadata, self.futures.speculating, batch.next_tokens, nan_probes)
+        self.futures.publish(batch.slots, accepted)
+        outputs.accepted = accepted
+        if batch.shape.needs_logits_processing:
+            self.logits_processor.count_output(batch.slots, accepted.emitted, batch.next_tokens)
+            self.logprobs.save_hidden(_along_accepted_path(state.hidden, outputs))
+
+    def extend(self, state: StepState) -> None:
+        """Bring the caches and the draft up to the accepted tokens, while those tokens travel to the host."""
+        accepted = state.outputs.accepted
+        self.target.state_pool.commit(state.verify_metadata, accepted.num_kept)
+        if state.outputs.parents is not None:
+            self.target.kv_pool.compact(state.metadata, accepted.source_rows)
+        if self.drafter is not None:
+            aux_hidden = _along_accepted_path(state.aux_hidden, state.outputs)
+            draft_state = self.drafter.extend(state.metadata, aux_hidden, accepted)
+            if draft_state is not None:
+                self.futures.stash(state.batch.slots, draft_state)
+
+    def run(self, stages: tuple[Stage, ...], state: StepState) -> None:
+        methods = (self.draft, self.forward, self.sample, self.extend)
+        for stage in stages:
+            methods[stage](state)
+
+    def graph_stages(self, shape: Shape) -> list[tuple[Stage, ...]]:
+        """Which stages share a graph. A graph ends wherever the host has something to do."""
+        if shape.needs_logits_processing:
+            # The drafts go to the host, which computes their grammar masks while the target runs.
+            return [(Stage.DRAFT,), (Stage.FORWARD,), (Stage.SAMPLE, Stage.EXTEND)]
+        if self.drafter is not None:
+            # The tokens start their way to the host before the draft catches up.
+            return [(Stage.DRAFT, Stage.FORWARD, Stage.SAMPLE), (Stage.EXTEND,)]
+        return [tuple(Stage)]
+
+
+def _along_accepted_path(rows: Tensor, outputs: StepOutputs) -> Tensor:
+    """Reorders a tree's rows so that each request's accepted path comes first. A chain is in that order already."""
+    return rows if outputs.parents is None else rows.index_select(0, outputs.accepted.source_rows)

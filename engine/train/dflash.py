@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engine.checkpoints.spec import DecoderSpec
-from engine.drafts.dflash import default_taps
+from engine.drafts.dflash import default_aux_layers
 from engine.kernels.attention.rope import rotate
-from engine.layers.rotary import rope_table
 from engine.train.config import TrainConfig
+from engine.train.shape import ModelShape
 from engine.train.student import Export, Guesses, Student
 from engine.train.teacher import Lesson
 
@@ -22,21 +21,23 @@ class DFlashStudent(Student):
     tap_scale: Tensor
     layers: Any
 
-    def __init__(self, target: DecoderSpec, config: TrainConfig) -> None:
+    def __init__(self, target: ModelShape, config: TrainConfig) -> None:
         super().__init__(target, config)
         count, self.block = config.num_layers or _DEFAULT_LAYERS, config.block_size or _DEFAULT_BLOCK
-        self.taps = tuple(sorted({min(max(tap, 1), target.layers) for tap in default_taps(target.layers, count)}))
+        self.aux_layers = tuple(
+            sorted({min(max(tap, 1), target.num_layers) for tap in default_aux_layers(target.num_layers, count)})
+        )
         self.mask_token = target.vocab_size - 1  # any token serves, since the place in the block says which is real
-        self.fc = nn.Linear(len(self.taps) * target.width, target.width, bias=False)
+        self.fc = nn.Linear(len(self.aux_layers) * target.hidden_size, target.hidden_size, bias=False)
         self.hidden_norm = self.new_norm()
-        self.layers = nn.ModuleList(self.new_layer(target.width) for _ in range(count))
+        self.layers = nn.ModuleList(self.new_layer(target.hidden_size) for _ in range(count))
         for layer in self.layers:
             layer.self_attn.update({f"{name}_norm": self.new_norm(target.head_dim) for name in "qk"})
         self.register_buffer("tap_scale", torch.ones(self.fc.in_features))
 
     def calibrate(self, lesson: Lesson) -> None:
         # The format has no norm for each tap, so a fixed scale evens them out, and is folded into `fc` when saved.
-        self.tap_scale = (lesson.taps[lesson.in_reply > 0].float().square().mean(0) + 1e-12).rsqrt()
+        self.tap_scale = (lesson.aux_hidden[lesson.in_reply > 0].float().square().mean(0) + 1e-12).rsqrt()
 
     def guess(self, lesson: Lesson) -> list[Guesses]:
         count, length = lesson.tokens.shape
@@ -51,7 +52,7 @@ class DFlashStudent(Student):
     def forward(self, lesson: Lesson, anchors: Tensor) -> Tensor:
         """The head's input, [batch, anchors, block, width]. A block sees itself and the context before its anchor."""
         (count, blocks), length, device = anchors.shape, lesson.tokens.shape[1], anchors.device
-        context = self.hidden_norm(self.fc(lesson.taps * self.tap_scale).float())
+        context = self.hidden_norm(self.fc(lesson.aux_hidden * self.tap_scale).float())
         tokens = lesson.tokens.new_full((count, blocks, self.block), self.mask_token)
         tokens[:, :, 0] = lesson.tokens.gather(1, anchors)
         hidden = lesson.embedding[tokens.flatten(1)].float()
@@ -61,7 +62,7 @@ class DFlashStudent(Student):
         own = (block[:, None] == block).expand(count, -1, -1)
         visible = torch.cat([earlier < anchors[:, block, None], own], dim=2)[:, None]
         positions = torch.cat([earlier.expand(count, -1), anchors[:, block] + rows % self.block], dim=1)
-        angles = rope_table(self.spec, length + self.block, device)[positions][:, None]
+        angles = self.spec.rope.table(length + self.block, device)[positions][:, None]
 
         for layer in self.layers:
             x = layer.input_layernorm(hidden)
@@ -79,9 +80,12 @@ class DFlashStudent(Student):
             "model_type": "qwen3",
             "num_hidden_layers": len(self.layers),
             **self.decoder_config(),
-            "num_target_layers": self.spec.layers,
+            "num_target_layers": self.spec.num_layers,
             "block_size": self.block,
-            "dflash_config": {"mask_token_id": self.mask_token, "target_layer_ids": [tap - 1 for tap in self.taps]},
+            "dflash_config": {
+                "mask_token_id": self.mask_token,
+                "target_layer_ids": [tap - 1 for tap in self.aux_layers],
+            },
         }
         tensors = self.state_dict()
         tensors["fc.weight"] = tensors["fc.weight"] * tensors.pop("tap_scale")

@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from engine.checkpoints.spec import DecoderSpec
 from engine.config import DEFAULT_DRAFT_LENGTH
-from engine.drafts.eagle3 import TAPS_KEY, default_taps
+from engine.drafts.eagle3 import AUX_LAYERS_KEY, default_aux_layers
 from engine.kernels.attention.rope import rotate
-from engine.layers.rotary import rope_table
 from engine.train.config import TrainConfig
+from engine.train.shape import ModelShape
 from engine.train.student import Export, Guesses, Student
 from engine.train.teacher import Lesson
 
@@ -16,14 +15,18 @@ _STEP_DECAY = 0.8  # a later draft counts only if the earlier ones were right
 
 
 class Eagle3Student(Student):
-    def __init__(self, target: DecoderSpec, config: TrainConfig) -> None:
+    def __init__(self, target: ModelShape, config: TrainConfig) -> None:
         super().__init__(target, config)
-        self.taps = default_taps(target.layers) if target.layers >= 7 else tuple(range(1, target.layers + 1))[-3:]
+        self.aux_layers = (
+            default_aux_layers(target.num_layers)
+            if target.num_layers >= 7
+            else tuple(range(1, target.num_layers + 1))[-3:]
+        )
         self.borrows_head = config.borrow_head
         # The taps differ in size by orders of magnitude, hence a norm for each.
-        self.fc_norm = nn.ModuleList(self.new_norm() for _ in self.taps)
-        self.fc = nn.Linear(len(self.taps) * target.width, target.width, bias=False)
-        self.midlayer = self.new_layer(2 * target.width)
+        self.fc_norm = nn.ModuleList(self.new_norm() for _ in self.aux_layers)
+        self.fc = nn.Linear(len(self.aux_layers) * target.hidden_size, target.hidden_size, bias=False)
+        self.midlayer = self.new_layer(2 * target.hidden_size)
         self.midlayer["hidden_norm"] = self.new_norm()
 
     def guess(self, lesson: Lesson) -> list[Guesses]:
@@ -32,10 +35,10 @@ class Eagle3Student(Student):
         As in serving, it sees the first step's keys up to row t, and the later steps' keys of row t alone.
         """
         layer, (count, length), device = self.midlayer, lesson.tokens.shape, lesson.tokens.device
-        parts = lesson.taps.float().chunk(len(self.taps), dim=-1)
+        parts = lesson.aux_hidden.float().chunk(len(self.aux_layers), dim=-1)
         hidden = self.fc(torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1)).float()
         embeddings = layer.input_layernorm(lesson.embedding[lesson.tokens].float())
-        angles, rows = rope_table(self.spec, length + DEFAULT_DRAFT_LENGTH, device), torch.arange(length, device=device)
+        angles, rows = self.spec.rope.table(length + DEFAULT_DRAFT_LENGTH, device), torch.arange(length, device=device)
         visible = torch.cat([rows[:, None] >= rows, *[rows[:, None] == rows] * (DEFAULT_DRAFT_LENGTH - 1)], dim=1)
 
         keys, values, guesses = [], [], []
@@ -59,8 +62,8 @@ class Eagle3Student(Student):
             "draft_vocab_size": None if self.borrows_head else len(vocabulary),
             "fc_norm": True,
             # Engines disagree on what the nested ids mean, so both forms are written, each in its own convention.
-            TAPS_KEY: list(self.taps),
-            "eagle_config": {"use_aux_hidden_state": True, TAPS_KEY: [tap - 1 for tap in self.taps]},
+            AUX_LAYERS_KEY: list(self.aux_layers),
+            "eagle_config": {"use_aux_hidden_state": True, AUX_LAYERS_KEY: [tap - 1 for tap in self.aux_layers]},
         }
         if self.borrows_head:
             return Export(config, self.state_dict(), vocabulary.tolist())

@@ -20,7 +20,7 @@ _WARM_UP_STEPS = 20
 class Fit:
     def __init__(self, student: Student, teacher: Teacher, saved: dict[str, Any] | None) -> None:
         self.student, self.teacher, self.steps, self.seconds = student, teacher, 0, 0.0
-        self._peak_rate = 0.07 * student.spec.width**-0.5
+        self._peak_rate = 0.07 * student.spec.hidden_size**-0.5
         matrices, norms = ([each for each in student.parameters() if each.ndim == ndim] for ndim in (2, 1))
         self._optimizers = [
             torch.optim.Muon(matrices, weight_decay=0.05, adjust_lr_fn="match_rms_adamw"),

@@ -14,28 +14,37 @@ import safetensors.torch
 import torch
 
 from engine.checkpoints.hub import read_json
-from engine.checkpoints.spec import DecoderSpec
 from engine.config import flag
 from engine.drafts.checkpoint import SHORTLIST_FILE
 from engine.errors import ConfigError
 from engine.train.config import TrainConfig
+from engine.train.shape import ModelShape
 from engine.train.student import Export
 
 FORMAT_VERSION = 1
 _FREE_TO_CHANGE = ("out", "minutes", "device")
-_TARGET_SIZES = ("vocab_size", "width", "mlp_width", "layers", "heads", "kv_heads", "head_dim")
+_TARGET_SIZES = {
+    "vocab_size": "vocab_size",
+    "width": "hidden_size",
+    "mlp_width": "intermediate_size",
+    "layers": "num_layers",
+    "heads": "num_heads",
+    "kv_heads": "num_kv_heads",
+    "head_dim": "head_dim",
+}
+"""The manifest's keys, which the format fixes, and the `ModelShape` fields that they hold."""
 
 
 class Store:
     """Every file is replaced whole, so a run may be stopped at any moment."""
 
-    def __init__(self, config: TrainConfig, target: DecoderSpec, prompts_digest: str | None) -> None:
+    def __init__(self, config: TrainConfig, target: ModelShape, prompts_digest: str | None) -> None:
         self.config, self.folder = config, Path(config.out or "").expanduser()
         self._training = self.folder / "training"
         self._manifest, self._lock = self._training / "run.json", self._training / "lock"
         given = asdict(config) | {"prompts": prompts_digest}
         self._settings = {name: value for name, value in given.items() if name not in _FREE_TO_CHANGE}
-        self._target = {name: getattr(target, name) for name in _TARGET_SIZES}
+        self._target = {key: getattr(target, name) for key, name in _TARGET_SIZES.items()}
 
     @contextmanager
     def claim(self) -> Iterator[None]:

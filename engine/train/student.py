@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention, silu
 
-from engine.checkpoints.spec import DecoderSpec
 from engine.errors import ConfigError
 from engine.train.config import TrainConfig
+from engine.train.shape import ModelShape
 from engine.train.teacher import Lesson
 
 # Not cuDNN, which plans anew for each shape, and nearly every batch has its own.
@@ -32,16 +32,17 @@ class Export(NamedTuple):
 class Student(nn.Module, ABC):
     """A draft as a trainable module, whose parameters have the checkpoint's names."""
 
-    taps: tuple[int, ...]
+    aux_layers: tuple[int, ...]
 
-    def __init__(self, target: DecoderSpec, config: TrainConfig) -> None:
+    def __init__(self, target: ModelShape, config: TrainConfig) -> None:
         super().__init__()
-        kv_heads = config.num_kv_heads or target.kv_heads
-        if target.heads % kv_heads:
-            raise ConfigError(f"--num-kv-heads {kv_heads} does not divide the model's {target.heads} attention heads")
-        rope = {"rope_type": "default", "rope_theta": target.rope["rope_theta"]}
+        kv_heads = config.num_kv_heads or target.num_kv_heads
+        if target.num_heads % kv_heads:
+            raise ConfigError(
+                f"--num-kv-heads {kv_heads} does not divide the model's {target.num_heads} attention heads"
+            )
         self.spec = replace(
-            target, mlp_width=config.intermediate_size or target.mlp_width, kv_heads=kv_heads, rope=rope
+            target, intermediate_size=config.intermediate_size or target.intermediate_size, num_kv_heads=kv_heads
         )
         self.norm = self.new_norm()
 
@@ -56,20 +57,22 @@ class Student(nn.Module, ABC):
         """Sees the first batch of a new run, before any update."""
 
     def new_norm(self, width: int | None = None) -> nn.RMSNorm:
-        return nn.RMSNorm(width or self.spec.width, self.spec.eps)
+        return nn.RMSNorm(width or self.spec.hidden_size, self.spec.norm_eps)
 
     def new_layer(self, inputs: int) -> Any:
         spec = self.spec
-        queries, keys, wide = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim, spec.mlp_width
+        queries, keys, wide = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim, spec.intermediate_size
 
         def linears(**shapes: tuple[int, int]) -> nn.ModuleDict:
             return nn.ModuleDict({f"{name}_proj": nn.Linear(*shape, bias=False) for name, shape in shapes.items()})
 
         parts = {
             "input_layernorm": self.new_norm(),
-            "self_attn": linears(q=(inputs, queries), k=(inputs, keys), v=(inputs, keys), o=(queries, spec.width)),
+            "self_attn": linears(
+                q=(inputs, queries), k=(inputs, keys), v=(inputs, keys), o=(queries, spec.hidden_size)
+            ),
             "post_attention_layernorm": self.new_norm(),
-            "mlp": linears(gate=(spec.width, wide), up=(spec.width, wide), down=(wide, spec.width)),
+            "mlp": linears(gate=(spec.hidden_size, wide), up=(spec.hidden_size, wide), down=(wide, spec.hidden_size)),
         }
         return nn.ModuleDict(parts)
 
@@ -80,7 +83,7 @@ class Student(nn.Module, ABC):
     def finish_layer(
         self, layer: Any, hidden: Tensor, query: Tensor, key: Tensor, value: Tensor, visible: Tensor
     ) -> Tensor:
-        if (group := self.spec.heads // self.spec.kv_heads) > 1:
+        if (group := self.spec.num_heads // self.spec.num_kv_heads) > 1:
             key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
         with sdpa_kernel(_BACKENDS):
             mixed = scaled_dot_product_attention(query, key, value, visible)
@@ -91,14 +94,14 @@ class Student(nn.Module, ABC):
     def decoder_config(self) -> dict[str, Any]:
         spec = self.spec
         return {
-            "hidden_size": spec.width,
-            "intermediate_size": spec.mlp_width,
-            "num_attention_heads": spec.heads,
-            "num_key_value_heads": spec.kv_heads,
+            "hidden_size": spec.hidden_size,
+            "intermediate_size": spec.intermediate_size,
+            "num_attention_heads": spec.num_heads,
+            "num_key_value_heads": spec.num_kv_heads,
             "head_dim": spec.head_dim,
             "hidden_act": "silu",
-            "rms_norm_eps": spec.eps,
-            "rope_theta": spec.rope["rope_theta"],
+            "rms_norm_eps": spec.norm_eps,
+            "rope_theta": spec.rope_theta,
             "max_position_embeddings": spec.max_positions,
             "vocab_size": spec.vocab_size,
             "tie_word_embeddings": False,

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from engine.integers import ceil_div
 from engine.kernels.attention.slot_mapping import build_metadata
-from engine.metadata import PageTables
-from engine.models.base import Target
+from engine.metadata import PREFILL_KINDS, PageTables
+from engine.models.decoder import Decoder
 from engine.train.conversations import Conversation
 
 _PAGE = 16
@@ -23,7 +23,7 @@ _LABEL_TEMPERATURE = 0.7
 
 class Lesson(NamedTuple):
     tokens: Tensor  # [batch, length]
-    taps: Tensor  # [batch, length, taps * width]
+    aux_hidden: Tensor  # [batch, length, taps * width]
     labels: Tensor  # [batch, length, width]: the head's rows, averaged under the target's next-token distribution
     in_reply: Tensor  # [batch, length]: whether that next token is part of the reply
     embedding: Tensor  # the target's table
@@ -71,13 +71,13 @@ def batches(conversations: list[Conversation], tokens: int, rng: random.Random) 
 
 
 class Teacher:
-    def __init__(self, target: Target, vocabulary: list[int]) -> None:
+    def __init__(self, target: Decoder, vocabulary: list[int]) -> None:
         self.target, self.device, self._pages = target, target.embedding.device, 0
         self.vocabulary = torch.tensor(vocabulary, device=self.device)
         others = sorted(set(range(target.spec.vocab_size)) - set(vocabulary))
         self._others = torch.tensor(others, dtype=torch.int64, device=self.device)
         # Softmax ignores a vector added to every row, and without it the rows lose less to rounding.
-        self._centre = target.head.weight[self.vocabulary].float().mean(0)
+        self._centre = target.lm_head.weight[self.vocabulary].float().mean(0)
 
     @torch.no_grad()
     def teach(self, conversations: list[Conversation]) -> Lesson:
@@ -91,18 +91,20 @@ class Teacher:
 
         if count * pages > self._pages:
             self._pages = count * pages
-            self.target.pool.allocate(self._pages, _PAGE)
+            self.target.kv_pool.allocate(self._pages, _PAGE)
         numbers = torch.arange(count * pages + 1, dtype=torch.int32, device=self.device)
         # Slot 0 is the pad rows', which reach no expert.
         page_tables = PageTables(
             numbers.new_zeros(1 + count), numbers[:-1].view(count, pages).repeat(2, 1)[count - 1 :], _PAGE
         )
-        rows = build_metadata(1 + numbers[:count], page_tables, count * length, numbers[: count + 1] * length)
+        rows = build_metadata(
+            1 + numbers[:count], page_tables, PREFILL_KINDS, count * length, numbers[: count + 1] * length
+        )
         hidden, taps = self.target(tokens.flatten(), rows)
         # A few rare tokens in each batch keep the draft from favouring them when it is served with the whole head.
         rare = torch.randperm(len(self._others), device=self.device)[: len(self.vocabulary) // 384 * 64]
         head_tokens = torch.cat([self.vocabulary, self._others[rare]])
-        head = (self.target.head.weight[head_tokens] - self._centre).to(hidden.dtype)
-        labels = _expected_row(self.target.head.features(hidden) / _LABEL_TEMPERATURE, head)
+        head = (self.target.lm_head.weight[head_tokens] - self._centre).to(hidden.dtype)
+        labels = _expected_row(self.target.lm_head.norm(hidden) / _LABEL_TEMPERATURE, head)
         taps, labels = taps.view(count, length, -1), labels.view(count, length, -1)
         return Lesson(tokens, taps, labels, in_reply, self.target.embedding, head, head_tokens)

@@ -15,9 +15,10 @@ import torch
 from engine.checkpoints.weights import Weights
 from engine.config import EngineConfig
 from engine.errors import ConfigError
+from engine.layers.context import BuildContext, BuildOptions
 from engine.llm import LLM
 from engine.models import TargetSource, find_target
-from engine.parallel import ONE_RANK
+from engine.models.decoder import Decoder
 from engine.sampling_params import SamplingParams
 from engine.shard.device import pick_device
 from engine.text import read_prompts
@@ -27,6 +28,7 @@ from engine.train.corpus import Corpus
 from engine.train.dflash import DFlashStudent
 from engine.train.eagle3 import Eagle3Student
 from engine.train.fit import Fit
+from engine.train.shape import ModelShape
 from engine.train.store import Store
 from engine.train.student import Student
 from engine.train.teacher import Teacher, commonest_tokens
@@ -42,12 +44,13 @@ _WORTH_SERVING = 1.3  # tokens a round; below this, drafting tends to cost what 
 def train_draft(config: TrainConfig) -> float:
     """Returns the draft's tokens a round on held-out prompts."""
     prompts = read_prompts(config.prompts) if config.prompts else []
-    device, source = pick_device(config.device), find_target(config.model)
-    if source.spec.hybrid:
+    device, source = pick_device(config.device), find_target(EngineConfig(model=config.model))
+    if source.spec.has_recurrent_state:
         raise ConfigError(f"drafts cannot be trained for a hybrid such as {config.model}; serve it with mtp or ngram")
     torch.manual_seed(config.seed)
-    student = STUDENTS[config.algorithm](source.spec, config)
-    store = Store(config, source.spec, hashlib.sha256(json.dumps(prompts).encode()).hexdigest() if prompts else None)
+    shape = ModelShape.of(source.spec)
+    student = STUDENTS[config.algorithm](shape, config)
+    store = Store(config, shape, hashlib.sha256(json.dumps(prompts).encode()).hexdigest() if prompts else None)
     # Training runs in bfloat16 on a GPU whatever the checkpoint's type, since float16 would need loss scaling.
     dtype = "bfloat16" if device.type == "cuda" else "float32"
     engine = EngineConfig(
@@ -130,19 +133,20 @@ def _train(
 ) -> int:
     """Train and save the draft. Returns the steps taken over all runs."""
     spec, saved = source.spec, store.load("state")
-    with Weights(source.folder, dtype, device).exactly() as weights:
-        target = source.model(weights, spec, _CONTEXT, student.taps, ONE_RANK)
+    options = BuildOptions(device=device, dtype=dtype, kv_dtype=dtype, max_positions=_CONTEXT)
+    with Weights(source.folder, dtype, device, spec.quantization).exactly() as weights:
+        target = Decoder(spec, BuildContext(weights, options), student.aux_layers)
     vocabulary = (
         saved["vocabulary"]
         if saved
         else commonest_tokens(conversations, spec.vocab_size, store.config.draft_vocab_size)
     )
     teacher = Teacher(target, vocabulary)
-    student.to(device).norm.weight.data.copy_(target.head.norm)
+    student.to(device).norm.weight.data.copy_(target.lm_head.norm.weight)
 
     fit = Fit(student, teacher, saved)
     fit.run(conversations, seconds, store)
-    store.save_draft(student.export(target.head.weight, teacher.vocabulary))
+    store.save_draft(student.export(target.lm_head.weight, teacher.vocabulary))
     return fit.steps
 
 

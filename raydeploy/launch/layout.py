@@ -52,7 +52,7 @@ def _has_experts(values: Mapping[str, Any]) -> bool:
 
     model = {name: values[name] for name in ("model", "revision", "hf_overrides") if name in values}
     config = EngineConfig(**model, load_format="dummy", speculative_algorithm="none")
-    return bool(preflight(config).target.spec.expert_layers)
+    return bool(preflight(config).target.spec.has_experts)
 
 
 def describe_layout(config: EngineConfig, deployment: ServeConfig) -> str:

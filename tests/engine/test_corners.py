@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from engine import SamplingParams
-from engine.layers.pool import KVPool
 from tests.engine.support import accepted, assert_pool_is_whole, random_prompts, tokens_of
 
 ENGINES = 60
@@ -26,9 +25,9 @@ def cramped_engine(speculate, rng):
         disable_cuda_graph=True,
     )
     with torch.inference_mode():
-        for pool in (llm.shard.step.target.pool, llm.shard.step.drafter.pool):
-            if isinstance(pool, KVPool):
-                pool.tensor[:, :, 1:] = torch.nan
+        for tensor in (*llm.shard.step.target.kv_pool.tensors, *llm.shard.step.drafter.kv_pool.tensors):
+            if tensor.is_floating_point():
+                tensor[:, 1:] = torch.nan
     llm.scheduler.tuner.choose = lambda *_: rng.choice(llm.shard.report.draft_lengths)
     return llm
 

@@ -38,7 +38,7 @@ def test_nan_logits_fail_their_request_alone(plain, speculate, options):
     prompts = random_prompts(9, 20, 33)
     expected = tokens_of(plain.generate(prompts, params))
     with torch.inference_mode():
-        llm.shard.step.target.mixers[0].rope[150] = torch.nan  # a position that one request reaches
+        llm.shard.step.target.layers[0].mixer.cos_sin[150] = torch.nan  # a position that one request reaches
     for _ in range(2):  # the second time, in the pages that the NaN was written to
         failed, *others = llm.generate([[5] * 170, *prompts], params)
         assert (failed.finish_reason, failed.token_ids) == ("error", [])

@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from engine import EngineConfig, SamplingParams
-from engine.checkpoints.spec import read_eos_tokens
+from engine.checkpoints.eos import read_eos_tokens
 from engine.drafts.base import Proposal
 from engine.kernels import backend
 from engine.preflight import preflight
@@ -118,10 +118,12 @@ def test_after_any_accept_length_the_state_is_that_of_plain_decoding(hybrid, cou
         for _ in range(1 + rounds):
             (plan,) = llm.scheduler.plan()
             llm.scheduler.commit([llm.shard.launch(plan).result()])
-        (slot,), states = plan.slots, llm.shard.step.target.states
+        (slot,), states = plan.slots, llm.shard.step.target.state_pool
         length = int(llm.shard.step.futures.page_tables.kv_lens[slot])
         assert length == len(prompt) + steps * (1 + count)
-        return states.states[:, slot], states.inputs[:, slot, torch.arange(length - 3, length) % states.inputs.shape[2]]
+        return states.states[:, slot], states.conv_inputs[
+            :, slot, torch.arange(length - 3, length) % states.conv_inputs.shape[2]
+        ]
 
     drafted.shard.step.drafter.propose = propose
     expected = state_after(plain, steps * (1 + count))
@@ -162,7 +164,7 @@ def test_padding_and_poison_change_nothing(hybrid):
     exact, padded = make_llm(hybrid, **fields), make_llm(hybrid, **fields)
     shard = padded.shard
     with torch.inference_mode():
-        for tensor in (shard.step.target.states.states, shard.step.target.states.inputs):
+        for tensor in (shard.step.target.state_pool.states, shard.step.target.state_pool.conv_inputs):
             tensor.fill_(torch.nan)
     padded.scheduler = Scheduler(padded.config, [replace(shard.report, decode_buckets=(6,), prefill_buckets=(32,))])
     for shape in (Shape.for_decode(6, 4), Shape.for_prefill(32, 6)):

@@ -1,23 +1,27 @@
 import re
 
 import pytest
+import torch
 
 from engine import LLM, EngineConfig
 from engine.config import DEFAULT_MODEL
 from engine.errors import ConfigError
-from engine.layout import check_layout, parameters_a_rank
+from engine.layout import check_layout
 from engine.models import find_target
+from engine.parallel import Ranks
 from tests.engine.support import load_oracle
 from tests.tiny import QWEN3_MOE, save_tiny_model
 
 
 @pytest.fixture(scope="module")
 def moe(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("moe"), **QWEN3_MOE | {"num_experts": 6})
+    return save_tiny_model(tmp_path_factory.mktemp("moe"), **QWEN3_MOE | {"num_experts": 6, "vocab_size": 260})
 
 
 def check(model, **fields):
-    check_layout(EngineConfig(model=str(model), **fields), find_target(str(model), weights=False).spec)
+    check_layout(
+        EngineConfig(model=str(model), **fields), find_target(EngineConfig(model=str(model)), weights=False).spec
+    )
 
 
 def test_the_refusal_gives_the_numbers_and_layouts_that_work():
@@ -58,7 +62,7 @@ def test_llm_does_not_pretend_to_split(tiny_model):
 
 
 def test_the_count_of_parameters_is_that_of_the_matrices(moe):
-    spec, named = find_target(str(moe)).spec, load_oracle(moe).named_parameters()
+    spec, named = find_target(EngineConfig(model=str(moe))).spec, load_oracle(moe).named_parameters()
     matrices = sum(each.numel() for name, each in named if each.ndim > 1 and not name.endswith(".gate.weight"))
-    assert parameters_a_rank(EngineConfig(), spec) == matrices
-    assert parameters_a_rank(EngineConfig(tp_size=2), spec) == matrices // 2
+    assert spec.weight_bytes(Ranks.describe(1), torch.float32) == 4 * matrices
+    assert spec.weight_bytes(Ranks.describe(2), torch.float32) == 4 * matrices // 2

@@ -5,7 +5,7 @@ import importlib.util
 import torch
 from torch import Tensor
 
-from engine.kernels.attention.paged import attention
+from engine.kernels.attention.paged import AttentionParams, attention
 from engine.kernels.attention.rope import KVCache
 from engine.metadata import BatchMetadata
 
@@ -32,20 +32,21 @@ def obstacle(dtype: torch.dtype, head_dim: int) -> str | None:
     return None
 
 
-def faster_attention(queries: Tensor, rows: BatchMetadata, kv: KVCache, window: int = 0) -> Tensor:
+def faster_attention(queries: Tensor, rows: BatchMetadata, kv: KVCache, params: AttentionParams) -> Tensor:
     """FlashAttention wins where arithmetic dominates, and our kernel where memory or launches do."""
-    large = not rows.query_len and len(queries) > _FASTER_ABOVE
-    return (flash_attention if large else attention)(queries, rows, kv, window)
+    large = rows.has_prefill and len(queries) > _FASTER_ABOVE
+    return (flash_attention if large else attention)(queries, rows, kv, params)
 
 
-def flash_attention(queries: Tensor, rows: BatchMetadata, kv: KVCache, window: int = 0) -> Tensor:
+def flash_attention(queries: Tensor, rows: BatchMetadata, kv: KVCache, params: AttentionParams) -> Tensor:
     if rows.ancestors is not None:
-        return attention(queries, rows, kv, window)  # FlashAttention has no tree mask
+        return attention(queries, rows, kv, params)  # FlashAttention has no tree mask
     from vllm.vllm_flash_attn import flash_attn_varlen_func
 
     if "pages" not in rows.scratch:
         rows.scratch["pages"] = rows.page_tables.page_ids.index_select(0, rows.slots)
     pages, causal = rows.scratch["pages"], not rows.span
+    window = params.window
     return flash_attn_varlen_func(
         q=queries.view(len(queries), -1, kv.keys.shape[-1]),
         k=kv.keys,
@@ -55,6 +56,7 @@ def flash_attention(queries: Tensor, rows: BatchMetadata, kv: KVCache, window: i
         max_seqlen_k=pages.shape[1] * rows.page_tables.page_size,
         seqused_k=rows.seq_lens,
         block_table=pages,
+        softmax_scale=params.softmax_scale,
         causal=causal,
         window_size=[window - 1, 0 if causal else window - 1] if window else None,
         num_splits=_MAX_SPLITS if rows.query_len else 1,

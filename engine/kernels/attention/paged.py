@@ -6,6 +6,7 @@ decode does. When tiles are too few to fill the GPU, each tile's keys are split 
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,14 @@ from engine.kernels.attention.rope import KVCache
 from engine.kernels.backend import Value, follow, launch, tl, triton, twins
 from engine.kernels.tilings import AttentionTiling, attention_tiling
 from engine.metadata import BatchMetadata
+
+
+class AttentionParams(NamedTuple):
+    window: int = 0  # each row sees only so many keys, its own included; 0 for all
+    softmax_scale: float | None = None  # None is 1 / sqrt(head_dim)
+
+
+AttentionBackend = Callable[[Tensor, BatchMetadata, KVCache, AttentionParams], Tensor]
 
 
 class _Bundle(NamedTuple):
@@ -54,10 +63,11 @@ def _bundle(rows: BatchMetadata, window: int, group: int, dtype: torch.dtype) ->
     return bundles
 
 
-def attention_torch(queries: Tensor, rows: BatchMetadata, kv: KVCache, window: int = 0) -> Tensor:
+def attention_torch(queries: Tensor, rows: BatchMetadata, kv: KVCache, params: AttentionParams) -> Tensor:
     """Each row sees its request's keys up to its own position, the last `window` of them if that is set."""
     kv_heads, dim = kv.keys.shape[2:]
     group = queries.shape[1] // (kv_heads * dim)
+    window = params.window
     if (window, group) not in rows.scratch:
         rows.scratch[window, group] = _bundle(rows, window, group, queries.dtype)
     bundles = rows.scratch[window, group]
@@ -69,7 +79,7 @@ def attention_torch(queries: Tensor, rows: BatchMetadata, kv: KVCache, window: i
             pool.view(-1, kv_heads, dim).index_select(0, bundle.cells).view(count, -1, kv_heads, dim).transpose(1, 2)
             for pool in kv
         )
-        mixed = scaled_dot_product_attention(packed, keys, values, bundle.mask)
+        mixed = scaled_dot_product_attention(packed, keys, values, bundle.mask, scale=params.softmax_scale)
         return mixed.view(count, kv_heads, width, group, dim).transpose(1, 2).reshape(own.shape)
 
     if rows.query_len and len(bundles) == 1:
@@ -82,7 +92,7 @@ def attention_torch(queries: Tensor, rows: BatchMetadata, kv: KVCache, window: i
 
 @triton.jit(
     do_not_specialize=["segments", "segment_tiles", "table_width", "window", "span"],
-    do_not_specialize_on_alignment=["slots", "starts"],
+    do_not_specialize_on_alignment=["slots", "cu_seqlens_q"],
 )
 def _attention(
     queries: Value, keys: Value, values: Value, out: Value, weights: Value,
@@ -185,15 +195,15 @@ def _merge(
     tl.store(out + place * DIM + lane, tl.sum(part * weight[:, :, None], 1) / tl.sum(weight, 1)[:, None], lane < DIM)
 
 
-def attention_triton(queries: Tensor, rows: BatchMetadata, kv: KVCache, window: int = 0) -> Tensor:
+def attention_triton(queries: Tensor, rows: BatchMetadata, kv: KVCache, params: AttentionParams) -> Tensor:
     kv_heads, dim = kv.keys.shape[2:]
     packed = rows.query_len * queries.shape[1] // (kv_heads * dim)
     tiling = attention_tiling(len(rows.slots) * kv_heads, packed, dim, queries.element_size())
-    return attention_tiled(tiling, queries, rows, kv, window)
+    return attention_tiled(tiling, queries, rows, kv, params)
 
 
 def attention_tiled(
-    tiling: AttentionTiling, queries: Tensor, rows: BatchMetadata, kv: KVCache, window: int = 0
+    tiling: AttentionTiling, queries: Tensor, rows: BatchMetadata, kv: KVCache, params: AttentionParams
 ) -> Tensor:
     kv_heads, dim = kv.keys.shape[2:]
     group, segments, pages = queries.shape[1] // (kv_heads * dim), len(rows.slots), rows.page_tables.page_ids
@@ -201,6 +211,7 @@ def attention_tiled(
     segment_tiles = ceil_div(rows.query_len * group, tiling.rows)
     tiles = segments * segment_tiles if rows.query_len else len(queries) * group // tiling.rows + segments
     out = parts = torch.empty_like(queries)
+    scale = math.log2(math.e) * (params.softmax_scale or dim**-0.5)  # the kernel works in powers of 2
     weights = None
     if tiling.splits > 1:
         parts = queries.new_empty(places, tiling.splits, dim, dtype=torch.float32)
@@ -208,7 +219,7 @@ def attention_tiled(
     launch(
         _attention, (tiles * kv_heads, tiling.splits), queries, *kv, parts, weights,
         rows.slots, rows.cu_seqlens_q, rows.seq_lens, pages, rows.positions, rows.ancestors,
-        segments, segment_tiles, pages.shape[1], window or 1 << 30, rows.span, math.log2(math.e) / math.sqrt(dim),
+        segments, segment_tiles, pages.shape[1], params.window or 1 << 30, rows.span, scale,
         KV_HEADS=kv_heads, GROUP=group, DIM=dim, PAGE=rows.page_tables.page_size,
         SEARCH=0 if rows.query_len else next_power_of_2(max(segments, len(pages))),
         SPAN=rows.span > 0, BM=tiling.rows, BN=tiling.keys, BD=lanes,

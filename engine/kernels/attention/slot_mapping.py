@@ -4,11 +4,16 @@ import torch
 from torch import Tensor
 
 from engine.kernels.backend import Value, follow, launch, tl, triton, twins
-from engine.metadata import BatchMetadata, PageTables
+from engine.metadata import BatchMetadata, Kinds, PageTables
 
 
 def build_metadata_torch(
-    slots: Tensor, page_tables: PageTables, count: int, cu_seqlens_q: Tensor | None = None, offset: int = 0
+    slots: Tensor,
+    page_tables: PageTables,
+    kinds: Kinds,
+    count: int,
+    cu_seqlens_q: Tensor | None = None,
+    offset: int = 0,
 ) -> BatchMetadata:
     """Lay `count` rows after each request's `length + offset`, split at `cu_seqlens_q` or else evenly."""
     width = 0
@@ -24,10 +29,12 @@ def build_metadata_torch(
         page_tables.page_ids[token_slots, positions // page_tables.page_size] * page_tables.page_size
         + positions % page_tables.page_size
     )
-    return BatchMetadata(page_tables, width, slots, cu_seqlens_q, seq_lens, token_slots, positions, cells)
+    return BatchMetadata(page_tables, kinds, width, slots, cu_seqlens_q, seq_lens, token_slots, positions, cells)
 
 
-@triton.jit(do_not_specialize=["width", "offset", "table_width"], do_not_specialize_on_alignment=["slots", "starts"])
+@triton.jit(
+    do_not_specialize=["width", "offset", "table_width"], do_not_specialize_on_alignment=["slots", "cu_seqlens_q"]
+)
 def _build_metadata(
     slots: Value, lengths: Value, pages: Value, cu_seqlens_q: Value, seq_lens: Value,
     token_slots: Value, positions: Value, cells: Value, width: Value, offset: Value, table_width: Value,
@@ -57,7 +64,12 @@ def _build_metadata(
 
 
 def build_metadata_triton(
-    slots: Tensor, page_tables: PageTables, count: int, cu_seqlens_q: Tensor | None = None, offset: int = 0
+    slots: Tensor,
+    page_tables: PageTables,
+    kinds: Kinds,
+    count: int,
+    cu_seqlens_q: Tensor | None = None,
+    offset: int = 0,
 ) -> BatchMetadata:
     width = 0
     if cu_seqlens_q is None:
@@ -69,7 +81,7 @@ def build_metadata_triton(
         token_slots, positions, cells,
         width, offset, page_tables.page_ids.shape[1], PAGE=page_tables.page_size, BLOCK=128,
     )  # fmt: skip
-    return BatchMetadata(page_tables, width, slots, cu_seqlens_q, seq_lens, token_slots, positions, cells)
+    return BatchMetadata(page_tables, kinds, width, slots, cu_seqlens_q, seq_lens, token_slots, positions, cells)
 
 
 build_metadata = twins(build_metadata_torch, build_metadata_triton)

@@ -135,7 +135,8 @@ def _combine(
 
 
 def fused_experts_triton(x: Tensor, routes: Routes, gate_up: Tensor, down: Tensor, residual: Tensor | None) -> Tensor:
-    (rows, choices), experts, width = routes.topk_weights.shape, len(down), x.shape[1]
+    rows, choices = routes.topk_weights.shape
+    experts = len(down)
     tiling, results = expert_tiling(ceil_div(rows * choices, experts), x.element_size()), x
     most_tiles = min(experts, rows * choices) + rows * choices // tiling.rows
     for weight, gated in ((gate_up, True), (down, False)):
@@ -148,7 +149,14 @@ def fused_experts_triton(x: Tensor, routes: Routes, gate_up: Tensor, down: Tenso
             LANES=max(next_power_of_2(experts), 32), BM=tiling.rows, BN=tiling.columns, BK=tiling.depth,
             num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
-    out = torch.empty_like(x) if residual is None else residual
+    return combine_triton(results, routes, residual)
+
+
+def combine_triton(results: Tensor, routes: Routes, residual: Tensor | None) -> Tensor:
+    """Each row's weighted sum of its pairs' `results`, [rows * top_k, hidden_size], added to any `residual`."""
+    rows, choices = routes.topk_weights.shape
+    width = results.shape[1]
+    out = results.new_empty(rows, width) if residual is None else residual
     launch(
         _combine, (rows, ceil_div(width, 1024)), results, routes.topk_weights, out,
         N=width, CHOICES=choices, ADD=residual is not None, BLOCK=1024,

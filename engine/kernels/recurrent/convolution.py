@@ -29,7 +29,7 @@ def causal_conv1d_torch(x: Tensor, weight: Tensor, rows: BatchMetadata, memory: 
     out = x.float() * weight[-1]
     for back in range(1, taps):
         out += inputs_at(segment, rows.positions - back).float() * weight[-1 - back]
-    if not rows.query_len:
+    if rows.has_prefill:
         lengths, entries = memory.save_points[rows.slots].unbind(2)
         savers, save_points = ((lengths > past[:, None]) & (lengths <= rows.seq_lens[:, None])).nonzero().unbind(1)
         for back in range(1, taps):
@@ -50,7 +50,7 @@ def _inputs_at(place: Value, wanted: Value, x: Value, held: Value, past: Value, 
     return tl.where(place >= 0, own, tl.load(held + (position & RING - 1) * CHANNELS, mask=earlier, other=0.0))
 
 
-@triton.jit(do_not_specialize_on_alignment=["slots", "starts"])
+@triton.jit(do_not_specialize_on_alignment=["slots", "cu_seqlens_q"])
 def _causal_conv1d(
     x: Value, weight: Value, out: Value, inputs: Value, save_points: Value, slots: Value, cu_seqlens_q: Value,
     seq_lens: Value,
@@ -95,7 +95,7 @@ def causal_conv1d_triton(x: Tensor, weight: Tensor, rows: BatchMetadata, memory:
         _causal_conv1d, (len(rows.slots), ceil_div(channels, block[1])),
         x, weight, out, memory.inputs, memory.save_points, rows.slots, rows.cu_seqlens_q, rows.seq_lens, x.stride(0),
         CHANNELS=channels, TAPS=taps, RING=memory.inputs.shape[1],
-        MARKS=0 if rows.query_len else memory.save_points.shape[1],
+        MARKS=memory.save_points.shape[1] if rows.has_prefill else 0,
         BR=block[0], BC=block[1],
     )  # fmt: skip
     return out

@@ -27,10 +27,10 @@ def delta_rule_torch(
     decays: Tensor,
     rows: BatchMetadata,
     memory: RecurrentState,
-    keep: bool,
+    update_state: bool,
     counts: Tensor | None = None,
 ) -> Tensor:
-    """[rows, value heads * value dim]. The slots' states move on only with `keep`.
+    """[rows, value heads * value dim]. The slots' states move on only with `update_state`.
 
     `gates` may be a column slice, and holds each head's raw rate and then its raw decay. `decays` is [2, value heads]
     float32: the decay's negative scale, and its bias. With `counts`, a round runs only so many rows of each segment.
@@ -58,12 +58,12 @@ def delta_rule_torch(
             out[index[live]] = mixed.transpose(1, 2)[live]
             done[chosen] += count[:, 0]
 
-    for lengths, entries in () if rows.query_len else memory.save_points[rows.slots].permute(1, 2, 0):
+    for lengths, entries in memory.save_points[rows.slots].permute(1, 2, 0) if rows.has_prefill else ():
         due = (lengths > past) & (lengths <= rows.seq_lens)
         run_to((lengths - past).where(due, done))
         memory.states[entries[due]] = states[due]
     run_to(sizes if counts is None else counts)
-    if keep:
+    if update_state:
         memory.states[rows.slots[real]] = states[real]
     return out.flatten(1).to(qkv.dtype)
 
@@ -125,7 +125,7 @@ def _inverse(lower: Value, BT: tl.constexpr, PRECISION: tl.constexpr) -> Value:
     return inverse
 
 
-@triton.jit(do_not_specialize_on_alignment=["slots", "starts"])
+@triton.jit(do_not_specialize_on_alignment=["slots", "cu_seqlens_q"])
 def _delta_rule(
     qkv: Value, gates: Value, decays: Value, out: Value, states: Value, save_points: Value,
     slots: Value, cu_seqlens_q: Value, seq_lens: Value, counts: Value, gate_stride: Value, scale: Value,
@@ -204,12 +204,12 @@ def delta_rule_triton(
     decays: Tensor,
     rows: BatchMetadata,
     memory: RecurrentState,
-    keep: bool,
+    update_state: bool,
     counts: Tensor | None = None,
 ) -> Tensor:
     _, heads, key_dim, value_dim = memory.states.shape
     # A commit's rows are few on average, however wide its round.
-    in_blocks = counts is None and not 0 < rows.query_len <= _ONE_BY_ONE
+    in_blocks = counts is None and (rows.has_prefill or not 0 < rows.query_len <= _ONE_BY_ONE)
     # Row by row, a warp that has its columns to itself needs no barrier. A single row is bound by memory instead.
     columns, warps = (128, 8) if in_blocks else (64, 2) if rows.query_len == 1 else (32, 1)
     out, columns = qkv.new_empty(len(qkv), heads * value_dim), min(max(next_power_of_2(value_dim), 16), columns)
@@ -218,8 +218,10 @@ def delta_rule_triton(
         qkv, gates, decays, out, memory.states, memory.save_points, rows.slots, rows.cu_seqlens_q, rows.seq_lens,
         counts,
         gates.stride(0), key_dim**-0.5,
-        KEY_HEADS=(qkv.shape[1] - heads * value_dim) // (2 * key_dim), HEADS=heads, K=key_dim, V=value_dim, KEEP=keep,
-        MARKS=0 if rows.query_len else memory.save_points.shape[1], BT=_TRITON_BLOCK if in_blocks else 1,
+        KEY_HEADS=(qkv.shape[1] - heads * value_dim) // (2 * key_dim), HEADS=heads, K=key_dim, V=value_dim,
+        KEEP=update_state,
+        MARKS=memory.save_points.shape[1] if rows.has_prefill else 0,
+        BT=_TRITON_BLOCK if in_blocks else 1,
         BK=max(next_power_of_2(key_dim), 16), BV=columns, PRECISION="ieee" if qkv.dtype == torch.float32 else "tf32",
         num_warps=warps, num_stages=1,
     )  # fmt: skip

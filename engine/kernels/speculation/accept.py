@@ -1,7 +1,8 @@
 """The accept walk: from the root, follow the drafts that equal what the target drew. A chain is the simplest tree."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,15 @@ class Accepted(NamedTuple):
     last_tokens: Tensor  # [segments]: the token after it
     next_tokens: Tensor  # [rows]: the token after each row, right for the kept rows
     source_rows: Tensor  # [segments * draws]: the verified row that belongs at each drawn row
+
+
+Array = TypeVar("Array", Tensor, np.ndarray)
+
+
+def split_emitted(emitted: Array) -> tuple[Array, Array, Array]:
+    """Views of `Accepted.emitted`: each path's length, the tokens along it, and a 1 for each row that is on it."""
+    rows = emitted.shape[1] // 2
+    return emitted[:, 0], emitted[:, 1 : 1 + rows], emitted[:, 1 + rows :]
 
 
 def accept_torch(
@@ -63,7 +73,9 @@ def accept_torch(
     )
 
 
-@triton.jit(do_not_specialize=["draws", "probe_stride"], do_not_specialize_on_alignment=["given", "slots", "starts"])
+@triton.jit(
+    do_not_specialize=["draws", "probe_stride"], do_not_specialize_on_alignment=["given", "slots", "cu_seqlens_q"]
+)
 def _accept(
     tokens: Value, drawn: Value, given: Value, speculating: Value, probes: Value, probe_stride: Value,
     slots: Value, cu_seqlens_q: Value, parents: Value, ancestors: Value,

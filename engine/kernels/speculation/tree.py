@@ -61,10 +61,10 @@ def tree_metadata_triton(parents: Tensor, rows: BatchMetadata) -> BatchMetadata:
 def compact_kv_torch(pool: Tensor, cells: Tensor, sources: Tensor, width: int) -> None:
     """Give each row's cell the KV of the row `sources[row]`, which is the same row or a later one of its segment.
 
-    `pool` is [layers, 2, pages, page_size, kv_heads, head_dim].
+    `pool` is [planes, pages, page_size, ...].
     """
-    flat = pool.flatten(2, 3)
-    flat[:, :, cells] = flat[:, :, cells[sources]]
+    flat = pool.flatten(1, 2)
+    flat[:, cells] = flat[:, cells[sources]]
 
 
 @triton.jit(do_not_specialize=["width", "plane_cells"])
@@ -85,10 +85,10 @@ def _compact_kv(
 
 
 def compact_kv_triton(pool: Tensor, cells: Tensor, sources: Tensor, width: int) -> None:
-    layers, _, pages, page_size, kv_heads, dim = pool.shape
+    planes, pages, page_size, entry_size = pool.flatten(3).shape
     launch(
-        _compact_kv, (len(cells) // width, 2 * layers), pool, cells, sources, width, pages * page_size,
-        CELL=kv_heads * dim, BLOCK=next_power_of_2(kv_heads * dim), num_warps=1,
+        _compact_kv, (len(cells) // width, planes), pool, cells, sources, width, pages * page_size,
+        CELL=entry_size, BLOCK=next_power_of_2(entry_size), num_warps=1,
     )  # fmt: skip
 
 

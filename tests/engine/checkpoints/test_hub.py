@@ -8,6 +8,7 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
+from engine import EngineConfig
 from engine.checkpoints.hub import resolve
 from engine.models import find_target
 from tests.engine.support import greedy, make_llm, refusal, tokens_of
@@ -89,14 +90,14 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(model, c
     (model / "config.json").write_text(json.dumps({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}))
     put_in_cache(cache, model, "someone/other")
     with refusal("GPT2LMHeadModel", "not supported", "LlamaForCausalLM"):
-        find_target("someone/other")
+        find_target(EngineConfig(model="someone/other"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_by_a_windows_editor_reads_the_same(tiny_model, model, encoding):
     path = model / "config.json"
     path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
-    assert find_target(str(model)).spec == find_target(str(tiny_model)).spec
+    assert find_target(EngineConfig(model=str(model))).spec == find_target(EngineConfig(model=str(tiny_model))).spec
 
 
 @pytest.mark.parametrize(

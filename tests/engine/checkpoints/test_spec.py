@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from engine.checkpoints.spec import read_eos_tokens
+from engine.checkpoints.eos import read_eos_tokens
 from tests.engine.support import greedy, make_llm, refusal, tokens_of
 from tests.tiny import EOS, VOCAB, edit_checkpoint
 

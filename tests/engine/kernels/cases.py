@@ -2,7 +2,7 @@ import torch
 
 from engine.kernels.attention.rope import KVCache
 from engine.kernels.attention.slot_mapping import build_metadata_torch
-from engine.metadata import PageTables
+from engine.metadata import DECODE_KINDS, PREFILL_KINDS, VERIFY_KINDS, PageTables
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
@@ -28,7 +28,8 @@ def make_rows(pasts, sizes, page_size=16, build_metadata=build_metadata_torch, o
     pages = torch.randperm((count + 1) * width, generator=generator, device="cpu").view(count + 1, width)
     page_tables = PageTables(ints([1, *reversed(pasts)]), ints(pages.tolist()), page_size)
     cu_seqlens_q = None if uniform else ints([0, *sizes]).cumsum(0, dtype=torch.int32)
-    return build_metadata(ints(range(count, 0, -1)), page_tables, sum(sizes), cu_seqlens_q, offset)
+    kinds = PREFILL_KINDS if not uniform else VERIFY_KINDS if sizes[0] > 1 else DECODE_KINDS
+    return build_metadata(ints(range(count, 0, -1)), page_tables, kinds, sum(sizes), cu_seqlens_q, offset)
 
 
 def make_kv(rows, kv_heads, dim, dtype):

@@ -20,8 +20,8 @@ from tests.engine.kernels.cases import assert_near, ints, make_kv, make_rows
 def test_locate_matches_its_twin(sizes, offset, page_size):
     expected = make_rows([3, 16, 47], sizes, page_size, offset=offset)
     actual = make_rows([3, 16, 47], sizes, page_size, build_metadata_triton, offset)
-    assert actual.width == expected.width
-    for name in ("starts", "ends", "row_slots", "positions", "cells"):
+    assert actual.query_len == expected.query_len
+    for name in ("cu_seqlens_q", "seq_lens", "token_slots", "positions", "slot_mapping"):
         assert getattr(actual, name).tolist() == getattr(expected, name).tolist(), name
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from engine.kernels.attention.slot_mapping import build_metadata
-from engine.metadata import PageTables
+from engine.metadata import PREFILL_KINDS, PageTables
 from engine.transfer import upload
 from tests.engine.support import (
     accepted,
@@ -55,11 +55,11 @@ def test_logits_and_taps_equal_transformers(model, tmp_path):
     (prompt,), target = random_prompts(150), shard.step.target
     page_tables = PageTables(upload([0, 0], shard.device), upload([[0] * 10, list(range(1, 11))], shard.device), 16)
     hidden, taps = target(
-        upload(prompt, shard.device), build_metadata(upload([1], shard.device), page_tables, len(prompt))
+        upload(prompt, shard.device), build_metadata(upload([1], shard.device), page_tables, PREFILL_KINDS, len(prompt))
     )
 
     expected = load_oracle(model)(torch.tensor([prompt]), output_hidden_states=True)
-    torch.testing.assert_close(target.head(hidden).cpu(), expected.logits[0], atol=2e-4, rtol=0)
+    torch.testing.assert_close(target.lm_head(hidden).cpu(), expected.logits[0], atol=2e-4, rtol=0)
     torch.testing.assert_close(taps.cpu(), torch.cat(expected.hidden_states[1:4], dim=-1)[0], atol=2e-4, rtol=0)
 
 

@@ -3,8 +3,7 @@
 import torch
 from msgspec.structs import replace
 
-from engine.layers.pool import KVPool
-from engine.parallel import Exchange
+from engine.parallel import DpCommunicator
 from engine.sampling import Sampler
 from engine.shard.batch import Shape
 from engine.shard.graphs import Eager
@@ -24,14 +23,14 @@ def poison(shard):
     """NaN in every fresh buffer, in the whole pool with its scratch page, and in the rows that pad a group."""
     torch.use_deterministic_algorithms(True, warn_only=True)
     assert torch.empty(3).isnan().all()
-    for pool in (shard.step.target.pool, shard.step.drafter.pool):
-        if isinstance(pool, KVPool):
-            pool.tensor.fill_(torch.nan)
+    for tensor in (*shard.step.target.kv_pool.tensors, *shard.step.drafter.kv_pool.tensors):
+        if tensor.is_floating_point():
+            tensor.fill_(torch.nan)
     shard.step.futures.draft_state.fill_(torch.nan)
-    for layer in shard.step.target.states.layers:
-        layer.memory.states.fill_(torch.nan)
-        layer.memory.inputs.fill_(torch.nan)
-    gather = Exchange.gather
+    for layer in shard.step.target.state_pool.layers:
+        layer.state.states.fill_(torch.nan)
+        layer.state.inputs.fill_(torch.nan)
+    gather = DpCommunicator.gather
 
     def gather_and_poison(exchange, x):
         rows = gather(exchange, x)
@@ -39,7 +38,7 @@ def poison(shard):
             rows[gather(exchange, torch.ones_like(x[:, 0], dtype=torch.int32)) == 0] = torch.nan
         return rows
 
-    Exchange.gather = gather_and_poison
+    DpCommunicator.gather = gather_and_poison
 
 
 def nudge_the_second_rank(shard):
@@ -48,6 +47,6 @@ def nudge_the_second_rank(shard):
     def nudged(method):
         return lambda sampler, logits, *rest: method(sampler, logits + 1e-3 * torch.arange(logits.shape[1]), *rest)
 
-    if shard.ranks.group.index == 1:
-        for name in ("draw", "guess", "guess_several"):
+    if shard.ranks.attn_tp_group.rank == 1:
+        for name in ("sample", "guess", "guess_top_k"):
             setattr(Sampler, name, nudged(getattr(Sampler, name)))

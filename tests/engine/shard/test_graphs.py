@@ -10,7 +10,6 @@ from engine import SamplingParams
 from engine.kernels import backend
 from engine.kernels.attention import flash
 from engine.kernels.precompile import skipping_kernels
-from engine.layers.pool import KVPool
 from engine.protocol import Request
 from engine.scheduler import Scheduler
 from engine.shard.batch import Shape
@@ -20,9 +19,9 @@ from tests.tiny import save_tiny_model
 
 
 def mixed_load(llm, lengths, tokens):
-    needs_logits_processing = [{"temperature": 0}, {"top_p": 0.8}, {"top_k": 7, "temperature": 0.7}, {}]
+    options = [{"temperature": 0}, {"top_p": 0.8}, {"top_k": 7, "temperature": 0.7}, {}]
     params = [
-        SamplingParams(max_tokens=tokens + 3 * n, seed=n, ignore_eos=True, **needs_logits_processing[n % 4])
+        SamplingParams(max_tokens=tokens + 3 * n, seed=n, ignore_eos=True, **options[n % 4])
         for n in range(len(lengths))
     ]
     return llm.generate(random_prompts(*lengths), params)
@@ -34,9 +33,9 @@ def test_padding_changes_nothing(speculate):
     exact, padded = speculate(**fields), speculate(**fields)
     shard = padded.shard
     with torch.inference_mode():
-        for pool in (shard.step.target.pool, shard.step.drafter.pool):
-            if isinstance(pool, KVPool):
-                pool.tensor[:, :, 1:] = torch.nan
+        for tensor in (*shard.step.target.kv_pool.tensors, *shard.step.drafter.kv_pool.tensors):
+            if tensor.is_floating_point():
+                tensor[:, 1:] = torch.nan
     padded.scheduler = Scheduler(padded.config, [replace(shard.report, decode_buckets=(4, 6), prefill_buckets=(4, 32))])
     rounds = [Shape.for_decode(size, shard.report.draft_length) for size in (4, 6)]
     for shape in (*rounds, Shape.for_prefill(4, 6), Shape.for_prefill(32, 6)):
@@ -56,11 +55,11 @@ def test_a_step_with_its_kernels_skipped_names_them_and_leaves_no_trace(speculat
         llm = speculate(disable_cuda_graph=True)
         with (
             torch.inference_mode(),
-            skipping_kernels(lambda kernel, *args, **needs_logits_processing: met.add(kernel.fn.__name__)),
+            skipping_kernels(lambda kernel, *args, **options: met.add(kernel.fn.__name__)),
         ):
             for shape in (Shape.for_decode(3, llm.shard.report.draft_length), Shape.for_prefill(32, 6)):
                 llm.shard._run_padding(shape._replace(needs_logits_processing=True))
-    assert {"_linear", "_attention", "_edit", "_accept"} < met
+    assert {"_linear", "_attention", "_process_logits", "_accept"} < met
     assert mixed_load(llm, (1, 12), 20) == mixed_load(drafted, (1, 12), 20)
 
 
@@ -82,8 +81,8 @@ def test_a_start_compiles_its_kernels_side_by_side(tmp_path, monkeypatch):
 def test_the_engine_gives_the_same_through_the_interpreted_kernels(plain, speculate, monkeypatch):
     pytest.importorskip("triton")
     # The interpreter has time for few tokens, so the prompt is one whose drafts are accepted at once.
-    cu_seqlens_q = random_prompts(*[4] * 40)
-    echoes = [x + y.token_ids + x for x, y in zip(cu_seqlens_q, plain.generate(cu_seqlens_q, greedy(6)), strict=True)]
+    starts = random_prompts(*[4] * 40)
+    echoes = [x + y.token_ids + x for x, y in zip(starts, plain.generate(starts, greedy(6)), strict=True)]
     counts = [each.accepted_drafts for each in speculate().generate(echoes, greedy(5))]
     prompts = [echoes[counts.index(max(counts))], [7]]
     params = [greedy(5), SamplingParams(max_tokens=7, temperature=0.3, top_p=0.9, seed=1)]

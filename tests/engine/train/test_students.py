@@ -4,8 +4,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from engine import EngineConfig
 from engine.models import find_target
 from engine.train import TrainConfig
+from engine.train.shape import ModelShape
 from engine.train.store import Store
 from engine.train.teacher import Lesson
 from engine.train.trainer import STUDENTS
@@ -16,14 +18,14 @@ VOCABULARY = torch.arange(3, 259)[torch.arange(256) % 5 > 0]
 
 
 def lesson_of(oracle, student, tokens):
-    taps = taps_in(oracle, tokens, student.taps)
+    taps = taps_in(oracle, tokens, student.aux_layers)
     return Lesson(torch.tensor([tokens]), taps, None, None, oracle.model.embed_tokens.weight, None, None)
 
 
 def serve_random_student(model, folder, oracle, **fields):
     torch.manual_seed(0)
     config = TrainConfig(out=str(folder), intermediate_size=80, **fields)
-    spec = find_target(str(model)).spec
+    spec = ModelShape.of(find_target(EngineConfig(model=str(model))).spec)
     student = STUDENTS[config.algorithm](spec, config)
     for tensor in student.parameters():
         tensor.data = (tensor.data * (3 if tensor.ndim == 2 else torch.rand(tensor.shape) + 0.5)).bfloat16().float()

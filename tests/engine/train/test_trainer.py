@@ -188,7 +188,7 @@ def test_a_run_that_diverges_does_not_save_over_its_last_good_state(train, out, 
 
     def spoil(*args):
         lesson = teach(*args)
-        return lesson._replace(taps=lesson.taps * torch.inf)
+        return lesson._replace(aux_hidden=lesson.aux_hidden * torch.inf)
 
     monkeypatch.setattr(Teacher, "teach", spoil)
     with refusal("training diverged"):

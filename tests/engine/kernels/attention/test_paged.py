@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from engine.kernels.attention import flash
-from engine.kernels.attention.paged import attention_tiled, attention_torch, attention_triton
+from engine.kernels.attention.paged import AttentionParams, attention_tiled, attention_torch, attention_triton
 from engine.kernels.attention.rope import KVCache
 from engine.kernels.speculation.tree import tree_metadata_torch
 from engine.kernels.tilings import AttentionTiling
@@ -14,6 +14,7 @@ CASES = {
     "decode": ([0, 17, 200], 1, 3, 64, 16, 0),
     "verify": ([1, 62, 130], 5, 4, 128, 16, 0),
     "verify over several tiles": ([5, 90], 19, 4, 64, 1, 0),
+    "scaled verify": ([1, 62], 5, 4, 16, 16, 0),
     "many rows": ([20], 37, 7, 16, 16, 0),
     "windowed verify": ([3, 150], 5, 2, 80, 4, 40),
     "a window of several blocks": ([255, 290], 5, 2, 16, 16, 131),
@@ -36,7 +37,8 @@ def build(case, dtype):
         rows = replace(rows, span=sizes)
     if "tree" in case:
         rows = tree_metadata_torch(random_parents(len(pasts), max(sizes, 12)), rows)
-    return torch.randn(len(rows.slot_mapping), 2 * group * dim, dtype=dtype), rows, make_kv(rows, 2, dim, dtype), window
+    queries = torch.randn(len(rows.slot_mapping), 2 * group * dim, dtype=dtype)
+    return queries, rows, make_kv(rows, 2, dim, dtype), AttentionParams(window, 0.1 if "scaled" in case else None)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -57,8 +59,8 @@ def test_splitting_the_keys_changes_nothing(case, splits):
 @pytest.mark.skipif(not flash.is_installed(), reason="needs the flash extra")
 @pytest.mark.parametrize("case", CASES)
 def test_flash_attention_matches_triton(case):
-    queries, rows, kv, window = build(case, torch.bfloat16)
-    arguments = queries, rows, KVCache(*(pool.nan_to_num(7) for pool in kv)), window
+    queries, rows, kv, params = build(case, torch.bfloat16)
+    arguments = queries, rows, KVCache(*(pool.nan_to_num(7) for pool in kv)), params
     assert_near(flash.flash_attention(*arguments), attention_triton(*arguments), torch.bfloat16)
 
 
@@ -79,12 +81,14 @@ def cells_seen(rows, row, window):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_twin_matches_attention_worked_row_by_row(case):
-    queries, rows, kv, window = build(case, torch.float32)
+    queries, rows, kv, params = build(case, torch.float32)
     size, dim = rows.page_tables.page_size, kv.keys.shape[-1]
     expected = []
     for row, (query, slot) in enumerate(zip(queries, rows.token_slots.tolist(), strict=True)):
-        seen = torch.tensor(cells_seen(rows, row, window))
+        seen = torch.tensor(cells_seen(rows, row, params.window))
         keys, values = (pool[rows.page_tables.page_ids[slot, seen // size], seen % size] for pool in kv)
-        weights = (torch.einsum("hgd,khd->hgk", query.view(2, -1, dim), keys) / dim**0.5).softmax(-1)
+        weights = (
+            torch.einsum("hgd,khd->hgk", query.view(2, -1, dim), keys) * (params.softmax_scale or dim**-0.5)
+        ).softmax(-1)
         expected.append(torch.einsum("hgk,khd->hgd", weights, values).flatten())
-    assert_near(attention_torch(queries, rows, kv, window), torch.stack(expected), torch.float32)
+    assert_near(attention_torch(queries, rows, kv, params), torch.stack(expected), torch.float32)

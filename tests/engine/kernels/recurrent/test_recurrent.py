@@ -14,10 +14,10 @@ from tests.engine.kernels.cases import assert_near, ints, make_rows
 TAPS = 4
 SMALL, PUBLISHED = (1, 2, 8, 40), (16, 32, 128, 128)
 sizes_of_heads = pytest.mark.parametrize(
-    "heads", [SMALL, pytest.param(PUBLISHED, save_points=pytest.mark.gpu)], ids=["small", "published"]
+    "heads", [SMALL, pytest.param(PUBLISHED, marks=pytest.mark.gpu)], ids=["small", "published"]
 )
 twins = pytest.mark.parametrize(
-    ("convolve", "delta_rule"),
+    ("causal_conv1d", "delta_rule"),
     [(causal_conv1d_torch, delta_rule_torch), (causal_conv1d_triton, delta_rule_triton)],
     ids=["torch", "triton"],
 )
@@ -85,7 +85,7 @@ def test_a_prefill_goes_on_from_the_state_and_saves_it_at_its_marks(causal_conv1
     texts.memory.save_points[texts.slots[3]] = ints([[30, 6], [34, 7]])  # one already passed, and one not yet reached
     qkv = causal_conv1d(texts.x, texts.taps, texts.rows, texts.memory)
     texts.assert_rows(qkv, 0)
-    texts.assert_rows(delta_rule(qkv, texts.gates, texts.decays, texts.rows, texts.memory, keep=True), 1)
+    texts.assert_rows(delta_rule(qkv, texts.gates, texts.decays, texts.rows, texts.memory, update_state=True), 1)
     for request, (slot, text) in enumerate(zip(texts.slots, texts.texts, strict=True)):
         texts.assert_holds(slot, request, len(text))
     texts.assert_holds(6, 2, 3)
@@ -99,8 +99,8 @@ def test_a_round_commits_just_its_accepted_rows(causal_conv1d, delta_rule, heads
     texts = Texts(heads, [1, 9, 20, 3, 14][: len(kept)], max(kept), dtype)
     qkv = causal_conv1d(texts.x, texts.taps, texts.rows, texts.memory)
     texts.assert_rows(qkv, 0)
-    texts.assert_rows(delta_rule(qkv, texts.gates, texts.decays, texts.rows, texts.memory, keep=False), 1)
-    delta_rule(qkv, texts.gates, texts.decays, texts.rows, texts.memory, keep=True, counts=ints(kept))
+    texts.assert_rows(delta_rule(qkv, texts.gates, texts.decays, texts.rows, texts.memory, update_state=False), 1)
+    delta_rule(qkv, texts.gates, texts.decays, texts.rows, texts.memory, update_state=True, counts=ints(kept))
     for request, slot in enumerate(texts.slots):
         texts.assert_holds(slot, request, texts.pasts[request] + kept[request])
 
@@ -112,7 +112,7 @@ def test_pad_rows_are_finite_and_touch_no_state(causal_conv1d, delta_rule, sizes
     for slots in (texts.rows.slots, texts.rows.token_slots):
         slots.zero_()
     qkv = causal_conv1d(texts.x, texts.taps, texts.rows, texts.memory)
-    assert delta_rule(qkv, texts.gates, texts.decays, texts.rows, texts.memory, keep=True).isfinite().all()
+    assert delta_rule(qkv, texts.gates, texts.decays, texts.rows, texts.memory, update_state=True).isfinite().all()
     assert texts.memory.states[0].isnan().all()
     assert texts.memory.inputs[0].isnan().all()
 

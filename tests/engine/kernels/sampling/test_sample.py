@@ -100,7 +100,7 @@ def test_degenerate_logits_still_give_a_token_in_the_vocabulary(sample, value):
     assert all(0 <= token < 300 for token in drawn.tolist())
 
 
-@pytest.mark.parametrize("sample", [sample_torch, pytest.param(sample_triton, token_counts=pytest.mark.gpu)])
+@pytest.mark.parametrize("sample", [sample_torch, pytest.param(sample_triton, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("knobs", [(1, 0, 1, 0), (0.6, 0, 1, 0), (1.2, 12, 0.9, 0), (1, 0, 1, 0.1)])
 def test_draws_follow_the_softmax(sample, knobs):
     draws, logits = 40_000, torch.linspace(-2, 2, 40)[torch.randperm(40)][None]

@@ -75,7 +75,7 @@ def test_tree_kernels_match_their_twins_on_random_trees(nodes):
     assert accepted.num_kept.max() > 2
     assert [each.tolist() for each in accept_triton(*arguments)] == [each.tolist() for each in accepted]
 
-    before = torch.randn(2, 2, in_line.page_tables.page_ids.numel(), 16, 3, 16)
+    before = torch.randn(4, in_line.page_tables.page_ids.numel(), 16, 3, 16)
     pools = before.clone(), before.clone()
     compact_kv_torch(pools[0], rows.slot_mapping, accepted.source_rows, nodes)
     compact_kv_triton(pools[1], rows.slot_mapping, accepted.source_rows, nodes)

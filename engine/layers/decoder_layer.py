@@ -1,0 +1,61 @@
+"""A decoder layer: a mixer and a feed-forward block, each after a norm, each added to the residual stream."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from engine.layers.base import FeedForwardSpec, MixerSpec
+from engine.layers.context import BuildContext
+from engine.layers.linear import LinearMethod
+from engine.layers.norm import NormSpec
+from engine.metadata import BatchMetadata
+from engine.parallel import DpCommunicator, Ranks
+
+INPUT_NORM = "input_layernorm"
+POST_ATTENTION_NORM = "post_attention_layernorm"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    mixer: MixerSpec
+    feed_forward: FeedForwardSpec
+    norm: NormSpec
+    """Of the norm before each block."""
+    residual_scale: float = 1.0
+    """Multiplies each block's output before it joins the residual stream."""
+
+    def build(self, context: BuildContext, layer: str, hidden_size: int) -> "DecoderLayer":
+        return DecoderLayer(self, context, layer, hidden_size)
+
+    def check_split(self, ranks: Ranks) -> str | None:
+        return self.mixer.check_split(ranks) or self.feed_forward.check_split(ranks)
+
+    def weight_bytes(self, layer: str, ranks: Ranks, method: LinearMethod) -> int:
+        return self.mixer.weight_bytes(layer, ranks, method) + self.feed_forward.weight_bytes(layer, ranks, method)
+
+
+class DecoderLayer:
+    def __init__(self, spec: LayerSpec, context: BuildContext, layer: str, hidden_size: int) -> None:
+        input_norm = spec.norm.build(context.weights, f"{layer}.{INPUT_NORM}", hidden_size)
+        post_attention_norm = spec.norm.build(context.weights, f"{layer}.{POST_ATTENTION_NORM}", hidden_size)
+        self.mixer = spec.mixer.build(context, layer, input_norm)
+        self.feed_forward = spec.feed_forward.build(context, layer, post_attention_norm)
+        self._attn_tp_group = context.ranks.attn_tp_group
+        self._scale = spec.residual_scale
+        # A block's last product can do the residual add only if nothing comes between the two.
+        self._mixer_adds = self._scale == 1 and context.ranks.attn_tp_group.size == 1
+        self._feed_forward_adds = self._scale == 1 and context.ranks.tp_group.size == 1
+
+    def __call__(self, hidden: Tensor, metadata: BatchMetadata, dp: DpCommunicator, token_slots: Tensor) -> None:
+        """Updates `hidden` in place. `token_slots` is for the rows that `dp` gathers."""
+        if self._mixer_adds:
+            self.mixer(hidden, metadata, residual=hidden)
+        else:
+            output = self._attn_tp_group.all_reduce(self.mixer(hidden, metadata))
+            hidden.add_(output, alpha=self._scale)
+
+        if self._feed_forward_adds:
+            self.feed_forward(hidden, token_slots, residual=hidden)
+        else:
+            output = dp.combine(self.feed_forward(dp.gather(hidden), token_slots))
+            hidden[: len(output)].add_(output, alpha=self._scale)

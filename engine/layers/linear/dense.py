@@ -1,0 +1,94 @@
+"""Weights in the engine's own dtype.
+
+This method folds a norm's weight into the matrix at load, so that one kernel can do the norm and the product.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from engine.checkpoints.weights import ALL, Weights
+from engine.kernels.gemm.cpu import Packed, pack
+from engine.kernels.gemm.experts import Routes, fused_experts
+from engine.kernels.gemm.linear import linear
+from engine.layers.linear.base import ExpertsSpec, LinearSpec, load_bias
+
+
+@dataclass(frozen=True)
+class DenseLinear:
+    weight: Packed
+    bias: Tensor | None
+
+    def __call__(
+        self, x: Tensor, norm_eps: float | None = None, gated: bool = False, residual: Tensor | None = None
+    ) -> Tensor:
+        return linear(x, self.weight, self.bias, norm_eps, gated, residual)
+
+
+@dataclass(frozen=True)
+class DenseExperts:
+    gate_up: Tensor  # [experts, 2 * intermediate_size, hidden_size]
+    down: Tensor  # [experts, hidden_size, intermediate_size]
+
+    def __call__(self, x: Tensor, routes: Routes, residual: Tensor | None) -> Tensor:
+        return fused_experts(x, routes, self.gate_up, self.down, residual)
+
+
+@dataclass(frozen=True)
+class DenseMethod:
+    dtype: torch.dtype
+
+    def load(self, weights: Weights, spec: LinearSpec, norm_weight: Tensor | None = None) -> DenseLinear:
+        # In 16 bits, fold while reading, so that the weight is rounded once. In float32, leave it to `pack`, which
+        # can then keep a 16-bit checkpoint in 16 bits on a CPU.
+        fold_in_pack = self.dtype == torch.float32
+        scale = None if fold_in_pack else norm_weight
+        parts = [
+            weights.take(f"{module}.weight", out_features, spec.in_features, scale=scale, part=(rows, spec.columns))
+            for module, out_features, rows in spec.parts
+        ]
+        weight = torch.cat(parts)
+        if spec.row_order is not None:
+            weight = weight[spec.row_order]
+        return DenseLinear(pack(weight, norm_weight if fold_in_pack else None), load_bias(weights, spec))
+
+    def load_experts(self, weights: Weights, spec: ExpertsSpec) -> DenseExperts:
+        stacked = f"{spec.module}.gate_up_proj" in weights
+        return _load_stacked_experts(weights, spec) if stacked else _load_separate_experts(weights, spec)
+
+    def weight_bytes(self, spec: LinearSpec) -> int:
+        return math.prod(spec.local_shape) * self.dtype.itemsize
+
+    def experts_bytes(self, spec: ExpertsSpec) -> int:
+        return 3 * math.prod(spec.local_shape) * spec.hidden_size * self.dtype.itemsize
+
+
+def _load_stacked_experts(weights: Weights, spec: ExpertsSpec) -> DenseExperts:
+    """From two tensors that hold all experts, as transformers 5 keeps them."""
+    gate_rows = spec.local_columns
+    up_rows = slice(spec.intermediate_size + gate_rows.start, spec.intermediate_size + gate_rows.stop)
+    gate_up_shape = (spec.num_experts, 2 * spec.intermediate_size, spec.hidden_size)
+    halves = [
+        weights.take(f"{spec.module}.gate_up_proj", *gate_up_shape, part=(spec.local_experts, rows))
+        for rows in (gate_rows, up_rows)
+    ]
+    down_shape = (spec.num_experts, spec.hidden_size, spec.intermediate_size)
+    down = weights.take(f"{spec.module}.down_proj", *down_shape, part=(spec.local_experts, ALL, spec.local_columns))
+    return DenseExperts(torch.cat(halves, dim=1), down)
+
+
+def _load_separate_experts(weights: Weights, spec: ExpertsSpec) -> DenseExperts:
+    up_shape = (spec.intermediate_size, spec.hidden_size)
+    gate_ups = []
+    downs = []
+    for expert in range(spec.num_experts):
+        gate, up, down = (f"{spec.module}.{expert}.{projection}.weight" for projection in spec.projections)
+        if spec.local_experts.start <= expert < spec.local_experts.stop:
+            halves = [weights.take(name, *up_shape, part=(spec.local_columns,)) for name in (gate, up)]
+            gate_ups.append(torch.cat(halves))
+            downs.append(weights.take(down, *reversed(up_shape), part=(ALL, spec.local_columns)))
+        else:
+            weights.leave(gate, up, down)
+    return DenseExperts(torch.stack(gate_ups), torch.stack(downs))

@@ -1,0 +1,98 @@
+"""The types and sizes that follow from the settings and the checkpoints' configs. Nothing here touches a device."""
+
+from dataclasses import dataclass
+
+import torch
+
+from engine.cache import CacheSpec
+from engine.config import EngineConfig
+from engine.drafts.base import DraftSource
+from engine.models import TargetSource
+from engine.parallel import Ranks
+from engine.protocol import reserved_rows
+from engine.shard.graphs import prefill_buckets
+
+_DEFAULT_CHUNK_SIZE = {"cuda": 8192, "cpu": 512}
+_MIN_SAVED_STATES = 16
+
+
+@dataclass(frozen=True)
+class ShardSetup:
+    config: EngineConfig
+    target: TargetSource
+    draft: DraftSource | None
+    ranks: Ranks
+    device_type: str
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.config.dtype != "auto":
+            return getattr(torch, self.config.dtype)
+        if self.device_type == "cpu":
+            return torch.float32
+        return torch.float16 if self.target.spec.dtype == "float16" else torch.bfloat16
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return self.dtype
+
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        """The target's, then the draft's."""
+        of_draft = self.draft.cache_specs(self.dtype, self.kv_dtype) if self.draft else []
+        return [*self.target.spec.cache_specs(self.ranks, self.dtype, self.kv_dtype), *of_draft]
+
+    @property
+    def aux_layers(self) -> tuple[int, ...]:
+        return self.draft.aux_layers if self.draft else ()
+
+    @property
+    def draft_length(self) -> int:
+        return self.draft.draft_length if self.draft else 0
+
+    @property
+    def draft_state_size(self) -> int:
+        return self.draft.state_size if self.draft else 0
+
+    @property
+    def context_length(self) -> int:
+        """Before the size of the KV pool limits it."""
+        return self.config.context_length or self.target.spec.max_positions
+
+    @property
+    def chunk_size(self) -> int:
+        asked = self.config.chunked_prefill_size
+        if asked == -1:
+            return self.context_length
+        return asked or max(_DEFAULT_CHUNK_SIZE[self.device_type] // self.config.groups, 1)
+
+    @property
+    def num_slots(self) -> int:
+        """With the scratch slot."""
+        return self.config.group_requests + 1
+
+    @property
+    def num_saved_states(self) -> int:
+        return max(self.config.group_requests, _MIN_SAVED_STATES) if self.target.spec.has_recurrent_state else 0
+
+    @property
+    def max_round_rows(self) -> int:
+        """The most rows past a request's length that a round writes, for the target or the draft."""
+        return max(1 + self.draft_length, self.draft.scratch_rows if self.draft else 0)
+
+    @property
+    def reserved_rows(self) -> int:
+        return reserved_rows(self.max_round_rows)
+
+    @property
+    def max_positions(self) -> int:
+        """The dummy request counts too: it grows as long as a step's padding."""
+        return max(self.context_length + self.reserved_rows, 1 + prefill_buckets(self.chunk_size)[-1])
+
+    @property
+    def max_sampled_rows(self) -> int:
+        return self.num_slots * self.max_round_rows
+
+    @property
+    def max_step_rows(self) -> int:
+        return max(self.chunk_size + self.num_slots, self.max_sampled_rows, prefill_buckets(self.chunk_size)[-1])
