@@ -1,10 +1,12 @@
 """Text that arrives in pieces, for parsers that are written as if it were all there.
 
-Each method is a generator that yields whenever its answer depends on text still to come. A parser built from them with
-`yield from` therefore decides the same however the text is cut.
+A method whose answer may depend on text still to come is a generator, which yields until that text has arrived. A
+parser built from these with `yield from` therefore decides the same however the text is cut.
 """
 
+import re
 from collections.abc import Callable, Generator
+from functools import cache
 from typing import TypeVar
 
 from engine.text.stream import start_of_partial_match
@@ -15,96 +17,195 @@ Emit = Callable[[str], None]
 
 SPACE = " \t\r\n"
 
+_MOST_REREADS = 8
+"""How many times over the text may be read again before `may_backtrack` turns false."""
+
 
 class Reader:
+    """Reading costs time in proportion to what is read, whether the text comes whole or a character at a time."""
+
     def __init__(self) -> None:
-        self._text = ""
+        self.stopped = False
+        """Whether the model ended the text itself. Meaningful once the end has been read."""
         self._ended = False
-        self._since_mark: list[str] | None = None
+        self._text = ""
+        self._offset = 0  # the position of the first character of `_text`
+        self._index = 0  # of the next character, in `_text`
+        self._earlier: list[tuple[int, str]] = []  # former values of `_offset` and `_text`, for `seek`
+        self._furthest = 0
+        self._reread = 0
 
-    def feed(self, text: str, final: bool) -> None:
-        self._text += text
+    def feed(self, text: str, final: bool, stopped: bool = False) -> None:
+        if self._index:
+            self._earlier.append((self._offset, self._text))
+        self._text = self._text[self._index :] + text
+        self._offset += self._index
+        self._index = 0
         self._ended = final
+        self.stopped = stopped
 
-    def mark(self) -> None:
-        self._since_mark = []
+    @property
+    def position(self) -> int:
+        return self._offset + self._index
 
-    def rewind(self) -> None:
-        """Put back all that has been read since the mark."""
-        self._text = "".join(self._since_mark or ()) + self._text
-        self._since_mark = None
+    @property
+    def may_backtrack(self) -> bool:
+        """Ask before a look-ahead of unbounded length. Skipping it when this is false keeps parsing linear."""
+        return self._reread <= _MOST_REREADS * self._furthest
+
+    def seek(self, position: int) -> None:
+        """Go back to an earlier position."""
+        self._furthest = max(self._furthest, self.position)
+        self._reread += self.position - position
+        if position < self._offset:
+            pieces = [self._text]
+            while position < self._offset:
+                offset, text = self._earlier[-1]
+                start = max(position, offset)
+                pieces.append(text[start - offset : self._offset - offset])
+                self._offset = start
+                if start == offset:
+                    self._earlier.pop()
+            self._text = "".join(reversed(pieces))
+        self._index = position - self._offset
+
+    def read(self, count: int) -> str:
+        """The next characters, which must have arrived: they were peeked at, or read before a `seek`."""
+        start = self._index
+        self._index += count
+        return self._text[start : self._index]
+
+    def since(self, position: int) -> str:
+        """The text that has been read since an earlier position."""
+        count = self.position - position
+        self.seek(position)
+        return self.read(count)
 
     def peek(self) -> Parsing[str]:
-        """The next character, or nothing at the end."""
-        while not self._text and not self._ended:
+        """The next character, or "" at the end."""
+        while self._index == len(self._text) and not self._ended:
             yield
-        return self._text[:1]
+        return self._text[self._index : self._index + 1]
 
-    def take(self, word: str) -> Parsing[bool]:
-        """Read the word if it comes next."""
-        while len(self._text) < len(word) and word.startswith(self._text) and not self._ended:
+    def at(self, *words: str) -> Parsing[str]:
+        """The first of the words that comes next, or "". Reads nothing."""
+        for word in words:
+            while self._is_start_of(word) and not self._ended:
+                yield
+            if word and self._text.startswith(word, self._index):
+                return word
+        return ""
+
+    def take(self, *words: str) -> Parsing[str]:
+        """Read and return the first of the words that comes next, or return ""."""
+        return self.read(len((yield from self.at(*words))))
+
+    def take_after_space(self, *words: str) -> Parsing[str]:
+        """As `take`, after any whitespace. If none of the words is there, the whitespace stays unread."""
+        start = self.position
+        yield from self.span(SPACE)
+        word = yield from self.take(*words)
+        if not word:
+            self.seek(start)
+        return word
+
+    def drop(self, word: str) -> Parsing[bool]:
+        """Read the word if it comes next, or as much of it as came before the end. Returns whether it was whole."""
+        if (yield from self.take(word)):
+            return True
+        if self._is_start_of(word):
+            self._index = len(self._text)
+        return False
+
+    def span(self, characters: str) -> Parsing[str]:
+        """Read the longest run of these characters."""
+        return self._run(_compile_run(characters, among=True), None)
+
+    def span_until(self, characters: str, most: int | None = None) -> Parsing[str]:
+        """Read up to one of these characters, the end, or the limit of `most` characters."""
+        return self._run(_compile_run(characters, among=False), most)
+
+    def until(self, markers: tuple[str, ...], emit: Emit) -> Parsing[str]:
+        """Emit the text before the first marker. Returns that marker, unread, or "" if the text ended first."""
+        pattern = _compile_markers(markers)
+        while (match := pattern.search(self._text, self._index)) is None:
+            unread = self._text[self._index :]
+            if self._ended:
+                emit(self.read(len(unread)))
+                return ""
+            emit(self.read(min(start_of_partial_match(unread, marker) for marker in markers)))
             yield
-        if found := self._text.startswith(word):
-            self._read(len(word))
-        return found
-
-    def skip(self, characters: str = SPACE) -> Parsing[None]:
-        while (first := (yield from self.peek())) and first in characters:
-            self._read(len(self._text) - len(self._text.lstrip(characters)))
-
-    def take_after_space(self, word: str) -> Parsing[bool]:
-        yield from self.skip()
-        return (yield from self.take(word))
-
-    def drop(self, word: str) -> Parsing[None]:
-        """Read the word if it comes next, or as much of it as came before the end."""
-        if not (yield from self.take(word)) and word.startswith(self._text):
-            self._read(len(self._text))
+        emit(self.read(match.start() - self._index))
+        return match[0]
 
     def rest(self, emit: Emit) -> Parsing[None]:
         while (yield from self.peek()):
-            emit(self._read(len(self._text)))
+            emit(self.read(len(self._text) - self._index))
 
-    def until(self, marker: str, emit: Emit, padding: str = "", most: int | None = None) -> Parsing[str]:
-        """Emit the text before the marker. Returns the marker, or nothing if the text ended first.
+    def _run(self, pattern: re.Pattern[str], most: int | None) -> Parsing[str]:
+        pieces = []
+        limit = None if most is None else self.position + most
+        while self.position != limit and (yield from self.peek()):
+            end = len(self._text) if limit is None else limit - self._offset
+            match = pattern.match(self._text, self._index, end)
+            if match is None:
+                break
+            pieces.append(self.read(len(match[0])))
+        return "".join(pieces)
 
-        Characters of `padding` just before the marker, `most` of them if given, count as part of it.
-        """
+    def _is_start_of(self, word: str) -> bool:
+        """Whether all of the unread text is a proper prefix of the word."""
+        return len(self._text) - self._index < len(word) and word.startswith(self._text[self._index :])
 
-        def before(end: int) -> int:
-            start = len(self._text[:end].rstrip(padding))
-            return start if most is None else max(start, end - most)
 
-        while (found := self._text.find(marker)) < 0:
-            if self._ended:
-                emit(self._read(len(self._text)))
-                return ""
-            emit(self._read(before(start_of_partial_match(self._text, marker))))
-            yield
-        start = before(found)
-        emit(self._read(start))
-        return self._read(found - start + len(marker))
+class Trimmer:
+    """Passes text on, but holds back trailing padding until more text shows that it was not the end."""
 
-    def json_value(self, emit: Emit) -> Parsing[None]:
-        """Emit one JSON value, unchecked. A tag outside a string ends it, as a model may forget a bracket."""
-        draft_length, quoted, escaped = 0, False, False
-        while (yield from self.peek()):
-            for index, character in enumerate(self._text):
-                if quoted:
-                    quoted, escaped = escaped or character != '"', not escaped and character == "\\"
-                elif character == "<" or (not draft_length and character in ",]}"):
-                    return emit(self._read(index))
-                elif character == '"':
-                    quoted = True
-                else:
-                    draft_length += (character in "[{") - (character in "]}")
-                if not draft_length and not quoted and character in '"]}':
-                    return emit(self._read(index + 1))
-            emit(self._read(len(self._text)))
-        return None
+    def __init__(self, emit: Emit, padding: str) -> None:
+        self._emit = emit
+        self._padding = padding
+        self._held: list[str] = []
+        self.started = False
+        """Whether anything but padding has come."""
 
-    def _read(self, count: int) -> str:
-        taken, self._text = self._text[:count], self._text[count:]
-        if self._since_mark is not None:
-            self._since_mark.append(taken)
-        return taken
+    def __call__(self, text: str) -> None:
+        body = text.rstrip(self._padding)
+        if body:
+            self.started = True
+            self._emit(self.take_padding() + body)
+        if len(body) < len(text):
+            self._held.append(text[len(body) :])
+
+    def take_padding(self) -> str:
+        padding = "".join(self._held)
+        self._held.clear()
+        return padding
+
+    def flush(self) -> None:
+        self._emit(self.take_padding())
+
+
+def discard(text: str) -> None:
+    """An `Emit` for text that is not wanted."""
+
+
+def parse_whole(text: str, parser: Callable[[Reader], Parsing[T]]) -> T:
+    """Run a parser on a text that is all there."""
+    reader = Reader()
+    reader.feed(text, final=True)
+    try:
+        next(parser(reader))
+    except StopIteration as finished:
+        return finished.value
+    raise AssertionError("a parser waited for more text after the end")
+
+
+@cache
+def _compile_run(characters: str, among: bool) -> re.Pattern[str]:
+    return re.compile(f"[{'' if among else '^'}{re.escape(characters)}]+")
+
+
+@cache
+def _compile_markers(markers: tuple[str, ...]) -> re.Pattern[str]:
+    """No marker may contain another, or which one is found would depend on where the text is cut."""
+    return re.compile("|".join(map(re.escape, markers)))

@@ -1,29 +1,26 @@
 """Splits the text of a chat reply into reasoning, content and tool calls, as it arrives."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
 
 from engine.text.calls import ToolUse
+from engine.text.deltas import Delta, Sink
 from engine.text.reader import Parsing, Reader
 from engine.text.reasoning import Thinking
 
-Kind = Literal["reasoning", "content", "call", "arguments"]
-
-
-class Delta(NamedTuple):
-    kind: Kind
-    text: str
-    """Of a "call", the tool's name. The "arguments" that follow are its own."""
+__all__ = ["Call", "Delta", "Parts", "ReplyParser"]
 
 
 @dataclass
 class Call:
     name: str
     arguments: str = ""
+    """A JSON object. It is unfinished if the reply was cut short inside the call."""
 
 
 @dataclass
 class Parts:
+    """A reply, put together from its deltas."""
+
     reasoning: str = ""
     content: str = ""
     calls: list[Call] = field(default_factory=list)
@@ -46,43 +43,22 @@ class ReplyParser:
 
     def __init__(self, thinking: Thinking, use: ToolUse | None) -> None:
         self._reader = Reader()
-        self._sink = _Deltas()
+        self._sink = Sink()
         self._parsing = self._parse(thinking, use)
 
-    def push(self, text: str, final: bool) -> list[Delta]:
-        self._reader.feed(text, final)
+    def push(self, text: str, final: bool, stopped: bool = False) -> list[Delta]:
+        """`stopped` says that the model ended the reply itself, so a call that it left open is a slip, and is closed.
+
+        A call that a limit cut short stays open, so that no client takes half of its arguments for the whole.
+        """
+        self._reader.feed(text, final, stopped)
         next(self._parsing, None)
-        deltas, self._sink.deltas = self._sink.deltas, []
-        return deltas
+        return self._sink.take()
 
     def _parse(self, thinking: Thinking, use: ToolUse | None) -> Parsing[None]:
-        reader, sink = self._reader, self._sink
         if thinking.form is not None:
-            yield from thinking.form.read(reader, sink, thinking.begun, use)
+            yield from thinking.form.read(self._reader, self._sink, thinking.begun, use)
         if use is None:
-            yield from reader.rest(sink.content)
+            yield from self._reader.rest(self._sink.content)
         else:
-            yield from use.form.read(reader, sink, use.tools)
-
-
-class _Deltas:
-    def __init__(self) -> None:
-        self.deltas: list[Delta] = []
-
-    def reasoning(self, text: str) -> None:
-        self._extend("reasoning", text)
-
-    def content(self, text: str) -> None:
-        self._extend("content", text)
-
-    def call(self, name: str) -> None:
-        self.deltas.append(Delta("call", name))
-
-    def arguments(self, text: str) -> None:
-        self._extend("arguments", text)
-
-    def _extend(self, kind: Kind, text: str) -> None:
-        if self.deltas and self.deltas[-1].kind == kind:
-            text = self.deltas.pop().text + text
-        if text:
-            self.deltas.append(Delta(kind, text))
+            yield from use.form.read(self._reader, self._sink, use)

@@ -74,6 +74,11 @@ class TextStream:
         )
 
     @property
+    def stopped(self) -> bool:
+        """Whether the model ended the text itself, with a stop token."""
+        return self.finish_reason == "stop" and self.matched_stop is None
+
+    @property
     def text(self) -> str:
         """All that `push` has returned."""
         return "".join(self._released)

@@ -1,14 +1,22 @@
-"""What the forms of tool calls share."""
+"""The interface of a tool-call format, and the tools that a reply may call."""
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from functools import cached_property
+from typing import Any, ClassVar
 
+from engine.text.calls.schema import Parameters
+from engine.text.deltas import Sink
 from engine.text.lark import Lark
-from engine.text.reader import SPACE, Parsing, Reader
+from engine.text.reader import Parsing, Reader
 
-OPEN_CALL, CLOSE_CALL = "<tool_call>", "</tool_call>"
+LONGEST_NAME = 256
+"""Of a tool or a parameter. Anything longer is not taken for a name, which bounds the look-ahead."""
+
+Calls = Sequence[tuple[str, Mapping[str, Any]]]
+"""Each call's name and arguments."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +25,10 @@ class Tool:
     parameters: Mapping[str, Any]
     """The JSON schema of an object."""
     strict: bool = False
+
+    @cached_property
+    def schema(self) -> Parameters:
+        return Parameters(self.parameters)
 
 
 @dataclass(frozen=True)
@@ -28,66 +40,48 @@ class ToolUse:
     required: bool = False
     parallel: bool = True
 
-    @property
+    @cached_property
     def needs_grammar(self) -> bool:
+        """Under a grammar the model makes no slips, so parsers then accept only what the grammar calls a call."""
         return self.required or not self.parallel or any(tool.strict for tool in self.tools.values())
 
-
-class Sink(Protocol):
-    def reasoning(self, text: str) -> None: ...
-
-    def content(self, text: str) -> None: ...
-
-    def call(self, name: str) -> None: ...
-
-    def arguments(self, text: str) -> None: ...
+    def find(self, written: str) -> Tool | None:
+        """The tool that the model named. Models sometimes add quotes, spaces or OpenAI's `functions.` namespace."""
+        name = written.strip().strip("\"'")
+        return self.tools.get(name) or self.tools.get(name.removeprefix("functions."))
 
 
 class CallForm(ABC):
+    """One way of writing tool calls: how to recognise it, read it, write it and enforce it."""
+
     names: ClassVar[tuple[str, ...]]
+    """What SGLang and vLLM call it in `--tool-call-parser`."""
     markers: ClassVar[tuple[str, ...]] = ()
-    tagged = False
+    """Tags that the parser needs to see, even if the vocabulary makes them special tokens."""
+    tagged: ClassVar[bool] = True
     """Whether a call can be told from JSON content by how it opens."""
 
     @abstractmethod
-    def recognises(self, template: str) -> bool: ...
+    def recognises(self, template: str) -> bool:
+        """Whether a chat template with this source uses the format."""
 
     @abstractmethod
-    def read(self, reader: Reader, sink: Sink, tools: Mapping[str, Tool]) -> Parsing[None]:
+    def read(self, reader: Reader, sink: Sink, use: ToolUse) -> Parsing[None]:
         """Read the rest of a reply. Whatever is not a call to one of the tools is content."""
 
     @abstractmethod
-    def rule(self, lark: Lark, use: ToolUse, with_text: bool) -> str:
-        """One call or more. `with_text` also allows free text, wherever `read` takes it for content."""
-
-
-class TaggedForm(CallForm):
-    """Each call lies between `<tool_call>` and `</tool_call>`."""
-
-    tagged = True
+    def write(self, calls: Calls) -> str:
+        """The text of these calls, for a chat template that cannot write them itself."""
 
     @abstractmethod
-    def read_call(self, reader: Reader, sink: Sink, tools: Mapping[str, Tool]) -> Parsing[bool]:
-        """Read what lies between the tags. If it is no call, return false, having emitted nothing."""
-
-    @abstractmethod
-    def call_rule(self, lark: Lark, tool: Tool) -> str:
-        """What lies between the tags."""
-
-    def read(self, reader: Reader, sink: Sink, tools: Mapping[str, Tool]) -> Parsing[None]:
-        while opening := (yield from reader.until(OPEN_CALL, sink.content, SPACE)):
-            reader.mark()
-            if (yield from self.read_call(reader, sink, tools)):
-                yield from reader.skip()
-                yield from reader.drop(CLOSE_CALL)
-                yield from reader.skip()
-            else:
-                reader.rewind()
-                sink.content(opening)
-
     def rule(self, lark: Lark, use: ToolUse, with_text: bool) -> str:
-        body = f"{lark.one_of(self.call_rule(lark, tool) for tool in use.tools.values())} {lark.marker(CLOSE_CALL)}"
-        more = f' ("\\n" {lark.marker(OPEN_CALL)} {body})*' if use.parallel else ""
-        if with_text:
-            return lark.one_of([lark.without(OPEN_CALL), f"{lark.through(OPEN_CALL)} {body}{more}"])
-        return f"{lark.marker(OPEN_CALL)} {body}{more}"
+        """The grammar of one call or more. `with_text` also allows free text, wherever `read` takes it for content."""
+
+    def call_id(self, given: str, name: str, index: int) -> str:
+        """The id under which the model is shown a conversation's call number `index`, given the client's id."""
+        return given
+
+
+def dump(value: Any) -> str:
+    """JSON as chat templates write it."""
+    return json.dumps(value, ensure_ascii=False)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from engine.text.calls import ToolUse
-from engine.text.calls.base import Sink
+from engine.text.deltas import Sink
 from engine.text.lark import Lark
 from engine.text.reader import Parsing, Reader
 
@@ -14,9 +14,11 @@ class ReasoningForm(ABC):
     """One way of separating reasoning from the answer."""
 
     names: ClassVar[tuple[str, ...]]
-    """What `--reasoning-parser` calls it, with hyphens in place of underscores."""
+    """What SGLang and vLLM call it in `--reasoning-parser`."""
     markers: ClassVar[tuple[str, ...]]
     """Tags that the parser needs to see, even if the vocabulary makes them special tokens."""
+    efforts: ClassVar[tuple[str, ...]] = ()
+    """The levels of `reasoning_effort` that the models know, if their chat template accepts any word."""
 
     @abstractmethod
     def recognises(self, template: str) -> bool:
@@ -25,6 +27,10 @@ class ReasoningForm(ABC):
     @abstractmethod
     def after(self, prompt: str, prefill: str) -> "Thinking":
         """The state at the end of `prompt`. `prefill` is the text of the message being continued, if there is one."""
+
+    @abstractmethod
+    def skip(self, prompt: str) -> str:
+        """What to add to the prompt so that the model does not reason, where its template has no switch for that."""
 
     @abstractmethod
     def read(self, reader: Reader, sink: Sink, begun: bool, use: ToolUse | None) -> Parsing[None]:

@@ -3,13 +3,23 @@
 import json
 import shutil
 
-from engine.text.calls import Tool
+import pytest
+
+from engine.text.calls import FORMS, Tool
 from engine.text.reasoning import Thinking
 from engine.text.settings import call_form, reasoning_form
 
 XML = call_form("qwen3_coder")
 HERMES = call_form("hermes")
 LLAMA = call_form("llama3")
+MISTRAL = call_form("mistral")
+GLM = call_form("glm47")
+DEEPSEEK_V3 = call_form("deepseekv3")
+DEEPSEEK_V31 = call_form("deepseekv31")
+GEMMA = call_form("gemma4")
+HARMONY = call_form("gpt-oss")
+
+each_form = pytest.mark.parametrize("form", FORMS, ids=lambda form: type(form).__name__)
 
 NEVER = Thinking.NEVER
 MAYBE = Thinking(reasoning_form("qwen3"))

@@ -113,3 +113,61 @@ def test_a_stop_string_counts_only_after_min_tokens(real, size, min_tokens, text
     for start in range(0, len(tokens), size):
         stream.push(tokens[start : start + size], "length" if start + size >= len(tokens) else None)
     assert (stream.text, stream.finish_reason) == (text, "length" if min_tokens == 6 else "stop")
+
+
+def push_all(tokenizer, text, size, stop=(), reason="length", **options):
+    tokens = tokenizer.encode(text)
+    stream = TextStream(tokenizer, [1], stop, **options)
+    for start in range(0, len(tokens), size):
+        stream.push(tokens[start : start + size], reason if start + size >= len(tokens) else None)
+    return stream
+
+
+@pytest.mark.parametrize("size", [1, 2, 100])
+@pytest.mark.parametrize(
+    ("stop", "options", "text"),
+    [
+        ("<|im_start|>", {}, "one\n"),
+        ("\n<|im_start|>user", {}, "one"),
+        ("<|im_start|>assistant", {}, "one\nuser two"),
+        ("im_start", {}, "one\nuser two"),
+        ("\nuser", {}, "one"),
+        ("<|im_start|>", {"include_stop": True}, "one\n<|im_start|>"),
+        (" tw", {"include_stop": True}, "one\nuser tw"),
+        ("start", {"skip_special_tokens": False}, "one\n<|im_"),
+        (" two", {"skip_special_tokens": False}, "one\n<|im_start|>user"),
+    ],
+)
+def test_a_stop_string_may_name_a_special_token(real, size, stop, options, text):
+    stream = push_all(real, "one\n<|im_start|>user two", size, [stop], **options)
+    assert stream.text == text
+    assert stream.matched_stop == (None if text.endswith("two") else stop)
+
+
+@pytest.mark.parametrize("size", [1, 100])
+@pytest.mark.parametrize(
+    ("text", "stop", "options", "expected", "stopped"),
+    [
+        ("one two", [], {"include_stop": True}, "one two", True),
+        ("one<|im_end|>", [], {"include_stop": True}, "one", True),
+        ("one<|im_end|>", [], {"skip_special_tokens": False}, "one", True),
+        ("one<|im_end|>", [], {"include_stop": True, "skip_special_tokens": False}, "one<|im_end|>", True),
+        ("one.<|im_end|>", ["<|im_end|>"], {}, "one.", True),
+        ("one.<|im_end|>", [".<|im_end|>"], {}, "one", False),
+    ],
+)
+def test_the_stop_token_is_kept_on_request_and_may_end_a_stop_string(
+    real, size, text, stop, options, expected, stopped
+):
+    stream = push_all(real, text, size, stop, "stop", **options)
+    assert (stream.text, stream.stopped) == (expected, stopped)
+
+
+def test_spaces_that_a_decoder_puts_before_special_tokens_can_be_dropped(tmp_path):
+    backend = Backend(models.WordLevel({"<s>": 0, "a": 1}, "a"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>").save_pretrained(tmp_path)
+    texts = [
+        push_all(Tokenizer(tmp_path), "<s><s>", 1, skip_special_tokens=False, spaces_between_special_tokens=each).text
+        for each in (True, False)
+    ]
+    assert texts == [" <s> <s>", "<s><s>"]
