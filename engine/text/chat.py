@@ -39,12 +39,9 @@ class ChatTemplate:
         self.form: CallForm = form or next(each for each in calls.FORMS if isinstance(each, Hermes))
 
         # No probe covers every history and schema. If the template still refuses one, it gets a plainer version.
-        plain_history = replace(
-            can, calls=False, later_system=False, repeated_roles=False, no_opening_user=False, empty_content=False
-        )
-        self._attempts = list(
-            dict.fromkeys([can, plain_history, replace(can, tools=False), replace(plain_history, tools=False)])
-        )
+        padded = replace(can, no_opening_user=False, empty_content=False)
+        plain_history = replace(padded, calls=False, later_system=False, repeated_roles=False)
+        self._attempts = [can, padded, plain_history, replace(padded, tools=False), replace(plain_history, tools=False)]
 
         own_reasoning = next((each for each in reasoning.FORMS if each.recognises(source)), None)
         self._reasoning = reasoning_form(reasoning_parser) or own_reasoning

@@ -6,7 +6,9 @@ from engine.text.calls.gemma4 import Gemma4
 from engine.text.calls.glm import Glm
 from engine.text.calls.harmony import Harmony
 from engine.text.calls.hermes import Hermes
+from engine.text.calls.kimi_k2 import KimiK2
 from engine.text.calls.llama3 import Llama3
+from engine.text.calls.minimax_m2 import MiniMaxM2
 from engine.text.calls.mistral import Mistral
 from engine.text.calls.qwen_xml import QwenXml
 
@@ -20,6 +22,8 @@ FORMS: tuple[CallForm, ...] = (
     Mistral(),
     DeepSeekV3(),
     DeepSeekV31(),
+    KimiK2(),
+    MiniMaxM2(),
     Gemma4(),
     Harmony(),
 )

@@ -52,7 +52,7 @@ class DeepSeekV31(TaggedForm):
     def write_call(self, name: str, arguments: Mapping[str, Any]) -> str:
         return f"{name}{_SEPARATOR}{dump(arguments)}"
 
-    def call_rule(self, lark: Lark, tool: Tool) -> str:
+    def call_rule(self, lark: Lark, tool: Tool, use: ToolUse) -> str:
         return f"{lark.text(tool.name)} {lark.marker(_SEPARATOR)} {lark.json(tool.parameters, tool.strict)}"
 
 
@@ -66,6 +66,6 @@ class DeepSeekV3(DeepSeekV31):
     def write_call(self, name: str, arguments: Mapping[str, Any]) -> str:
         return f"function{_SEPARATOR}{name}\n```json\n{dump(arguments)}\n```"
 
-    def call_rule(self, lark: Lark, tool: Tool) -> str:
+    def call_rule(self, lark: Lark, tool: Tool, use: ToolUse) -> str:
         opening = lark.text(f"{tool.name}\n```json\n")
         return f'"function" {lark.marker(_SEPARATOR)} {opening} {lark.json(tool.parameters, tool.strict)} "\\n```"'

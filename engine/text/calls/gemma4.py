@@ -38,7 +38,7 @@ class Gemma4(TaggedForm):
     def write_call(self, name: str, arguments: Mapping[str, Any]) -> str:
         return f"call:{name}{_write(arguments)}"
 
-    def call_rule(self, lark: Lark, tool: Tool) -> str:
+    def call_rule(self, lark: Lark, tool: Tool, use: ToolUse) -> str:
         def rule(key: str) -> str:
             return f"{lark.text(key + ':')} {_value_rule(lark, tool, key)}"
 

@@ -6,7 +6,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from engine.text.calls.base import LONGEST_NAME, Tool
+from engine.text.calls.base import LONGEST_NAME, Tool, ToolUse
 from engine.text.calls.parameter_tags import ParameterForm
 from engine.text.calls.values import write_value
 from engine.text.lark import Lark
@@ -50,5 +50,5 @@ class Glm(ParameterForm):
         named = f"{lark.marker(self.key_open)} {lark.text(key)} {lark.marker(_KEY_CLOSE)}"
         return f'"\\n"? {named} "\\n"? {lark.marker(_VALUE_OPEN)}'
 
-    def call_rule(self, lark: Lark, tool: Tool) -> str:
-        return f'{lark.text(tool.name)} {self.parameters_rule(lark, tool)} "\\n"?'
+    def call_rule(self, lark: Lark, tool: Tool, use: ToolUse) -> str:
+        return f'{lark.text(tool.name)} {self.parameters_rule(lark, tool, use)} "\\n"?'

@@ -34,5 +34,5 @@ class Hermes(TaggedForm):
     def write_call(self, name: str, arguments: Mapping[str, Any]) -> str:
         return f"\n{dump({'name': name, 'arguments': arguments})}\n"
 
-    def call_rule(self, lark: Lark, tool: Tool) -> str:
+    def call_rule(self, lark: Lark, tool: Tool, use: ToolUse) -> str:
         return call_object_rule(lark, tool, "arguments", before="\n", after="}\n")

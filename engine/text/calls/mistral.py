@@ -48,7 +48,7 @@ class Mistral(TaggedForm):
     def write_call(self, name: str, arguments: Mapping[str, Any]) -> str:
         return f"{name}[ARGS]{dump(arguments)}"
 
-    def call_rule(self, lark: Lark, tool: Tool) -> str:
+    def call_rule(self, lark: Lark, tool: Tool, use: ToolUse) -> str:
         call_id = f"({lark.marker('[CALL_ID]')} {lark.regex(_ID)})?"
         return f"{lark.text(tool.name)} {call_id} {lark.marker('[ARGS]')} {lark.json(tool.parameters, tool.strict)}"
 
@@ -58,7 +58,7 @@ class Mistral(TaggedForm):
         ending = lark.regex(f'(, "id": "{_ID}")?\\}}')
         call = f"{lark.one_of(objects)} {ending}"
         more = f'(", " {call})*' if use.parallel else ""
-        named = lark.one_of(self.call_rule(lark, tool) for tool in use.tools.values())
+        named = lark.one_of(self.call_rule(lark, tool, use) for tool in use.tools.values())
         more_named = f"({lark.marker(self.call_open)} {named})*" if use.parallel else ""
         calls = lark.one_of([f'(" [" | "[") {call} {more} "]"', f"{named} {more_named}"])
         if with_text:

@@ -50,21 +50,23 @@ class ParameterForm(TaggedForm):
         yield from _Arguments(self, reader, tool, use).read(sink.arguments)
         return True
 
-    def parameters_rule(self, lark: Lark, tool: Tool) -> str:
+    def parameters_rule(self, lark: Lark, tool: Tool, use: ToolUse) -> str:
         """The parameters in any order, since models often depart from the schema's."""
 
         def rule(key: str) -> str:
-            return f"{self.key_rule(lark, key)} {self._value_rule(lark, tool, key)}"
+            return f"{self.key_rule(lark, key)} {self._value_rule(lark, tool, key, use)}"
 
         return lark.any_order(*parameter_rules(tool, self.forbidden_in_keys, rule))
 
-    def _value_rule(self, lark: Lark, tool: Tool, key: str) -> str:
+    def _value_rule(self, lark: Lark, tool: Tool, key: str, use: ToolUse) -> str:
         value = tool.schema.value(key)
         margin = lark.text(self.margin) if self.margin else ""
         closing = f"{lark.marker(self.value_close)} {margin}"
-        if not is_unquoted(value):
+        # A grammar that is there only for structured output is unknown to the parser, which then keeps any quotes.
+        is_free = "string" in value.open_types and (is_unquoted(value) or not use.needs_grammar)
+        if not is_free and not is_unquoted(value):
             return f"{json_rule(lark, tool, key)} {margin} {closing}"
-        if "string" not in value.open_types:
+        if not is_free:
             options = [each for each in value.options if each is not None]
             options += NULL_WORDS if "null" in value.types else ()
             # With its margin, no option is the start of another.

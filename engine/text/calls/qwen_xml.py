@@ -12,7 +12,7 @@ VALUE
 from collections.abc import Mapping
 from typing import Any
 
-from engine.text.calls.base import LONGEST_NAME, Tool
+from engine.text.calls.base import LONGEST_NAME, Tool, ToolUse
 from engine.text.calls.parameter_tags import ParameterForm
 from engine.text.calls.values import write_value
 from engine.text.lark import Lark
@@ -54,9 +54,9 @@ class QwenXml(ParameterForm):
     def key_rule(self, lark: Lark, key: str) -> str:
         return lark.text(f"<parameter={key}>\n")
 
-    def call_rule(self, lark: Lark, tool: Tool) -> str:
-        return f'"\\n" {lark.marker(self.bare_opening)} {self.bare_call_rule(lark, tool)}'
+    def call_rule(self, lark: Lark, tool: Tool, use: ToolUse) -> str:
+        return f'"\\n" {lark.marker(self.bare_opening)} {self.bare_call_rule(lark, tool, use)}'
 
-    def bare_call_rule(self, lark: Lark, tool: Tool) -> str:
+    def bare_call_rule(self, lark: Lark, tool: Tool, use: ToolUse) -> str:
         header = lark.text(f"{tool.name}>\n")
-        return f'{header} {self.parameters_rule(lark, tool)} {lark.marker(self.body_close)} "\\n"'
+        return f'{header} {self.parameters_rule(lark, tool, use)} {lark.marker(self.body_close)} "\\n"'

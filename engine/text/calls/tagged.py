@@ -19,6 +19,8 @@ class TaggedForm(CallForm):
     section_close: ClassVar[str] = ""
     separator: ClassVar[str] = ""
     """What the chat template writes between two calls."""
+    section_margin: ClassVar[str] = ""
+    """What the chat template writes just inside the section's tags."""
     bare_opening: ClassVar[str] = ""
     """How a call starts when the model forgets its opening tag."""
     bare_is_content: ClassVar[bool] = False
@@ -33,12 +35,12 @@ class TaggedForm(CallForm):
         """What lies between a call's tags."""
 
     @abstractmethod
-    def call_rule(self, lark: Lark, tool: Tool) -> str:
+    def call_rule(self, lark: Lark, tool: Tool, use: ToolUse) -> str:
         """The grammar of what lies between a call's tags."""
 
-    def bare_call_rule(self, lark: Lark, tool: Tool) -> str:
+    def bare_call_rule(self, lark: Lark, tool: Tool, use: ToolUse) -> str:
         """The grammar from after `bare_opening` to the closing tag."""
-        return self.call_rule(lark, tool)
+        return self.call_rule(lark, tool, use)
 
     @property
     def opening(self) -> str:
@@ -101,27 +103,31 @@ class TaggedForm(CallForm):
 
     def write(self, calls: Calls) -> str:
         written = [self.call_open + self.write_call(name, arguments) + self.call_close for name, arguments in calls]
-        return self.section_open + self.separator.join(written) + self.section_close
+        inside = self.section_margin + self.separator.join(written) + self.section_margin
+        return self.section_open + inside + self.section_close
 
     def rule(self, lark: Lark, use: ToolUse, with_text: bool) -> str:
         def tag(text: str) -> str:
             return lark.marker(text) if text else ""
 
-        body = lark.one_of(self.call_rule(lark, tool) for tool in use.tools.values())
+        body = lark.one_of(self.call_rule(lark, tool, use) for tool in use.tools.values())
         call = f"{body} {tag(self.call_close)}"
         separator = f"{lark.text(self.separator)}?" if self.separator else ""
         more = f"({separator} {tag(self.call_open)} {call})*" if use.parallel else ""
-        first_tag = tag(self.call_open) if self.section_open else ""
-        after_opening = f"{first_tag} {call} {more} {tag(self.section_close)}"
+        margin = lark.text(self.section_margin) if self.section_margin else ""
+        section_end = f"{margin} {tag(self.section_close)}"
+        first_tag = f"{margin} {tag(self.call_open)}" if self.section_open else ""
+        after_opening = f"{first_tag} {call} {more} {section_end}"
         if not with_text:
             return f"{tag(self.opening)} {after_opening}"
         if self.bare_is_content or not self.bare_opening:
             return lark.one_of([lark.without(self.opening), f"{lark.through(self.opening)} {after_opening}"])
-        after_bare = lark.one_of(self.bare_call_rule(lark, tool) for tool in use.tools.values())
+        after_bare = lark.one_of(self.bare_call_rule(lark, tool, use) for tool in use.tools.values())
+        after_bare_call = f"{tag(self.call_close)} {more} {section_end}"
         return lark.one_of(
             [
                 lark.without(self.opening, self.bare_opening),
                 f"{lark.through(self.opening, self.bare_opening)} {after_opening}",
-                f"{lark.through(self.bare_opening, self.opening)} {after_bare} {tag(self.call_close)} {more}",
+                f"{lark.through(self.bare_opening, self.opening)} {after_bare} {after_bare_call}",
             ]
         )

@@ -21,6 +21,7 @@ class Abilities:
     string_content: bool = True
     """If false, it wants content as a list of parts."""
     empty_content: bool = True
+    """Not probed, nor is `no_opening_user`: a template that lacks either says so, and the next attempt does without."""
     system: bool = True
     later_system: bool = True
     """A system message that is not the first message."""
@@ -66,12 +67,10 @@ def find_abilities(render: Render) -> Abilities:
     system_after_result = not calls or probe.shows([*question, called, result, _say("system", 5)], [_TOOL])
     return Abilities(
         string_content=probe.string_content,
-        empty_content=probe.shows([_say("user"), _say("assistant"), *question]),
         system=probe.shows([_say("system", 0), *question]),
         later_system=system_after_result
         and probe.shows([_say("system", 0), _say("system", 4), *chat[:2], _say("system", 5), chat[2]]),
         repeated_roles=probe.shows([_say("user", 0), *chat[:2], _say("assistant", 4), chat[2]]),
-        no_opening_user=probe.shows(chat[1:]) and probe.shows([_say("system", 0)]),
         tools=probe.shows_tool(question),
         tools_without_user=probe.shows_tool(userless) and probe.shows(userless, [_TOOL]),
         bare_tools=probe.text(question, [{"type": "function", "function": {"name": "probe"}}]) is not None,

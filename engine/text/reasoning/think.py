@@ -13,7 +13,17 @@ from engine.text.reasoning.base import ReasoningForm, Thinking
 class ThinkTags(ReasoningForm):
     """Formats that differ only in their tags are subclasses."""
 
-    names: ClassVar[tuple[str, ...]] = ("qwen3", "qwen3-thinking", "deepseek-r1", "deepseek-v3", "glm45", "nemotron_3")
+    names: ClassVar[tuple[str, ...]] = (
+        "qwen3",
+        "qwen3-thinking",
+        "deepseek-r1",
+        "deepseek-v3",
+        "glm45",
+        "kimi_k2",
+        "minimax",
+        "minimax_m2",
+        "nemotron_3",
+    )
     opening = "<think>"
     closing = "</think>"
     markers = (opening, closing)

@@ -148,7 +148,8 @@ class BlockFormat(Format):
         return self._finished_reply()
 
     def events(self, choice: Generation, text: str, drafted: bool = False) -> bytes:
-        events = b"".join(map(self._add, self._parser.push(text, choice.finished)))
+        deltas = self._parser.push(text, choice.finished, choice.stream.stopped)
+        events = b"".join(map(self._add, deltas))
         if choice.finished:
             if not self.blocks:  # many clients read the first block without checking that there is one
                 events += self._start("content")

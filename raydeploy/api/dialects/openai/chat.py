@@ -107,7 +107,7 @@ class ChatFormat(OpenAIFormat):
 
     def _pieces(self, choice: Generation, text: str) -> list[ChatDelta]:
         index = choice.index
-        deltas = self._parsers[index].push(text, choice.finished)
+        deltas = self._parsers[index].push(text, choice.finished, choice.stream.stopped)
         pieces = [ChatDelta(index, self._delta_message(index, delta)) for delta in deltas]
         logprobs = self._logprobs(choice)
         if logprobs and logprobs.content:
@@ -129,7 +129,8 @@ class ChatFormat(OpenAIFormat):
         return AssistantMessage(tool_calls=[call])
 
     def _whole_choice(self, choice: Generation) -> ChatChoice:
-        parts = Parts().add(self._parsers[choice.index].push(choice.stream.text, final=True))
+        deltas = self._parsers[choice.index].push(choice.stream.text, final=True, stopped=choice.stream.stopped)
+        parts = Parts().add(deltas)
         calls = [_new_call(call.name, call.arguments) for call in parts.calls]
         self._call_counts[choice.index] = len(calls)
         content = parts.content or (None if calls else "")

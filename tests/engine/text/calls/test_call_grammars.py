@@ -8,6 +8,7 @@ import pytest
 
 from engine.text import TextStream, Tokenizer
 from engine.text.calls import FORMS, Tool, ToolUse
+from engine.text.grammar import Constraint
 from engine.text.reasoning import Thinking
 from engine.text.settings import reasoning_form
 from tests.engine.text.replies import decoded, parse
@@ -132,3 +133,10 @@ def test_a_strict_call_without_its_opening_tag_is_still_enforced(walker):
     good, bad = (XML.write([each]).replace("<tool_call>", "Ok.") for each in (LISBON, ("weather", {"days": 0})))
     assert walker.allows(grammar, good) and not walker.allows(grammar, bad)
     assert decoded(parse(good, XML, tools=TOOLS)) == [LISBON]
+
+
+def test_beside_structured_output_a_string_with_limits_is_not_forced_into_quotes(walker):
+    tools = {"f": Tool("f", {"properties": {"code": {"type": "string", "minLength": 1}}})}
+    text = XML.write([("f", {"code": "12"})])
+    assert walker.allows(walker.build(Constraint("field", schema={"type": "object"}), ToolUse(XML, tools)), text)
+    assert decoded(parse(text, XML, tools=tools)) == [("f", {"code": "12"})]
