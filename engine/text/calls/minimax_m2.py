@@ -46,7 +46,8 @@ class MiniMaxM2(ParameterForm):
         return f'"{name}">\n{"".join(parameters)}'
 
     def key_rule(self, lark: Lark, key: str) -> str:
-        return lark.text(f'\n<parameter name="{key}">')
+        named = lark.text(f'"{key}">')
+        return f'"\\n" {lark.marker(self.key_open)} {named}'
 
     def call_rule(self, lark: Lark, tool: Tool, use: ToolUse) -> str:
         header = lark.text(f'"{tool.name}">')

@@ -52,7 +52,8 @@ class QwenXml(ParameterForm):
         return f"\n<function={name}>\n{''.join(parameters)}</function>\n"
 
     def key_rule(self, lark: Lark, key: str) -> str:
-        return lark.text(f"<parameter={key}>\n")
+        named = lark.text(f"{key}>\n")
+        return f"{lark.marker(self.key_open)} {named}"
 
     def call_rule(self, lark: Lark, tool: Tool, use: ToolUse) -> str:
         return f'"\\n" {lark.marker(self.bare_opening)} {self.bare_call_rule(lark, tool, use)}'

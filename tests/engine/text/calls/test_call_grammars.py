@@ -22,8 +22,8 @@ each_parameter_form = pytest.mark.parametrize("form", [XML, GLM, GEMMA], ids=lam
 
 @pytest.fixture(scope="module", params=["spelt out", "special"])
 def walker(request, tiny_model, tmp_path_factory):
-    # Qwen's vocabularies spell out the tags inside a call.
-    tags = [tag for form in FORMS if form is not XML for tag in form.markers]
+    # Qwen's vocabularies spell out two of its tags, which lets a value mention them.
+    tags = [tag for form in FORMS for tag in form.markers if tag not in (XML.key_open, XML.value_close)]
     tags += [tag for name in ("qwen3", *REASONING.values()) for tag in reasoning_form(name).markers]
     folder = tmp_path_factory.mktemp("vocabulary")
     hf = Tokenizer(tiny_model).hf
