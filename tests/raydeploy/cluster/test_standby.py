@@ -1,6 +1,7 @@
 """The standby's bookkeeping, over actor sets that start no process."""
 
 import asyncio
+import json
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from raydeploy.cluster.actor_set import ActorSet
 from raydeploy.cluster.placement import REPLICA_CPUS, Place, Reservation, engine_bundles
 from raydeploy.cluster.processes import end_process
 from raydeploy.cluster.standby import Standby
+from tests.raydeploy.processes import Command
 
 TIMEOUT = 0.05
 
@@ -129,3 +131,13 @@ def test_a_paused_predecessor_is_ended_but_not_a_stranger_with_its_pid():
         end_process(child.pid, started)
         assert child.poll() == -9
     end_process(child.pid, started)
+
+
+@pytest.mark.slow
+def test_ray_gives_each_standby_shard_the_gpu_of_the_rank_it_replaces(environment):
+    with Command(module="tests.raydeploy.cluster.gpu_sharing", env=environment) as command:
+        assert command.wait() == 0
+        first, *later = (json.loads(line) for line in command.output.splitlines() if line.startswith("[["))
+    assert [len(gpus) for gpus in first] == [1, 1]
+    assert first[0] != first[1]
+    assert later == [first, first]
