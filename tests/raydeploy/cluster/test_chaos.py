@@ -84,7 +84,9 @@ class Chaos:
         self.expected = [Stream(server, pool, number).result() for number in range(len(BODIES))]
 
     def inject(self, action, target):
-        standby = self.server.standby() if target == "standby" else None
+        # Some faults find the standby ready, and the others meet it while it starts.
+        wait_for_standby = target == "standby" or (action in ("kill", "freeze") and self.rng.random() < 0.6)
+        standby = self.server.standby() if wait_for_standby else None
         stream = self.rng.choice(self._streams_under_way())
         engine = wait_for(self._engine, START_S)
         if action == "disconnect":
@@ -94,7 +96,7 @@ class Chaos:
             stream.aborted = True
             self.server.http.post("/abort_request", json={"rid": stream.id})
             stream.result()
-        elif standby:
+        elif target == "standby":
             psutil.Process(self.rng.choice(standby)).kill()
             wait_for(lambda: not set(standby) & set(self._actor_pids()), START_S)
         elif action == "pause":
@@ -165,10 +167,11 @@ def test_streams_keep_their_text_through_a_hundred_faults_and_nothing_leaks(tiny
     faults = list(Counter(FAULTS).elements())
     assert len(faults) == 100
     random.Random(SEED).shuffle(faults)
-    with ThreadPoolExecutor(STREAMS) as pool, start(tiny_model, tiny_draft, "--dtype", "float32") as server:
+    one_thread = {"OMP_NUM_THREADS": "1,1"}  # fastest for a tiny model
+    with ThreadPoolExecutor(STREAMS) as pool, start(tiny_model, tiny_draft, env=one_thread) as server:
         chaos = Chaos(server.ready(), pool, random.Random(SEED))
         for number, (action, target) in enumerate(faults, 1):
-            print(f"fault {number}: {action} {target}", flush=True)
+            print(f"{time.strftime('%X')} fault {number}: {action} {target}", flush=True)
             chaos.inject(action, target)
             if number % AUDIT_EVERY == 0:
                 chaos.audit()
