@@ -14,14 +14,16 @@ from typing import Any
 from engine.errors import OutriderError
 from raydeploy.settings import ChatConfig, bearer_header
 
-_DIM, _GREEN, _PLAIN = "\x1b[2m", "\x1b[32m", "\x1b[0m"
+_DIM = "\x1b[2m"
+_GREEN = "\x1b[32m"
+_PLAIN = "\x1b[0m"
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-"""A model's text must not be able to give orders to the terminal."""
-_SILENCE_S = 600
+"""Control characters are removed from a model's text, so that it cannot send escape sequences to the terminal."""
+_READ_TIMEOUT_S = 600
 
 
 class _RefusedError(OutriderError):
-    """The server would not or could not answer this message, and may answer another."""
+    """The server gave an error for this message. The conversation can go on with another."""
 
 
 def chat(config: ChatConfig) -> None:
@@ -30,22 +32,22 @@ def chat(config: ChatConfig) -> None:
             model = json.load(response)["data"][0]["id"]
         except (ValueError, LookupError, TypeError):
             raise OutriderError(f"{config.url} does not answer as an Outrider server does") from None
-    typed = sys.stdin.isatty()
-    if typed:
+    interactive = sys.stdin.isatty()
+    if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (importing it gives `input` line editing)
         _write(f"Chatting with {model}. /clear starts over, Ctrl-C cuts a reply short, Ctrl-D leaves.\n")
     opening = [] if config.system is None else [{"role": "system", "content": config.system}]
     messages = opening
-    for line in _lines("\n> " if typed else ""):
+    for line in _lines("\n> " if interactive else ""):
         if line == "/clear":
             messages = opening
             continue
-        asked = [*messages, {"role": "user", "content": line}]
+        with_question = [*messages, {"role": "user", "content": line}]
         try:
-            messages = [*asked, {"role": "assistant", "content": _reply(config, asked)}]
+            messages = [*with_question, {"role": "assistant", "content": _reply(config, with_question)}]
         except _RefusedError as error:
-            if not typed:
+            if not interactive:
                 raise
             print(f"error: {error}", file=sys.stderr)
 
@@ -72,37 +74,43 @@ def _reply(config: ChatConfig, messages: list[dict[str, str]]) -> str:
         "stream_options": {"include_usage": True, "mark_drafts": config.show_drafts},
     }
     dim = _DIM if sys.stdout.isatty() else ""
-    content, reasoned, sent, first = "", False, time.perf_counter(), 0.0
+    content = ""
+    has_reasoning = False
+    sent_at = time.perf_counter()
+    first_event_at = 0.0
     try:
         for event in _events(config, body):
-            first = first or time.perf_counter()
+            first_event_at = first_event_at or time.perf_counter()
             for choice in event["choices"]:
                 colour = _GREEN if choice.get("drafted") else ""
                 if thought := choice["delta"].get("reasoning_content"):
-                    reasoned = True
+                    has_reasoning = True
                     _write(thought, dim + colour)
                 if text := choice["delta"].get("content"):
-                    _write("\n\n" if reasoned and not content else "")
+                    _write("\n\n" if has_reasoning and not content else "")
                     _write(text, colour)
                     content += text
             if usage := event.get("usage"):
                 _write("\n")
-                _write(_figures(usage, first - sent, time.perf_counter() - first), dim)
+                _write(_figures(usage, first_event_at - sent_at, time.perf_counter() - first_event_at), dim)
     except KeyboardInterrupt:
+        # In a terminal, Ctrl-C ends only this reply.
         if not sys.stdin.isatty():
             raise
     finally:
-        _write("\n" if first else "")
+        _write("\n" if first_event_at else "")
     return content
 
 
-def _figures(usage: dict[str, Any], waited: float, streamed: float) -> str:
+def _figures(usage: dict[str, Any], first_token_s: float, decode_s: float) -> str:
     """The first token comes from the prefill, so neither rate counts it."""
-    later = usage["completion_tokens"] - 1
-    figures = [f"{later + 1} token{'s' * (later != 0)}", f"first in {waited * 1000:.0f} ms"]
-    if later > 0:
-        rounds = later - usage["completion_tokens_details"]["accepted_prediction_tokens"]
-        figures += [f"{later / max(streamed, 1e-6):.1f} tokens/s", f"{later / max(rounds, 1):.2f} tokens a round"]
+    tokens = usage["completion_tokens"]
+    decoded = tokens - 1
+    figures = ["1 token" if tokens == 1 else f"{tokens} tokens", f"first in {first_token_s * 1000:.0f} ms"]
+    if decoded > 0:
+        rounds = decoded - usage["completion_tokens_details"]["accepted_prediction_tokens"]
+        figures.append(f"{decoded / max(decode_s, 1e-6):.1f} tokens/s")
+        figures.append(f"{decoded / max(rounds, 1):.2f} tokens a round")
     return f"[{', '.join(figures)}]"
 
 
@@ -120,13 +128,15 @@ def _events(config: ChatConfig, body: dict[str, Any]) -> Iterator[dict[str, Any]
 
 @contextlib.contextmanager
 def _open(config: ChatConfig, route: str, body: Any = None) -> Iterator[http.client.HTTPResponse]:
-    """Through no proxy, as the benchmark's client goes, since the server is most often on this machine."""
+    """Ignores the environment's proxy settings, since the server is usually on this machine."""
     url = f"{config.url.rstrip('/').removesuffix('/v1')}/v1/{route}"
-    request = urllib.request.Request(url, body and json.dumps(body).encode(), {"Content-Type": "application/json"})
+    data = None if body is None else json.dumps(body).encode()
+    request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
     for name, value in bearer_header(config.api_key).items():
         request.add_unredirected_header(name, value)
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=_SILENCE_S) as response:
+        with opener.open(request, timeout=_READ_TIMEOUT_S) as response:
             yield response
     except urllib.error.HTTPError as error:
         if error.code == 401:
@@ -142,5 +152,6 @@ def _open(config: ChatConfig, route: str, body: Any = None) -> Iterator[http.cli
 
 
 def _write(text: str, style: str = "") -> None:
-    text = _CONTROLS.sub("", text).encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding)
+    encoding = sys.stdout.encoding
+    text = _CONTROLS.sub("", text).encode(encoding, "replace").decode(encoding)
     print(f"{style}{text}{_PLAIN}" if style else text, end="", flush=True)

@@ -14,9 +14,19 @@ from typing import Any, NoReturn
 
 from engine.config import EngineConfig, Settings
 from engine.errors import OutriderError
+from raydeploy.batch.settings import BatchConfig
 from raydeploy.bench.settings import LoadConfig, RoundsConfig
 from raydeploy.launch import UsageError, add_flags, describe_layout, read_launch, spellings_of
-from raydeploy.settings import API_KEY_VARIABLE, ChatConfig, ListenConfig, ServeConfig, pick, suggest, version
+from raydeploy.settings import (
+    API_KEY_VARIABLE,
+    ApiConfig,
+    ChatConfig,
+    ListenConfig,
+    ServeConfig,
+    pick,
+    suggest,
+    version,
+)
 
 _DESCRIPTION = """\
 An OpenAI-compatible LLM server on Ray, built around speculative decoding.
@@ -33,6 +43,8 @@ examples:
   Train a draft for a model, then serve with it:
     outrider train-draft --model Qwen/Qwen3-8B --out my-draft
     outrider serve Qwen/Qwen3-8B --speculative-draft-model my-draft
+  Answer a file of requests, resuming if an earlier run was stopped:
+    outrider batch Qwen/Qwen3-8B --input requests.jsonl --output results.jsonl
   Measure a running server:
     outrider bench serve --concurrency 1,8,64
 
@@ -75,6 +87,12 @@ def _commands(argv: Sequence[str]) -> list[_Command]:
             engine | {"deployment": ServeConfig, "where to serve": ListenConfig},
         ),
         _Command("chat", "Chat with a running server, and see its speed.", _chat, {"chat": ChatConfig}),
+        _Command(
+            "batch",
+            "Answer a file of requests in OpenAI's batch format, without a server.",
+            _batch,
+            {"files": BatchConfig, **engine, "requests": ApiConfig},
+        ),
         _Command("train-draft", "Train a draft model for a target model. Needs no data set.", _train_draft, training),
         _Command(
             "bench rounds",
@@ -191,6 +209,13 @@ def _chat(config: ChatConfig) -> None:
     from raydeploy.chat import chat
 
     chat(config)
+
+
+def _batch(batch: BatchConfig, config: EngineConfig, api: ApiConfig) -> None:
+    from raydeploy.batch.command import run_batch
+
+    print(describe_layout(config, ServeConfig()), flush=True)
+    run_batch(config, api, batch)
 
 
 def _train_draft(config: Any) -> None:

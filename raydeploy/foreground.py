@@ -46,17 +46,21 @@ def absolute_folders(config: EngineConfig) -> EngineConfig:
 
 def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) -> None:
     started = time.monotonic()
-    deployment = replace(deployment, served_model_name=deployment.served_model_name or config.model)
+    names = deployment.model_names(config.model)
+    deployment = replace(deployment, served_model_name=names)
+    if deployment.generation_config not in ("auto", "none"):
+        folder_name = os.path.abspath(os.path.expanduser(deployment.generation_config))
+        deployment = replace(deployment, generation_config=folder_name)
     config = check_chat_settings(absolute_folders(config))
     key = find_api_key(listen.api_key)
     listen = replace(listen, api_key=None)  # Ray stores the replicas' arguments, so the key must not be among them
     if listen.address is None:
         open_port(listen).close()
-    _say(f"Checking {deployment.served_model_name}")
+    _say(f"Checking {names[0]}")
     preflight(config)
     folder = resolve(config.model, weights=False)
     chats = bool(Tokenizer(folder, config.chat_template).hf.chat_template)
-    read_sampling_defaults(folder)
+    read_sampling_defaults(folder, deployment)
 
     warnings = None  # a cluster's logs are on its own nodes
     with contextlib.ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""A lean streaming client for OpenAI endpoints. It decodes only the fields that it times or counts."""
+"""A streaming client for OpenAI-compatible servers. To stay cheap, it decodes only the fields that it measures."""
 
 import contextlib
 import time
@@ -58,13 +58,15 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 
 @dataclass(slots=True)
 class Timing:
+    """One streamed request. Times are from `time.perf_counter`."""
+
     sent: float
     events: list[float] = field(default_factory=list)
     """When each event with text arrived."""
     ended: float = 0.0
     tokens: int = 0
     accepted: int | None = None
-    """Draft tokens among them, if the server says."""
+    """How many of the tokens were accepted draft tokens, if the server reports it."""
 
 
 class Endpoint:
@@ -77,6 +79,7 @@ class Endpoint:
 
     @classmethod
     async def find(cls, session: aiohttp.ClientSession, bench: LoadConfig) -> "Endpoint":
+        """Without --model, asks the server which models it has and takes the first."""
         endpoint = cls(session, bench)
         if endpoint.model is None:
             async with endpoint._call("GET", "models") as response:
@@ -96,14 +99,21 @@ class Endpoint:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        body |= {"prompt": prompt} if bench.completions else {"messages": [{"role": "user", "content": prompt}]}
+        if bench.completions:
+            route = "completions"
+            body["prompt"] = prompt
+        else:
+            route = "chat/completions"
+            body["messages"] = [{"role": "user", "content": prompt}]
         if bench.ignore_eos:
             body["ignore_eos"] = True
-        timing, usage, partial = Timing(time.perf_counter()), None, b""
-        async with self._call("POST", "completions" if bench.completions else "chat/completions", body) as response:
+        timing = Timing(sent=time.perf_counter())
+        usage = None
+        partial_line = b""
+        async with self._call("POST", route, body) as response:
             async for data in response.content.iter_any():
                 now = time.perf_counter()
-                *lines, partial = (partial + data).split(b"\n")
+                *lines, partial_line = (partial_line + data).split(b"\n")
                 for line in lines:
                     if not line.startswith(b"data:") or line[5:12].lstrip().startswith(b"[DONE]"):
                         continue
@@ -115,7 +125,8 @@ class Endpoint:
                     usage = event.usage or usage
         if usage is None:
             raise OutriderError(f"{bench.url} ended a stream without usage, so its tokens cannot be counted")
-        timing.ended, timing.tokens = time.perf_counter(), usage.completion_tokens
+        timing.ended = time.perf_counter()
+        timing.tokens = usage.completion_tokens
         if usage.completion_tokens_details is not None:
             timing.accepted = usage.completion_tokens_details.accepted_prediction_tokens
         return timing

@@ -28,7 +28,7 @@ _BUILT_IN = (
     "Write an SQL query for the three best customers of each month, and say how it works.",
 )
 _WARM_UP = "Count from one to twenty."
-"""Not among the measured prompts, which the server would otherwise have in its cache."""
+"""Differs from the measured prompts, so that warming up does not put them in the server's prefix cache."""
 _WARM_UP_TOKENS = 32
 _REQUESTS_PER_STREAM = 4
 _SILENCE_S = 600
@@ -38,13 +38,13 @@ _COLUMNS = {
     "prompts": ("prompts", "s"),
     "requests": ("requests", "d"),
     "tokens_per_s": ("tokens/s", ".1f"),
-    "stream_tokens_per_s": ("a stream", ".1f"),
-    "first_token_ms_p50": ("first p50", ".1f"),
+    "stream_tokens_per_s": ("per stream", ".1f"),
+    "first_token_ms_p50": ("TTFT p50", ".1f"),
     "first_token_ms_p99": ("p99", ".1f"),
-    "inter_token_ms_p50": ("inter-token p50", ".2f"),
+    "inter_token_ms_p50": ("TPOT p50", ".2f"),
     "inter_token_ms_p99": ("p99", ".2f"),
     "event_gap_ms_p99": ("gap p99", ".1f"),
-    "tokens_per_round": ("tokens a round", ".2f"),
+    "tokens_per_round": ("tokens/round", ".2f"),
 }
 
 
@@ -54,11 +54,10 @@ def bench_load(bench: LoadConfig) -> None:
 
 
 async def _measure(bench: LoadConfig, files: dict[str, Sequence[str]]) -> None:
-    # The files take turns, so that a short run draws on all of them.
-    turns = itertools.zip_longest(*([(name, prompt) for prompt in prompts] for name, prompts in files.items()))
-    prompts = [each for turn in turns for each in turn if each is not None]
-    names = [os.path.basename(path) for path in files]
-    labels = dict(zip(files, names if len(set(names)) == len(names) else files, strict=True))
+    prompts = _interleave(files)
+    base_names = {path: os.path.basename(path) for path in files}
+    names_are_distinct = len(set(base_names.values())) == len(files)
+    labels = base_names if names_are_distinct else {path: path for path in files}
     rows = []
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_S)
@@ -72,16 +71,24 @@ async def _measure(bench: LoadConfig, files: dict[str, Sequence[str]]) -> None:
             done = await _send(endpoint, itertools.islice(itertools.cycle(prompts), count), streams, bench.max_tokens)
             seconds = time.perf_counter() - started
             rows.append({"concurrency": streams, "prompts": "all"} | summarise([each for _, each in done], seconds))
-            for path in files if len(files) > 1 else ():
-                if own := [timing for name, timing in done if name == path]:
-                    rows.append({"concurrency": streams, "prompts": labels[path]} | summarise(own, None))
+            for path in files:
+                timings = [timing for source, timing in done if source == path]
+                if timings and len(files) > 1:
+                    rows.append({"concurrency": streams, "prompts": labels[path]} | summarise(timings, None))
     print(f"{endpoint.model} at {bench.url}; times in ms\n{table(rows, _COLUMNS)}")
     write_json(bench.json, {"settings": asdict(bench) | {"model": endpoint.model}, "rows": rows})
+
+
+def _interleave(files: dict[str, Sequence[str]]) -> list[tuple[str, str]]:
+    """Pairs of a file and a prompt, with the files taking turns so that a short run uses all of them."""
+    by_file = [[(path, prompt) for prompt in prompts] for path, prompts in files.items()]
+    return [pair for turn in itertools.zip_longest(*by_file) for pair in turn if pair is not None]
 
 
 async def _send(
     endpoint: Endpoint, prompts: Iterator[tuple[str, str]], streams: int, max_tokens: int
 ) -> list[tuple[str, Timing]]:
+    """Send every prompt, `streams` at a time. Returns each request's timing with the file that it came from."""
     done = []
 
     async def stream() -> None:
@@ -110,15 +117,15 @@ def summarise(timings: Sequence[Timing], seconds: float | None) -> dict[str, Any
     shown = [each for each in timings if each.events]
     samples = {
         "first_token": [each.events[0] - each.sent for each in shown],
-        # One event may carry several tokens, so this is each request's mean, and the gaps are given apart.
+        # One event may carry several tokens, so this is a mean for each request. The gaps are separate.
         "inter_token": [(each.ended - each.events[0]) / (each.tokens - 1) for each in shown if each.tokens > 1],
         "event_gap": [later - earlier for each in shown for earlier, later in itertools.pairwise(each.events)],
     }
     for name, values in samples.items():
-        for rank in (50, 90, 99):
-            row[f"{name}_ms_p{rank}"] = float(np.percentile(values, rank)) * 1e3 if values else None
+        for percent in (50, 90, 99):
+            row[f"{name}_ms_p{percent}"] = float(np.percentile(values, percent)) * 1e3 if values else None
     if all(each.accepted is not None for each in timings):
-        # The prefill gives each request a token. Every round after it gives one, and its accepted drafts.
+        # A request gets one token from its prefill, and from each round one token plus the accepted drafts.
         decoded = tokens - len(timings)
         rounds = decoded - sum(each.accepted or 0 for each in timings)
         row["tokens_per_round"] = decoded / rounds if rounds > 0 else None

@@ -9,7 +9,7 @@ from engine.errors import ConfigError
 
 
 def table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, tuple[str, str]]) -> str:
-    """`columns` maps a key of the rows to its heading and its format. `None` shows as a dash."""
+    """Right-aligned columns. `columns` maps each key of the rows to a heading and a format. `None` prints as a dash."""
     lines = [[heading for heading, _ in columns.values()]]
     for row in rows:
         lines.append(["-" if row[key] is None else format(row[key], spec) for key, (_, spec) in columns.items()])

@@ -1,4 +1,4 @@
-"""`outrider bench rounds`: what a decode round costs, by batch size, on random prompts."""
+"""`outrider bench rounds`: the time of a decode round at each batch size, on random prompts."""
 
 import asyncio
 import math
@@ -7,130 +7,124 @@ import statistics
 import sys
 import time
 import uuid
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
 import msgspec
 
 from engine.config import EngineConfig
 from engine.errors import ConfigError
 from engine.preflight import preflight
-from engine.protocol import Request
+from engine.protocol import Request, ShardReport
 from engine.sampling_params import SamplingParams
-from raydeploy.bench.engines import Engine, InProcess, OnRay
 from raydeploy.bench.results import table, write_json
 from raydeploy.bench.settings import RoundsConfig
-from raydeploy.embedded import count_gpus, embedded_ray, interrupt_on_signals
-from raydeploy.foreground import absolute_folders
-from raydeploy.settings import ServeConfig, settle
+from raydeploy.local_engine import Engine, run_with_engine
 
 ROUNDS = 60
-SKIPPED_ROUNDS = 5
+WARM_UP_ROUNDS = 6
 REPEATS = 3
 _PAUSE_S = 0.3
-"""Lets the steps that were in flight at an abort drain, so that they are not charged to the next prefill."""
+"""Lets the steps that were in flight at an abort finish, so that their time is not added to the next prefill."""
 
 _COLUMNS = {
     "batch": ("batch", "d"),
-    "round_ms": ("ms a round", ".3f"),
-    "tokens_per_round": ("tokens a round", ".2f"),
+    "round_ms": ("ms/round", ".3f"),
+    "tokens_per_round": ("tokens/round", ".2f"),
     "all_prefilled_ms": ("all prefilled, ms", ".1f"),
 }
 
 
+class _Round(NamedTuple):
+    arrived: float
+    tokens: int
+    """Over the whole batch."""
+
+
 def bench_rounds(config: EngineConfig, bench: RoundsConfig) -> None:
-    if (largest := max(bench.batch_sizes)) > config.max_running_requests:
+    largest = max(bench.batch_sizes)
+    if largest > config.max_running_requests:
         raise ConfigError(f"a batch of {largest} needs --max-running-requests {largest} or more")
-    if config.engines > 1:
-        raise ConfigError("bench rounds times one engine; drop --dp-size, or add --enable-dp-attention")
-    config = absolute_folders(config)
-    preflight(config)
+    preflight(config)  # downloads the model, which must not count as start-up time
     started = time.perf_counter()
-    if bench.in_process:
-        asyncio.run(_measure(InProcess(config), config, bench, started))
-        return
-    gpus = 0 if config.device == "cpu" else count_gpus()
-    if config.device == "cuda" and not gpus:
-        raise ConfigError("torch finds no GPU on this machine; use --device cpu")
-    interrupt_on_signals()
-    with embedded_ray(gpus):
-        asyncio.run(_measure_on_ray(replace(config, device="cuda" if gpus else "cpu"), bench, started))
-
-
-async def _measure_on_ray(config: EngineConfig, bench: RoundsConfig, started: float) -> None:
-    from raydeploy.cluster.placement import find_shortage
-
-    if (shortage := find_shortage(*settle(config, ServeConfig()))) is not None:
-        raise ConfigError(shortage)
-    engine = OnRay(config)
-    try:
-        await engine.start()
-        await _measure(engine, config, bench, started)
-    finally:
-        engine.close()
+    run_with_engine(config, lambda engine: _measure(engine, config, bench, started), bench.in_process)
 
 
 async def _measure(engine: Engine, config: EngineConfig, bench: RoundsConfig, started: float) -> None:
-    startup_s, report = time.perf_counter() - started, engine.report
-    draft = "no draft" if report.algorithm == "none" else f"{report.algorithm} at depth {report.draft_length}"
+    startup_s = time.perf_counter() - started
+    report = engine.report
+    draft = "no draft" if report.algorithm == "none" else f"{report.algorithm} with draft length {report.draft_length}"
     print(f"{config.model}: {report.device}, {report.dtype}, {draft}; started in {startup_s:.1f} s", flush=True)
     rows: list[dict[str, Any]] = []
     try:
         for batch in bench.batch_sizes:
             print(f"Timing batch {batch}", file=sys.stderr, flush=True)
             runs = [await _time_batch(engine, config, bench, batch) for _ in range(REPEATS)]
-            rows.append(dict(zip(_COLUMNS, [batch, *map(statistics.median, zip(*runs, strict=True))], strict=True)))
+            medians = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+            rows.append({"batch": batch} | medians)
     finally:
-        # A batch that does not fit leaves the smaller ones standing.
+        # If a large batch does not fit, still report the smaller ones.
         if rows:
             print(table(rows, _COLUMNS), flush=True)
-            settings = asdict(config) | asdict(bench)
-            engine_report = msgspec.to_builtins(report)
-            write_json(
-                bench.json, {"settings": settings, "engine": engine_report, "startup_s": startup_s, "rows": rows}
-            )
+            results = {
+                "settings": asdict(config) | asdict(bench),
+                "engine": msgspec.to_builtins(report),
+                "startup_s": startup_s,
+                "rows": rows,
+            }
+            write_json(bench.json, results)
 
 
-async def _time_batch(engine: Engine, config: EngineConfig, bench: RoundsConfig, batch: int) -> tuple[float, ...]:
-    """Milliseconds a round, tokens a round for one request, and milliseconds until every request had a token."""
-    report = engine.report
-    if batch * (bench.prompt_tokens + ROUNDS) > (pool := config.groups * report.pages * config.page_size):
+async def _time_batch(engine: Engine, config: EngineConfig, bench: RoundsConfig, batch: int) -> dict[str, float]:
+    """One run's figures, by their keys in `_COLUMNS`."""
+    cache_tokens = config.groups * engine.report.pages * config.page_size
+    if batch * (bench.prompt_tokens + ROUNDS) > cache_tokens:
         raise ConfigError(
-            f"a batch of {batch} with --prompt-tokens {bench.prompt_tokens} does not fit the KV pool of {pool} tokens"
+            f"a batch of {batch} with --prompt-tokens {bench.prompt_tokens} does not fit "
+            f"the KV cache of {cache_tokens} tokens"
         )
-    # The first requests decode while the last are prefilled, and must still be running at the end.
-    prefill_steps = batch * math.ceil(bench.prompt_tokens / report.chunk_size) if report.chunk_size > 0 else batch
+    requests = _random_requests(engine.report, bench, batch)
+    awaiting_first_token = {request.id for request in requests}
+    rounds: list[_Round] = []
+    started = time.perf_counter()
+    all_prefilled = started
+    engine.submit(requests)
+    while len(rounds) < ROUNDS:
+        now, outputs = await engine.next_round()
+        if ended := next((output for output in outputs if output.finish_reason), None):
+            raise ConfigError(
+                ended.error
+                or f"a batch of {batch} ended before it had decoded together for {ROUNDS} rounds; "
+                "lower --prompt-tokens, or raise --context-length or --max-total-tokens"
+            )
+        if awaiting_first_token:
+            awaiting_first_token.difference_update(output.id for output in outputs)
+            all_prefilled = now
+        elif len(outputs) == batch:
+            rounds.append(_Round(now, sum(len(output.tokens) for output in outputs)))
+        elif outputs:
+            rounds.clear()  # A request was preempted, so start counting again.
+    await engine.clear()
+    await asyncio.sleep(_PAUSE_S)
+
+    timed = rounds[WARM_UP_ROUNDS:]
+    seconds = timed[-1].arrived - rounds[WARM_UP_ROUNDS - 1].arrived
+    return {
+        "round_ms": seconds / len(timed) * 1e3,
+        "tokens_per_round": sum(each.tokens for each in timed) / len(timed) / batch,
+        "all_prefilled_ms": (all_prefilled - started) * 1e3,
+    }
+
+
+def _random_requests(report: ShardReport, bench: RoundsConfig, batch: int) -> list[Request]:
+    # The first requests decode while the last are still prefilled, and must not finish before the timing does.
+    chunks_per_prompt = math.ceil(bench.prompt_tokens / report.chunk_size) if report.chunk_size > 0 else 1
+    steps = batch * chunks_per_prompt + ROUNDS
     params = SamplingParams(
-        max_tokens=2 * (prefill_steps + ROUNDS) * (1 + report.draft_length),
+        max_tokens=2 * steps * (1 + report.draft_length),
         temperature=bench.temperature,
         top_p=bench.top_p,
         ignore_eos=True,
     )
-    ids = range(report.vocab_size)
-    requests = [Request(uuid.uuid4().hex, random.choices(ids, k=bench.prompt_tokens), params) for _ in range(batch)]
-    waiting = {request.id for request in requests}
-    rounds: list[tuple[float, int]] = []
-    started = prefilled = time.perf_counter()
-    engine.submit(requests)
-    while len(rounds) < ROUNDS:
-        now, outputs = await engine.next_round()
-        if any(output.finish_reason for output in outputs):
-            raise ConfigError(
-                f"a batch of {batch} ended before it had decoded together for {ROUNDS} rounds; "
-                "lower --prompt-tokens, or raise --context-length or the size of the KV pool"
-            )
-        if waiting:
-            waiting.difference_update(output.id for output in outputs)
-            prefilled = now
-        elif len(outputs) == batch:
-            rounds.append((now, sum(len(output.tokens) for output in outputs)))
-        elif outputs:
-            rounds.clear()  # a request was preempted, so what came before is not one unbroken run
-    await engine.clear()
-    await asyncio.sleep(_PAUSE_S)
-    timed = rounds[SKIPPED_ROUNDS + 1 :]
-    return (
-        (rounds[-1][0] - rounds[SKIPPED_ROUNDS][0]) / len(timed) * 1e3,
-        sum(tokens for _, tokens in timed) / len(timed) / batch,
-        (prefilled - started) * 1e3,
-    )
+    vocabulary = range(report.vocab_size)
+    return [Request(uuid.uuid4().hex, random.choices(vocabulary, k=bench.prompt_tokens), params) for _ in range(batch)]

@@ -11,13 +11,13 @@ from raydeploy.settings import check_url
 
 @dataclass(frozen=True, kw_only=True)
 class BenchConfig(Settings):
-    temperature: float = setting(0.0, "0 is greedy.")
-    top_p: float = setting(1.0, "Share of the probability to sample from.")
+    temperature: float = setting(0.0, "Sampling temperature; 0 is greedy.")
+    top_p: float = setting(1.0, "Sample from the likeliest tokens whose probabilities add up to this.")
     json: str | None = setting(None, "Also write the settings and the results to this file.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        SamplingParams(temperature=self.temperature, top_p=self.top_p)
+        SamplingParams(temperature=self.temperature, top_p=self.top_p)  # checks their ranges
         if self.json is not None and (Path(self.json).is_dir() or not Path(self.json).parent.is_dir()):
             raise ConfigError(f"--json {self.json} is not a file in a folder that exists")
 
@@ -28,8 +28,8 @@ class BenchConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class RoundsConfig(BenchConfig):
-    batch_sizes: tuple[int, ...] = setting((1, 8, 32, 128), "Requests decoding together.")
-    prompt_tokens: int = setting(512, "Length of each random prompt.", minimum=1)
+    batch_sizes: tuple[int, ...] = setting((1, 8, 32, 128), "Batch sizes to time.")
+    prompt_tokens: int = setting(512, "Tokens in each random prompt.", minimum=1)
     in_process: bool = setting(False, "Run the scheduler and the shard in this process, not in Ray actors.")
 
     def __post_init__(self) -> None:
@@ -39,17 +39,17 @@ class RoundsConfig(BenchConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class LoadConfig(BenchConfig):
-    url: str = setting("http://127.0.0.1:8000", "The server, with or without /v1.")
+    url: str = setting("http://127.0.0.1:8000", "The server's URL, with or without /v1.")
     model: str | None = setting(None, "Model to ask for. Default: the first that the server lists.")
-    concurrency: tuple[int, ...] = setting((1, 8, 64), "Streams open at once.")
+    concurrency: tuple[int, ...] = setting((1, 8, 64), "Numbers of concurrent streams to measure.")
     prompts: tuple[str, ...] = setting(
-        (), 'Files of prompts, one a line: plain text, or JSON with a "prompt". Default: a few built-in ones.'
+        (), 'Files with one prompt per line: plain text, or JSON with a "prompt". Default: a few built-in ones.'
     )
     requests: int | None = setting(
-        None, "Requests at each concurrency. Default: one a prompt, and at least 4 a stream.", minimum=1
+        None, "Requests at each concurrency. Default: one per prompt, and at least 4 per stream.", minimum=1
     )
-    max_tokens: int = setting(256, "Most tokens in a reply.", minimum=1)
-    ignore_eos: bool = setting(False, "Make every reply --max-tokens long.")
+    max_tokens: int = setting(256, "Maximum tokens in a reply.", minimum=1)
+    ignore_eos: bool = setting(False, "Ignore end-of-sequence tokens, so that every reply has --max-tokens.")
     completions: bool = setting(False, "Use /v1/completions, for a model with no chat template.")
 
     def __post_init__(self) -> None:

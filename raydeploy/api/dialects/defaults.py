@@ -13,8 +13,7 @@ _FILE_NAME = "generation_config.json"
 _NAMES = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
-def read_sampling_defaults(model_folder: Path, api: ApiConfig | None = None) -> dict[str, Any]:
-    api = api or ApiConfig()
+def read_sampling_defaults(model_folder: Path, api: ApiConfig) -> dict[str, Any]:
     path = _find_generation_config(model_folder, api.generation_config)
     listed = read_json(path) if path else {}
     overrides = api.override_generation_config or {}

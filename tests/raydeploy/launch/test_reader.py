@@ -8,13 +8,14 @@ import pytest
 
 from engine.errors import ConfigError
 from raydeploy import cli
+from raydeploy.batch.settings import BatchConfig
 from raydeploy.launch import UsageError, spellings_of
 from raydeploy.launch.rules import Alias, Arity, Ignore, Refuse
 from raydeploy.launch.table import TABLE
 from tests.raydeploy.launch.conftest import KINDS
 from tests.raydeploy.processes import ROOT
 
-OWN_FLAGS = {name for kind in KINDS for field in fields(kind) for name in spellings_of(field)}
+OWN_FLAGS = {name for kind in (*KINDS, BatchConfig) for field in fields(kind) for name in spellings_of(field)}
 EAGLE3 = {"speculative_algorithm": "eagle3", "speculative_draft_model_path": "d", "speculative_num_steps": 3}
 
 
