@@ -26,7 +26,12 @@ class ReasoningConfig(LenientBody, kw_only=True):
 
 class TextFormat(LenientBody, kw_only=True):
     type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str = "reply"
     schema: Json | None = None
+
+    def repeated(self) -> Json:
+        """For the reply. LangChain parses a streamed reply only if it finds the format there."""
+        return msgspec.structs.asdict(self) if self.type == "json_schema" else {"type": self.type}
 
     def constraints(self) -> list[Constraint]:
         if self.type == "text":

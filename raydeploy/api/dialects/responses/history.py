@@ -22,7 +22,7 @@ class GivenItem(LenientBody, kw_only=True):
 
 class GivenMessageItem(LenientBody, kw_only=True):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content
+    content: Content | None = None
 
 
 class GivenPart(LenientBody, kw_only=True):
@@ -71,7 +71,9 @@ def _add_item(turns: list[Turn], item: Json, where: str) -> None:
     kind = convert_body(item, GivenItem, where).type
     if kind == "message":
         message = convert_body(item, GivenMessageItem, where)
-        texts = _texts(message.content, f"{where}.content")
+        if message.content is None and message.role != "assistant":
+            raise RequestError(f"{where}.content is required", f"{where}.content")
+        texts = _texts(message.content or [], f"{where}.content")
         if message.role == "assistant":
             _assistant_turn(turns, is_call=False).texts += texts
         else:

@@ -56,6 +56,7 @@ class ResponsesFormat(BlockFormat):
             tool_choice=body.tool_choice,
             parallel_tool_calls=body.parallel_tool_calls,
             reasoning=body.reasoning,
+            text={"format": body.text.format.repeated()},
             metadata=body.metadata,
         )
 

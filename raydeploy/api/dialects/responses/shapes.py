@@ -105,6 +105,7 @@ class ResponseReply(Struct, kw_only=True):
     tool_choice: Any
     parallel_tool_calls: bool
     reasoning: Any
+    text: Any
     metadata: dict[str, Any]
     previous_response_id: None = None
     store: bool = False

@@ -99,9 +99,9 @@ class Toolbox:
         functions = {name: tool.as_function() for name, tool in self.by_function_name.items()}
         if isinstance(choice, str):
             return list(functions.values()), choice
+        limits.check_depth("tool_choice", choice.tools)
         if choice.type != "allowed_tools":
             return list(functions.values()), forced_tool(self._chosen_name(choice))
-        limits.check_depth("tool_choice", choice.tools)
         allowed = set()
         for index, given in enumerate(choice.tools):
             each = convert_body(given, ResponsesToolChoice, f"tool_choice.tools[{index}]")
@@ -133,6 +133,7 @@ class Toolbox:
     def _add(self, tool: ServedTool, path: str, may_replace: bool) -> None:
         name = function_name(tool.given.name, tool.namespace)
         limits.check_count(f"{path}.name", len(name), _MAX_NAME_CHARACTERS, "characters with its namespace")
+        limits.check_depth(f"{path}.parameters", tool.given.parameters)  # the reply repeats even a hidden tool
         if name in self.by_function_name and not may_replace:
             raise RequestError(f"tools has two functions named {name}", "tools")
         self.by_function_name[name] = tool

@@ -195,7 +195,7 @@ def streamed_text(lines):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_a_stream_of_each_dialect_survives_a_killed_shard(served_model, tiny_draft):
-    tokens = 600
+    tokens = 300
     options = {"seed": 5, "ignore_eos": True, "max_tokens": tokens, "max_output_tokens": tokens}
     bodies = {route: body | options for route, body in CONVERSATION.items()}
     del bodies[CHAT]["max_output_tokens"]

@@ -138,6 +138,16 @@ def test_a_stream_joins_to_the_whole_reply(api, tokens_per_round, max_output_tok
     assert whole["incomplete_details"] == (max_output_tokens and {"reason": "max_output_tokens"})
 
 
+def test_structured_output_is_enforced_parsed_and_repeated(api):
+    class Capital(pydantic.BaseModel):
+        city: str
+
+    api.will_say('{"city": "Oslo"}')
+    reply = api.openai.responses.parse(model="tiny", input="Hi", text_format=Capital)
+    assert (reply.output_parsed, reply.text.format.name) == (Capital(city="Oslo"), "Capital")
+    assert '"city"' in api.request.params.grammar
+
+
 def test_usage_counts_cached_and_reasoning_tokens(api):
     api.will_say("<think>\none two three\n</think>\n\nFour")
     usage = api.openai.responses.create(model="tiny", input="Hi").usage
@@ -215,6 +225,12 @@ def test_a_failure_after_the_first_token_ends_the_stream_with_response_failed(ap
         ({"input": [{"type": ["message"]}]}, "input[0].type", "not valid"),
         ({"input": [{"role": "wizard", "content": "Hi"}]}, "input[0].role", "wizard"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]", "only text"),
+        ({"input": [{"role": "user"}]}, "input[0].content", "required"),
+        (
+            {"tools": [PATCH | {"parameters": json.loads('{"a":' * 65 + "1" + "}" * 65)}]},
+            "tools[0].parameters",
+            "deeply",
+        ),
         ({"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id", "required"),
         (
             {"input": [{"type": "reasoning", "encrypted_content": "outrider.é"}]},

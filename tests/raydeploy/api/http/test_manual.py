@@ -1,14 +1,17 @@
-"""docs/api.md and the official client, against the fields that the routes read."""
+"""The API's manual and the official client, against the fields that the routes read."""
 
 import pytest
 from openai.types.chat import ChatCompletionStreamOptionsParam
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as ChatParams
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as CompletionParams
 
+from raydeploy.api.dialects.agents import AgentBody
+from raydeploy.api.dialects.anthropic.body import MessagesBody
+from raydeploy.api.dialects.responses.body import ResponsesBody
 from raydeploy.api.dialects.openai.base import StreamOptions
 from raydeploy.api.dialects.openai.chat import ChatBody
 from raydeploy.api.dialects.openai.completions import CompletionBody
-from raydeploy.api.dialects.sampling import StructuredOutputs
+from raydeploy.api.dialects.sampling import Sampling, StructuredOutputs
 from raydeploy.api.dialects.sglang import GenerateBody, GenerateSampling
 from raydeploy.api.dialects.tokens import DetokenizeBody, TokenizeBody
 from raydeploy.api.http.shapes import AbortBody
@@ -38,6 +41,13 @@ def test_the_manual_lists_every_field_as_supported_refused_or_ignored(name):
     refused, ignored = ("".join(row[column] for row in rows) for column in (2, 3))
     for fields, text in ((kind.__struct_fields__, supported), (kind.unsupported, refused), (kind.ignored, ignored)):
         assert [field for field in fields if f"`{field}`" not in text] == []
+
+
+@pytest.mark.parametrize("kind", [AgentBody, ResponsesBody, MessagesBody])
+def test_the_agents_page_lists_every_field_of_its_own(kind):
+    manual = (ROOT / "docs" / "agents.md").read_text()
+    own = {*kind.__struct_fields__, *kind.unsupported} - {*Sampling.__struct_fields__, *Sampling.unsupported}
+    assert [field for field in own if f"`{field}`" not in manual] == []
 
 
 @pytest.mark.slow  # a new release of the client may add a field at any time
