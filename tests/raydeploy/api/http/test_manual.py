@@ -7,10 +7,10 @@ from openai.types.completion_create_params import CompletionCreateParamsStreamin
 
 from raydeploy.api.dialects.agents import AgentBody
 from raydeploy.api.dialects.anthropic.body import MessagesBody
-from raydeploy.api.dialects.responses.body import ResponsesBody
 from raydeploy.api.dialects.openai.base import StreamOptions
 from raydeploy.api.dialects.openai.chat import ChatBody
 from raydeploy.api.dialects.openai.completions import CompletionBody
+from raydeploy.api.dialects.responses.body import ResponsesBody
 from raydeploy.api.dialects.sampling import Sampling, StructuredOutputs
 from raydeploy.api.dialects.sglang import GenerateBody, GenerateSampling
 from raydeploy.api.dialects.tokens import DetokenizeBody, TokenizeBody

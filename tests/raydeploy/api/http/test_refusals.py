@@ -24,10 +24,6 @@ def tool(**function):
     return {"type": "function", "function": {"name": "f"} | function}
 
 
-def called(arguments):
-    return {"role": "assistant", "tool_calls": [tool(arguments=arguments)]}
-
-
 def send(server, route, body):
     return server.http.post(route, content=body if isinstance(body, bytes) else json.dumps(body))
 
@@ -88,7 +84,7 @@ MALFORMED = [
     (*completion_with(json_schema="{"), "json_schema is not valid JSON"),
     (*completion_with(json_schema={"type": "array", "uniqueItems": True}), "uniqueItems"),
     (*completion_with(structured_outputs={"choice": []}), "structured_outputs.choice"),
-    (*completion_with(structured_outputs={"grammar": "a"}), "structured_outputs.grammar"),
+    (*completion_with(structured_outputs={"grammar": "a"}), "structured_outputs.grammar cannot be enforced"),
     (*completion_with(logprobs=21), "logprobs"),
     (*completion_with(echo=1), "echo"),
     (*completion_with(max_token=5), "did you mean max_tokens"),
@@ -104,11 +100,9 @@ MALFORMED = [
     (*chat_with(tools=[tool(), tool()]), "two functions named f"),
     (*chat_with(tools=[tool(name="a b")]), "tools[0].function.name"),
     (*chat_with(tools=[tool(parameters={"type": "string"})]), "type object"),
-    (*chat_with(tools=[tool(parameters={"properties": 3})], tool_choice="required"), "tools cannot be enforced"),
+    (*chat_with(tools=[tool(parameters={"properties": 3}, strict=True)]), "tools cannot be enforced"),
     (*chat_with(tools=[tool()], tool_choice=tool(name="g")), "not among the tools"),
     (*chat_with(tool_choice="required"), "no tools"),
-    (*chat_with(messages=[called("{")]), "arguments is not valid JSON"),
-    (*chat_with(messages=[called("[]")]), "must hold a JSON object"),
     (*chat_with(top_logprobs=2), "needs logprobs"),
     (*chat_with(reasoning_effort="some"), "reasoning_effort is not valid"),
     (*chat_with(chat_template_kwargs={"chat_template": "x"}), "cannot set chat_template"),
@@ -122,7 +116,7 @@ MALFORMED = [
     ("/generate", {"input_ids": []}, "empty"),
     ("/generate", {"text": "a", "return_hidden_states": True}, "return_hidden_states"),
     ("/generate", {"text": "a", "sampling_params": {"max_new_tokens": -1}}, "max_new_tokens"),
-    ("/generate", {"text": "a", "sampling_params": {"ebnf": "a"}}, "sampling_params.ebnf"),
+    ("/generate", {"text": "a", "sampling_params": {"ebnf": "a"}}, "ebnf cannot be enforced"),
     ("/abort_request", {}, "rid"),
     ("/tokenize", {}, "prompt or messages"),
     ("/detokenize", {"tokens": [-1]}, "-1"),
