@@ -71,6 +71,12 @@ class EngineConfig(Settings):
         "Data type of the weights and the KV cache. auto is the checkpoint's 16-bit type on a GPU, float32 on a CPU.",
         choices=("auto", "float32", "bfloat16", "float16"),
     )
+    quantization: str | None = setting(
+        None,
+        "fp8 quantises a 16-bit model's linear layers as they load. A quantised checkpoint needs no flag; "
+        "for one, this only checks that it has the format named.",
+        choices=("fp8", "awq", "gptq", "compressed-tensors", "modelopt"),
+    )
     device: str = setting(
         "auto", "Where the model runs. auto uses a GPU if there is one.", choices=("auto", "cuda", "cpu")
     )

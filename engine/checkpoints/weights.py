@@ -2,10 +2,10 @@
 
 import pickle
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, repeat
+from itertools import repeat
 from pathlib import Path
 
 import torch
@@ -13,21 +13,31 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from engine.checkpoints.hub import weight_files
-from engine.checkpoints.quantization import BlockFp8
+from engine.checkpoints.quantization import Quantization, WeightFormat
+from engine.checkpoints.quantization.codes import ALL, Codes, Part
+from engine.checkpoints.quantization.scheme import unnested
 from engine.errors import ConfigError
-from engine.integers import ceil_div
 
-Part = tuple[slice, ...]
-"""A slice for each of a tensor's leading axes."""
-ALL = slice(None)
-_SCALES = "_scale_inv"  # the suffix that turns an FP8 tensor's name into that of its block scales
+_OPTIONAL_SCALES = (
+    # Activations are quantised by their own range as they arrive, or not at all, so calibrated ranges go unused.
+    ".input_scale",
+    ".input_global_scale",
+    ".input_scale_ub",
+    ".activation_scale",
+    ".q_scale",
+    ".prob_scale",
+    # These serve an FP8 KV cache, which is the user's choice.
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+)
 
 
 class Weights:
     """The tensors of a checkpoint, handed out on the engine's device and in its dtype."""
 
     def __init__(
-        self, folder: Path, dtype: torch.dtype, device: torch.device, quantization: BlockFp8 | None = None
+        self, folder: Path, dtype: torch.dtype, device: torch.device, quantization: Quantization | None = None
     ) -> None:
         self.folder = folder
         self.dtype = dtype
@@ -35,14 +45,14 @@ class Weights:
         self.quantization = quantization
         self._readers: dict[str, Callable[[], Tensor]] = {}
         for stored, read in self._open():
-            name = stored.replace("model.language_model.", "model.", 1)  # a model with a vision tower nests it
+            name = unnested(stored)
             if name in self._readers:
                 raise ConfigError(f"the tensor {name} is in two files of {folder}, so they are not one checkpoint")
             # Old checkpoints store RoPE's frequencies, which follow from the config.
             if not name.endswith("rotary_emb.inv_freq"):
                 self._readers[name] = partial(read, stored)
         self.names = frozenset(self._readers)
-        self._unread = set(self.names)
+        self._unread = {name for name in self.names if not (quantization and name.endswith(_OPTIONAL_SCALES))}
 
     def _open(self) -> Iterator[tuple[str, Callable[[str], Tensor]]]:
         for path in weight_files(self.folder):
@@ -61,33 +71,49 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self.names
 
-    def stored(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+    def stored(self, name: str, *shape: int, part: Part = (), dtypes: Sequence[torch.dtype] = ()) -> Tensor:
         """The tensor on the device, in the file's own dtype. Files are mapped, so only `part` of it is read."""
-        self.leave(name)
-        tensor = self._readers[name]()
+        tensor = self._read(name, dtypes)
         if tensor.shape != shape:
-            raise ConfigError(
-                f"the tensor {name} in {self.folder} has shape {list(tensor.shape)}, but the config needs {list(shape)}"
-            )
-        tensor = tensor[part].to(self.device).contiguous()
-        if tensor.is_floating_point() and tensor.element_size() > 1:
-            self._check_finite(name, tensor)
-        return tensor
+            raise self._misshapen(name, tensor, shape)
+        return self._check_finite(name, tensor[part].to(self.device).contiguous())
+
+    def table(self, name: str, *shape: int, dtypes: Sequence[torch.dtype]) -> Tensor:
+        """As `stored`, for scales: writers differ in the axes of size 1 that they keep."""
+        tensor = self._read(name, dtypes)
+        if tensor.dtype == torch.uint8:  # E8M0, from before files had a type for it
+            tensor = tensor.view(torch.float8_e8m0fnu)
+        if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
+            raise self._misshapen(name, tensor, shape)
+        return self._check_finite(name, tensor.reshape(shape).to(self.device))
 
     def take(self, name: str, *shape: int, scale: Tensor | None = None, part: Part = ()) -> Tensor:
-        """The tensor in the engine's dtype, FP8 expanded. Its columns are multiplied by `scale` before rounding."""
-        tensor = self.stored(name, *shape, part=part)
-        if tensor.dtype == torch.float8_e4m3fn and len(shape) > 1 and self.quantization:
-            scales = self._block_scales(name, shape, part, self.quantization.block)
-            tensor = self._check_finite(name, tensor.float() * scales)
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
+        """The tensor in the engine's dtype, expanded if it is quantised. `scale` multiplies its columns first."""
+        if len(shape) > 1 and self._stored_format(name):
+            tensor = self._check_finite(name, self.codes(name, *shape, part=part).expand())
+        else:
+            tensor = self.stored(name, *shape, part=part)
+        if not _is_wide_float(tensor):
             raise ConfigError(
-                f"the tensor {name} in {self.folder} is quantised ({tensor.dtype}), which is not supported"
+                f"the tensor {name} in {self.folder} is quantised ({tensor.dtype}), but the config does not say how"
             )
         tensor = (tensor if scale is None else tensor.float() * scale).to(self.dtype)
         if self.dtype == torch.float16 and not _is_finite(tensor):
             raise ConfigError(f"the tensor {name} in {self.folder} is too large for float16; use --dtype bfloat16")
         return tensor
+
+    def linear_format(self, name: str) -> WeightFormat | None:
+        """The format in which to serve a linear layer's weight, named as in a 16-bit checkpoint."""
+        if self.quantization is not None and self.quantization.online:
+            return self.quantization.format_if_quantised(name.removesuffix(".weight"))
+        return self._stored_format(name)
+
+    def codes(self, name: str, *shape: int, part: Part = ()) -> Codes:
+        """A weight that has a `linear_format`, without expanding it."""
+        weight_format = self.linear_format(name)
+        assert weight_format is not None, f"{name} is not quantised"
+        self._mark_read(*weight_format.tensor_names(name, self))
+        return weight_format.read(self, name, shape, part + (ALL,) * (len(shape) - len(part)))
 
     def skip(self, prefix: str) -> int:
         """Count the tensors under a prefix as read. Returns how many there are."""
@@ -96,27 +122,38 @@ class Weights:
         return len(names)
 
     def leave(self, *names: str) -> None:
-        """Count tensors as read, as when another rank holds them."""
+        """Count weights as read, with their scales, as when another rank holds them."""
+        for name in names:
+            weight_format = self._stored_format(name)
+            self._mark_read(*(weight_format.tensor_names(name, self) if weight_format else [name]))
+
+    def _stored_format(self, name: str) -> WeightFormat | None:
+        if self.quantization is None or self.quantization.online:
+            return None
+        if name in self.names and _is_wide_float(self._readers[name]()):
+            return None
+        return self.quantization.format_if_quantised(name.removesuffix(".weight"))
+
+    def _mark_read(self, *names: str) -> None:
         for name in names:
             if name not in self.names:
                 raise ConfigError(f"the checkpoint in {self.folder} lacks the tensor {name}")
             self._unread.discard(name)
-            if name + _SCALES in self.names and self._readers[name]().dtype == torch.float8_e4m3fn:
-                self._unread.discard(name + _SCALES)
 
-    def _block_scales(self, name: str, shape: tuple[int, ...], part: Part, block: tuple[int, int]) -> Tensor:
-        """The scale of each element of the part."""
-        sides = (*[1] * (len(shape) - 2), *block)
-        scales = self.stored(name + _SCALES, *map(ceil_div, shape, sides))
-        if not scales.is_floating_point():
-            raise ConfigError(f"the scales of {name} in {self.folder} are {scales.dtype}, which is not supported")
-        scales = scales.float()
-        for axis, (size, side, own) in enumerate(zip(shape, sides, chain(part, repeat(ALL)), strict=False)):
-            scales = scales.index_select(axis, torch.arange(size, device=self.device)[own] // side)
-        return scales
+    def _read(self, name: str, dtypes: Sequence[torch.dtype]) -> Tensor:
+        self._mark_read(name)
+        tensor = self._readers[name]()
+        if dtypes and tensor.dtype not in dtypes:
+            raise ConfigError(f"the tensor {name} in {self.folder} is {tensor.dtype}, but its format needs {dtypes[0]}")
+        return tensor
+
+    def _misshapen(self, name: str, tensor: Tensor, shape: tuple[int, ...]) -> ConfigError:
+        return ConfigError(
+            f"the tensor {name} in {self.folder} has shape {list(tensor.shape)}, but the config needs {list(shape)}"
+        )
 
     def _check_finite(self, name: str, tensor: Tensor) -> Tensor:
-        if not _is_finite(tensor):
+        if tensor.is_floating_point() and not _is_finite(tensor):
             raise ConfigError(f"the tensor {name} in {self.folder} holds NaN or infinity, so the checkpoint is damaged")
         return tensor
 
@@ -132,8 +169,19 @@ class Weights:
             )
 
 
+def _is_wide_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.itemsize > 1
+
+
 def _is_finite(tensor: Tensor) -> bool:
-    """Checks the minimum and maximum, which propagate NaN, to avoid allocating a mask of the tensor's size."""
+    """Goes by extremes, which propagate NaN, to avoid allocating a mask of the tensor's size."""
+    if not tensor.numel():
+        return True
+    # In the 8-bit floats, the only values that are not finite have all their bits set, apart from a sign.
+    if tensor.dtype == torch.float8_e4m3fn:
+        return bool(tensor.view(torch.uint8).max() < 0xFF) and bool(tensor.view(torch.int8).max() < 0x7F)
+    if tensor.itemsize == 1:
+        return bool(tensor.view(torch.uint8).max() < 0xFF)
     return bool(torch.stack(torch.aminmax(tensor)).isfinite().all())
 
 
@@ -160,11 +208,30 @@ class DummyWeights(Weights):
         self._generator = torch.Generator(self.device).manual_seed(0)
         return iter(())
 
-    def leave(self, *names: str) -> None:
-        pass
+    def linear_format(self, name: str) -> WeightFormat | None:
+        return self.quantization.expected_format(name.removesuffix(".weight")) if self.quantization else None
 
-    def stored(self, name: str, *shape: int, part: Part = ()) -> Tensor:
-        tensor = torch.empty(torch.empty(shape, device="meta")[part].shape, dtype=self.dtype, device=self.device)
+    def stored(self, name: str, *shape: int, part: Part = (), dtypes: Sequence[torch.dtype] = ()) -> Tensor:
+        size = torch.empty(shape, device="meta")[part].shape
+        dtype = dtypes[0] if dtypes else self.dtype
         if name == "d2t":
-            return torch.zeros_like(tensor, dtype=torch.int64)
-        return tensor.uniform_(-1e-3, 1e-3, generator=self._generator)
+            return torch.zeros(size, dtype=torch.int64, device=self.device)
+        if not dtype.is_floating_point:  # packed codes
+            tensor = torch.empty(size, dtype=dtype, device=self.device)
+            tensor.view(torch.uint8).random_(0, 256, generator=self._generator)
+            return tensor
+        bound = 1.0 if dtype == torch.float8_e4m3fn else 1e-3  # FP8 codes are multiplied by their scales
+        tensor = torch.empty(size, dtype=self.dtype, device=self.device)
+        return tensor.uniform_(-bound, bound, generator=self._generator).to(dtype)
+
+    def table(self, name: str, *shape: int, dtypes: Sequence[torch.dtype]) -> Tensor:
+        if name.endswith(("_scale_2", "_global_scale")):
+            return torch.ones(shape, device=self.device)
+        # Equal scales would be stored once, and take less room than real ones.
+        return torch.empty(shape, device=self.device).uniform_(2e-3, 1e-2, generator=self._generator).to(dtypes[0])
+
+    def _stored_format(self, name: str) -> WeightFormat | None:
+        return None
+
+    def _mark_read(self, *names: str) -> None:
+        pass

@@ -74,7 +74,8 @@ def _find_checkpoint(config: EngineConfig, target: TargetSource, dummy: bool) ->
 def _is_copy_of_default_model(target: TargetSource) -> bool:
     """Compares one weight, since a fine-tune has the same config."""
     attention = target.spec.layers[0].mixer
-    if not isinstance(attention, AttentionSpec) or target.spec.quantization is not None:
+    quantization = target.spec.quantization
+    if not isinstance(attention, AttentionSpec) or (quantization is not None and not quantization.online):
         return False
     weights = Weights(target.folder, torch.float32, torch.device("cpu"))
     shape = (attention.num_kv_heads * attention.head_dim, attention.hidden_size)

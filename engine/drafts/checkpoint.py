@@ -47,6 +47,7 @@ class DraftFiles:
         self.config = read_json(folder / "config.json")
         self.speculators_type = self.config.get("speculators_model_type")
         self.architecture = str(self.speculators_type or architecture_of(self.config))
+        self.quantization = read_quantization(self.config, folder, self.name)
         self._reader = DummyWeights if dummy else Weights
         self._tensor_names = self._reader(folder, torch.float32, torch.device("cpu")).names
         for key, kind in _LOOK_ALIKES.items():
@@ -126,8 +127,7 @@ class DraftFiles:
     @contextmanager
     def open(self, options: BuildOptions) -> Iterator[BuildContext]:
         """The `with` block must read every tensor. Drafts are not split, so the context has one rank."""
-        quantization = read_quantization(self.config, self.name)
-        with self._reader(self.folder, options.dtype, options.device, quantization).exactly() as weights:
+        with self._reader(self.folder, options.dtype, options.device, self.quantization).exactly() as weights:
             yield BuildContext(weights, options)
 
     def read_embedding(self, weights: Weights, hidden_size: int, target: Decoder) -> Tensor:

@@ -23,7 +23,10 @@ from engine.models import TargetSource
 def has_mtp(target: TargetSource) -> bool:
     """Goes by the tensors: when transformers saves a model again, it keeps the config's MTP keys but not the head."""
     mtp = target.spec.mtp
-    return mtp is not None and f"{mtp.fc_module}.weight" in Weights(target.folder, torch.float32, torch.device("cpu"))
+    if mtp is None:
+        return False
+    names = Weights(target.folder, torch.float32, torch.device("cpu")).names
+    return any(name.startswith(f"{mtp.fc_module}.") for name in names)
 
 
 class MtpSource(StepwiseSource):

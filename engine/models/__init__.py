@@ -1,11 +1,12 @@
 """The model families. Each is one module here, which turns a config into a `ModelSpec`."""
 
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from engine.checkpoints.hub import read_json, resolve
+from engine.checkpoints.quantization import read_quantization
 from engine.config import EngineConfig
 from engine.errors import ConfigError
 from engine.models.hf_config import HfConfig
@@ -47,7 +48,8 @@ def find_target(config: EngineConfig, *, weights: bool = True) -> TargetSource:
             f"{config.model} has the architecture {architecture} (model type {raw.get('model_type')}), "
             f"which is not supported; use one of {', '.join(_MODEL_TYPES)}"
         )
-    spec = parse_spec(raw, config.model)
+    quantization = read_quantization(raw, folder, config.model, config.quantization)
+    spec = replace(parse_spec(raw, config.model), quantization=quantization)
     if weights:
         folder = resolve(config.model, weights=True)
     return TargetSource(config.model, folder, spec)

@@ -6,7 +6,6 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from engine.checkpoints.quantization import read_quantization
 from engine.errors import ConfigError
 from engine.layers.attention import AttentionSpec
 from engine.layers.decoder_layer import LayerSpec
@@ -41,7 +40,6 @@ class HfConfig:
 
     def __init__(self, raw: dict[str, Any], source: str) -> None:
         self.source = source
-        self._quantization = read_quantization(raw, source)
         try:
             # transformers fills in the family's defaults, and brings old spellings up to date.
             self._whole = AutoConfig.for_model(**raw)
@@ -125,7 +123,6 @@ class HfConfig:
             final_norm=layers[-1].norm,
             tie_word_embeddings=self._whole.tie_word_embeddings or text.tie_word_embeddings,
             dtype=str(text.dtype or self._whole.dtype).removeprefix("torch."),
-            quantization=self._quantization,
             **fields,
         )
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from engine.cache import CacheSpec, RecurrentCacheSpec
-from engine.checkpoints.quantization import BlockFp8
+from engine.checkpoints.quantization import Quantization
 from engine.layers.attention import AttentionSpec
 from engine.layers.base import BlockSpec
 from engine.layers.decoder_layer import LayerSpec
@@ -42,7 +42,7 @@ class ModelSpec:
     tie_word_embeddings: bool
     dtype: str
     """The checkpoint's."""
-    quantization: BlockFp8 | None = None
+    quantization: Quantization | None = None
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     mtp: MtpSpec | None = None

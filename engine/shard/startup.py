@@ -43,7 +43,7 @@ def load_models(setup: ShardSetup, device: torch.device) -> Models:
         attention_backend=pick_attention(setup),
     )
     if spec.quantization is not None:
-        logger.warning("FP8 weights are expanded to %s as they load, and take that much memory", _name(setup.dtype))
+        logger.info("the weights are in %s", spec.quantization.describe())
     reader = DummyWeights if setup.config.load_format == "dummy" else Weights
     with reader(setup.target.folder, setup.dtype, device, spec.quantization).exactly() as weights:
         target = Decoder(spec, BuildContext(weights, options, setup.ranks), setup.aux_layers)

@@ -10,6 +10,13 @@ VALUE_ALIASES: dict[str, dict[str, str | None]] = {
     "--dtype": {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"},
     "--context-length": {"-1": None, "auto": None},
     "--load-format": dict.fromkeys(("hf", "pt", "*safetensors", "runai_streamer", "instanttensor"), "auto"),
+    "--quantization": {
+        "*awq*": "awq",
+        "*gptq*": "gptq",
+        "modelopt_*": "modelopt",
+        "compressed_tensors": "compressed-tensors",
+        "*fp8": "fp8",
+    },
     "--attention-backend": {"triton_attn": "triton"},
     "--speculative-algorithm": {"*_mtp": "mtp", "ngram_gpu": "ngram"},
 }
@@ -81,7 +88,6 @@ REFUSED = [
     ),
     *rules(
         Refuse("the checkpoint's config says how it is quantised; drop the flag, or serve a quantised checkpoint"),
-        both="--quantization=",
         sglang="""
             --quantization-param-path= --quantize-and-serve --modelopt-* --torchao-config= --rl-quant-profile=
             --speculative-draft-model-quantization= --enable-quant-communications

@@ -6,7 +6,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from engine.checkpoints.weights import ALL, Weights
+from engine.checkpoints.quantization.codes import ALL
+from engine.checkpoints.weights import Weights
 from engine.kernels.gemm.experts import Routes
 
 
@@ -62,6 +63,12 @@ class ExpertsSpec:
     def local_shape(self) -> tuple[int, int]:
         """(experts, intermediate size)."""
         return length_of(self.local_experts, self.num_experts), length_of(self.local_columns, self.intermediate_size)
+
+    @property
+    def stacked_rows(self) -> tuple[slice, slice]:
+        """This rank's gate rows and up rows, in a checkpoint that stacks them as `gate_up_proj`."""
+        gate = self.local_columns
+        return gate, slice(self.intermediate_size + gate.start, self.intermediate_size + gate.stop)
 
 
 class Linear(Protocol):

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine.checkpoints.weights import ALL, Weights
+from engine.checkpoints.quantization.codes import ALL
+from engine.checkpoints.weights import Weights
 from engine.kernels.gemm.cpu import Packed, pack
 from engine.kernels.gemm.experts import Routes, fused_experts
 from engine.kernels.gemm.linear import linear
@@ -67,12 +68,10 @@ class DenseMethod:
 
 def _load_stacked_experts(weights: Weights, spec: ExpertsSpec) -> DenseExperts:
     """From two tensors that hold all experts, as transformers 5 keeps them."""
-    gate_rows = spec.local_columns
-    up_rows = slice(spec.intermediate_size + gate_rows.start, spec.intermediate_size + gate_rows.stop)
     gate_up_shape = (spec.num_experts, 2 * spec.intermediate_size, spec.hidden_size)
     halves = [
         weights.take(f"{spec.module}.gate_up_proj", *gate_up_shape, part=(spec.local_experts, rows))
-        for rows in (gate_rows, up_rows)
+        for rows in spec.stacked_rows
     ]
     down_shape = (spec.num_experts, spec.hidden_size, spec.intermediate_size)
     down = weights.take(f"{spec.module}.down_proj", *down_shape, part=(spec.local_experts, ALL, spec.local_columns))

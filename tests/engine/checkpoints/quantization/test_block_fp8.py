@@ -11,17 +11,18 @@ SCALES = "model.layers.0.mlp.up_proj.weight_scale_inv"
 
 
 @pytest.mark.parametrize("model", [{"family": "qwen3"}, QWEN3_MOE], ids=["dense", "experts"])
-def test_block_scaled_fp8_equals_what_transformers_makes_of_it(tmp_path, model, caplog):
+def test_block_scaled_fp8_equals_what_transformers_makes_of_it(tmp_path, model):
     folder, prompts = quantise_checkpoint(save_tiny_model(tmp_path, **model)), random_prompts(5, 40)
     settings = transformers.FineGrainedFP8Config(weight_block_size=(16, 32), dequantize=True)
     oracle = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, quantization_config=settings, device_map="cpu"
     )
-    completions = make_llm(folder).generate(prompts, greedy(40, logprobs=0))
+    llm = make_llm(folder)
+    completions = llm.generate(prompts, greedy(40, logprobs=0))
     assert_greedy_in_transformers(oracle, prompts, completions)
     expected = oracle(torch.tensor(prompts[1:])).logits[0, -1].log_softmax(0).max().item()
     assert completions[1].logprobs[0].chosen == pytest.approx(expected, abs=1e-4)
-    assert "FP8 weights are expanded to float32" in caplog.text
+    assert llm.shard.step.target.layers[0].mixer.qkv_proj.weight.codes.dtype == torch.float8_e4m3fn
 
 
 @pytest.mark.parametrize(
