@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from tqdm import tqdm
 
-from engine.checkpoints.hub import resolve
+from engine.checkpoints.hub import fetch_model
 from engine.config import EngineConfig
 from engine.errors import ConfigError, QueueFullError, RequestError
 from engine.protocol import FinishReason, Logprobs, Output, Request
@@ -84,7 +84,7 @@ class LLM:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(resolve(self.config.model, weights=False), self._chat_template_source)
+        return Tokenizer(fetch_model(self.config), self._chat_template_source)
 
     @cached_property
     def _template(self) -> ChatTemplate:

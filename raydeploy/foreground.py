@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from engine.checkpoints.hub import resolve
+from engine.checkpoints.hub import fetch_model
 from engine.config import EngineConfig
 from engine.errors import ConfigError, OutriderError
 from engine.preflight import preflight
@@ -58,7 +58,7 @@ def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) 
         open_port(listen).close()
     _say(f"Checking {names[0]}")
     preflight(config)
-    folder = resolve(config.model, weights=False)
+    folder = fetch_model(config)
     chats = bool(Tokenizer(folder, config.chat_template).hf.chat_template)
     read_sampling_defaults(folder, deployment)
 

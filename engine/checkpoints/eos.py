@@ -1,16 +1,18 @@
 """The tokens that end a model's reply."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from engine.checkpoints.hub import read_json, read_text_config
 from engine.errors import ConfigError
 
 
-def read_eos_tokens(folder: Path) -> tuple[int, ...]:
+def read_eos_tokens(folder: Path, overrides: Mapping[str, Any] | None = None) -> tuple[int, ...]:
     """From all three sources: chat models often list their end-of-turn token in only one of them."""
     tokens = set(_tokenizer_eos(folder))
     for path in (folder / "config.json", folder / "generation_config.json"):
-        listed = read_text_config(path).get("eos_token_id") if path.is_file() else None
+        listed = read_text_config(path, overrides).get("eos_token_id") if path.is_file() else None
         if listed is None:
             continue
         ids = listed if isinstance(listed, list) else [listed]

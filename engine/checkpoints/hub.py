@@ -1,9 +1,13 @@
 """From a name or a path to a local folder."""
 
 import json
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from engine.checkpoints.overrides import apply_overrides
+from engine.config import EngineConfig
 from engine.errors import ConfigError
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -12,26 +16,32 @@ _PICKLED_WEIGHTS = "pytorch_model.bin"
 _LAYOUTS = ("model.safetensors", "model.safetensors.index.json", _PICKLED_WEIGHTS, f"{_PICKLED_WEIGHTS}.index.json")
 
 
-def resolve(name: str, *, weights: bool) -> Path:
+def fetch_model(config: EngineConfig, *, weights: bool = False) -> Path:
+    """The target model's folder. Everything that reads the model's files finds them here, at the same revision."""
+    return resolve(config.model, weights=weights, revision=config.revision)
+
+
+def resolve(name: str, *, weights: bool, revision: str | None = None) -> Path:
     """The folder that holds `name`, downloading whatever is not yet in the Hugging Face cache."""
     folder = Path(name).expanduser()
     if folder.is_file():
         raise ConfigError(f"{name} is a file; give the folder that holds config.json")
     if not folder.is_dir():
-        folder = _fetch(name, weights)
+        folder = _fetch(name, weights, revision)
     if not (folder / "config.json").is_file():
         raise ConfigError(f"{name} has no config.json, so it is not a Hugging Face checkpoint")
     return folder
 
 
-def _fetch(name: str, weights: bool) -> Path:
+def _fetch(name: str, weights: bool, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import HFValidationError
 
+    download = partial(snapshot_download, name, revision=revision)
     patterns = _SMALL_FILES + _WEIGHT_FILES * weights
     try:
         # A complete copy in the cache is used as it is, so a restart needs no network and never changes the model.
-        folder = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
+        folder = Path(download(allow_patterns=patterns, local_files_only=True))
         if _is_complete(folder, weights):
             return folder
     except HFValidationError:
@@ -39,17 +49,18 @@ def _fetch(name: str, weights: bool) -> Path:
     except OSError:
         pass
     try:
-        folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        folder = Path(download(allow_patterns=patterns, ignore_patterns=["*/*"]))
         if weights and not _is_complete(folder, weights):
             listed = [file.name for file in weight_files(folder)]
-            snapshot_download(name, allow_patterns=[_PICKLED_WEIGHTS] if listed == [_LAYOUTS[0]] else listed)
+            download(allow_patterns=[_PICKLED_WEIGHTS] if listed == [_LAYOUTS[0]] else listed)
         return folder
     except ConfigError:
         raise
     except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        at_revision = "" if revision is None else f" at the revision {revision!r}"
         raise ConfigError(
-            f"model {name!r} is not a folder, and Hugging Face did not supply it. "
+            f"model {name!r} is not a folder, and Hugging Face did not supply it{at_revision}. "
             f"Check the name and the network, and set HF_TOKEN if it is gated. ({reason})"
         ) from None
 
@@ -83,8 +94,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_text_config(path: Path) -> dict[str, Any]:
+def read_model_config(folder: Path, overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+    return apply_overrides(read_json(folder / "config.json"), overrides)
+
+
+def read_text_config(path: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """A config's settings, over those of its `text_config` if it has one."""
-    settings = read_json(path)
+    settings = apply_overrides(read_json(path), overrides)
     nested = settings.get("text_config")
     return (nested if isinstance(nested, dict) else {}) | {k: v for k, v in settings.items() if v is not None}

@@ -7,7 +7,7 @@ from hashlib import blake2b
 
 from msgspec.structs import replace
 
-from engine.checkpoints.hub import read_text_config, resolve
+from engine.checkpoints.hub import fetch_model, read_text_config
 from engine.config import EngineConfig
 from engine.errors import RequestError
 from engine.text import Tokenizer
@@ -32,7 +32,7 @@ _ROUTING_TOKENS = 64
 
 class Planner:
     def __init__(self, config: EngineConfig, deployment: ServeConfig) -> None:
-        folder = resolve(config.model, weights=False)
+        folder = fetch_model(config)
         self.names = deployment.model_names(config.model)
         self.model = self.names[0]
         self.defaults = read_sampling_defaults(folder, deployment)
@@ -43,7 +43,7 @@ class Planner:
         # A request with more choices than the engines can hold would be told to try again for ever.
         self._max_choices = min(limits.CHOICES, deployment.min_engines * config.capacity)
         # A model may have more embedding rows than its tokenizer has tokens, and may sample them.
-        embedding_rows = read_text_config(folder / "config.json").get("vocab_size") or 0
+        embedding_rows = read_text_config(folder / "config.json", config.hf_overrides).get("vocab_size") or 0
         self._vocab_size = max(len(self._tokenizer.hf), embedding_rows)
         with contextlib.suppress(RequestError):
             # Compile the template now, so that the first request does not wait for that.

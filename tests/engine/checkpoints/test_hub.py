@@ -73,7 +73,7 @@ def test_the_weights_are_fetched_in_one_layout_only(plain, model, tmp_path, monk
         (model / file).touch()
     (snapshot := tmp_path / "snapshot").mkdir()
 
-    def download(name, allow_patterns, ignore_patterns=(), local_files_only=False):
+    def download(name, revision, allow_patterns, ignore_patterns=(), local_files_only=False):
         for file in () if local_files_only else model.iterdir():
             if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
                 shutil.copy(file, snapshot)
