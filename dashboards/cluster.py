@@ -110,5 +110,19 @@ def cluster() -> Dashboard:
             {"{{replica}}": rate("pad_rows_total", "replica")},
         ),
     ]
-    rows: list[Sequence[Panel]] = [headline, balance, rollouts, memory, device, padding]
+    admin = [
+        graph(
+            "Paused engines",
+            "After /pause_generation, requests queue until /continue_generation.",
+            "short",
+            {"paused": total("engine_paused")},
+        ),
+        graph(
+            "Weight loads",
+            "Each engine's loads for /update_weights_from_disk. After a failed one, the old weights are read back.",
+            "short",
+            {"{{result}}": total("weight_loads_total", "result")},
+        ),
+    ]
+    rows: list[Sequence[Panel]] = [headline, balance, rollouts, admin, memory, device, padding]
     return board("cluster", "Replicas, KV memory, devices and faults.", rows)

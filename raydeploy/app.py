@@ -14,6 +14,7 @@ from raydeploy.api.replica import ApiReplica
 from raydeploy.api.rollout.drain import DRAIN_S
 from raydeploy.api.rollout.order import OrderedEngineReplica
 from raydeploy.api.rollout.state import API, ENGINE
+from raydeploy.cluster.control import ControlState
 from raydeploy.cluster.placement import API_CPUS, REPLICA_CPUS, engine_bundles
 from raydeploy.cluster.router import EngineRouter
 from raydeploy.settings import ListenConfig, ServeConfig, find_api_key, parse_args, settle
@@ -74,7 +75,7 @@ def bind(
         **_api_routing(deployment),
         **common,
     )
-    return api.bind(config, deployment, listen, digest_of(api_key), engine.bind(config, deployment))
+    return api.bind(config, deployment, listen, digest_of(api_key), engine.bind(config, deployment, ControlState("")))
 
 
 def _api_routing(deployment: ServeConfig) -> dict[str, Any]:

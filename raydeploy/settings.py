@@ -19,6 +19,7 @@ from engine.sampling_params import SamplingParams
 S = TypeVar("S", bound=Settings)
 
 API_KEY_VARIABLE = "OUTRIDER_API_KEY"
+ADMIN_KEY_VARIABLE = "OUTRIDER_ADMIN_API_KEY"
 RAY_RESOURCE_STEP = 1e-4
 """The smallest fraction of a resource that Ray can reserve."""
 
@@ -159,12 +160,20 @@ def check_url(url: str) -> None:
 
 
 def find_api_key(given: str | None = None) -> str | None:
+    return _find_key(given, "--api-key", API_KEY_VARIABLE)
+
+
+def find_admin_key(given: str | None = None) -> str | None:
+    return _find_key(given, "--admin-api-key", ADMIN_KEY_VARIABLE)
+
+
+def _find_key(given: str | None, flag_name: str, variable: str) -> str | None:
     """The key from the flag, or else from the environment.
 
     An empty key is refused, so that a secret which failed to load does not leave the server open.
     """
-    source = API_KEY_VARIABLE if given is None else "--api-key"
-    key = os.environ.get(API_KEY_VARIABLE) if given is None else given
+    source = variable if given is None else flag_name
+    key = os.environ.get(variable) if given is None else given
     if key is not None and not re.fullmatch(r"[!-~]+", key):
         raise ConfigError(f"{source} must be one or more printable ASCII characters, with no space or line break")
     return key
@@ -217,6 +226,8 @@ def parse_args(args: Mapping[str, Any]) -> tuple[EngineConfig, ServeConfig]:
             raise ConfigError(f"{key} belongs under Serve's http_options, not under args")
         if name == "api_key":
             raise ConfigError(f"Serve logs args, so set the key in the environment variable {API_KEY_VARIABLE}")
+        if name == "admin_api_key":
+            raise ConfigError(f"Serve logs args, so set the key in the environment variable {ADMIN_KEY_VARIABLE}")
         if name not in known:
             raise ConfigError(f"unknown key {key!r} in args{suggest(name, known)}")
         field = known[name]

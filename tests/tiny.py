@@ -1,6 +1,7 @@
 """Tiny random checkpoints, saved by transformers, and drafts for them."""
 
 import json
+import shutil
 
 import torch
 import transformers
@@ -146,6 +147,21 @@ def edit_checkpoint(folder, config=None, tensors=None):
         tensors or {}
     )
     save_file({name: tensor for name, tensor in merged.items() if tensor is not None}, folder / "model.safetensors")
+    return folder
+
+
+def fine_tune(source, folder, seed=0):
+    """Write a copy of a checkpoint whose decoder layers have noise added. `folder` may hold an earlier one."""
+    shutil.copytree(source, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
+    generator = torch.Generator().manual_seed(seed)
+    tensors = load_file(source / "model.safetensors")
+    for name in sorted(tensors):
+        if ".layers." in name:
+            tensor = tensors[name]
+            tensors[name] = tensor + tensor.std() * torch.randn(tensor.shape, generator=generator)
+    # An engine on a CPU may still have the old file mapped, so it is replaced and not written over.
+    save_file(tensors, folder / "new.safetensors")
+    (folder / "new.safetensors").replace(folder / "model.safetensors")
     return folder
 
 

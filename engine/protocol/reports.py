@@ -90,6 +90,8 @@ class SchedulerStats(Struct, frozen=True, kw_only=True):
     """The most requests that have decoded in one step."""
     preemptions: int
     running_by_group: tuple[int, ...]
+    waiting_by_group: tuple[int, ...]
+    paused: bool
     padded_steps: dict[PaddingMode, int]
     """Steps under DP attention, by how the groups' rows were padded."""
     pad_rows: int
@@ -101,4 +103,6 @@ class SchedulerStats(Struct, frozen=True, kw_only=True):
 
     @property
     def idle(self) -> bool:
-        return not (self.running or self.waiting or self.awaited)
+        """No step is in flight, and none is due."""
+        has_work = bool(self.running or self.waiting) and not self.paused
+        return not has_work and self.awaited is None

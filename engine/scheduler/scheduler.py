@@ -161,10 +161,10 @@ class Scheduler:
     def stats(self) -> SchedulerStats:
         groups = self._groups
         running_by_group = tuple(len(group.running) for group in groups)
-        running = sum(running_by_group)
+        waiting_by_group = tuple(len(group.requests) - len(group.running) for group in groups)
         return SchedulerStats(
-            running=running,
-            waiting=sum(len(group.requests) for group in groups) - running,
+            running=sum(running_by_group),
+            waiting=sum(waiting_by_group),
             free_pages=sum(group.pool.free for group in groups),
             cached_pages=sum(group.pool.cached for group in groups),
             active_pages=sum(group.pool.active for group in groups),
@@ -172,6 +172,8 @@ class Scheduler:
             largest_round=self._largest_round,
             preemptions=sum(group.preemptions for group in groups),
             running_by_group=running_by_group,
+            waiting_by_group=waiting_by_group,
+            paused=self.paused,
             padded_steps=dict(self._padded_steps),
             pad_rows=self._pad_rows,
             idle_steps=self._idle_steps,

@@ -44,6 +44,9 @@ spec:
                 - name: OUTRIDER_API_KEY
                   valueFrom:
                     secretKeyRef: {name: outrider, key: api_key}
+                - name: OUTRIDER_ADMIN_API_KEY
+                  valueFrom:
+                    secretKeyRef: {name: outrider, key: admin_api_key, optional: true}
                 - name: HF_TOKEN
                   valueFrom:
                     secretKeyRef: {name: outrider, key: hub_token, optional: true}

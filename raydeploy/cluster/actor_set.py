@@ -25,6 +25,8 @@ ORCHESTRATOR = "the orchestrator"
 
 _SIDE_CALLS = "side"
 """The concurrency group for calls that an actor must answer while its main thread is busy."""
+_CHECKS = "checks"
+"""Another for checking a weight update. That may download a model, and must not hold up the watchdog's pings."""
 _STACKS_WAIT_S = 2
 _PING_PERIOD_S = 1.0
 _MIN_START_TIMEOUT_S = 60.0
@@ -77,10 +79,21 @@ class ActorSet:
         """Wait until the failed set's shards have exited, since they hold their memory until then."""
         await asyncio.gather(*(shard.end_processes.remote(predecessor.places) for shard in self._shards))
 
-    async def connect(self, config: EngineConfig, supervisor: Address) -> tuple[ShardReport, Address]:
+    async def fingerprint(self) -> str:
+        """Of the checkpoint that the shards have loaded. Ask before `run`."""
+        return await self._shards[0].fingerprint.remote()
+
+    async def check_update(self, path: str, deployed: EngineConfig) -> EngineConfig:
+        """Have one running shard on each node check a checkpoint. Returns the settings that would load it."""
+        shard_on = {place.node: shard for place, shard in zip(self.shard_places, self._shards, strict=True)}
+        methods = [shard.check_update.options(concurrency_group=_CHECKS) for shard in shard_on.values()]
+        configs = await asyncio.gather(*(method.remote(path, deployed) for method in methods))
+        return configs[0]
+
+    async def connect(self, config: EngineConfig, supervisor: Address, weights_id: str) -> tuple[ShardReport, Address]:
         """Give the orchestrator its shards. Returns the engine's report and the orchestrator's address."""
         shards = list(zip(self.shard_reports, self._addresses, strict=True))
-        report, address = await self._orchestrator.connect.remote(config, shards, supervisor)
+        report, address = await self._orchestrator.connect.remote(config, shards, supervisor, weights_id)
         self._addresses.append(address)
         return report, address
 
@@ -137,7 +150,7 @@ class ActorSet:
         self._shards = [shard_at[place] for place in self.shard_places]
 
 
-def summarize(error: RayError) -> str:
+def summarize(error: Exception) -> str:
     """The first line of an actor's error."""
     cause = error.cause if isinstance(error, RayTaskError) else error
     first_line = str(cause).strip().partition("\n")[0]
@@ -147,7 +160,7 @@ def summarize(error: RayError) -> str:
 def _spawn(actor_class: type, bundle: int, **options: Any) -> Any:
     if (group := ray.util.get_current_placement_group()) is not None:
         options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group, bundle)
-    options["concurrency_groups"] = {_SIDE_CALLS: 2}
+    options["concurrency_groups"] = {_SIDE_CALLS: 2, _CHECKS: 1}
     actor: Any = ray.remote(**options)(actor_class)
     return actor.remote()
 

@@ -89,6 +89,7 @@ class ShardActor(_Actor):
         from engine.parallel.ranks import ONE_RANK, Ranks, reach_store
         from engine.shard import Shard
         from engine.shard.device import pick_device
+        from engine.updates import LoadedCheckpoint
 
         if rank_info.shares_gpu:
             # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
@@ -106,8 +107,15 @@ class ShardActor(_Actor):
         self._shard = Shard(config, ranks)
         with contextlib.suppress(ConfigError):  # the first request with a grammar gets this error
             self._shard.masks.compiler.load_tokenizer()  # loading it later would stall the streams
+        self._checkpoint = LoadedCheckpoint(config, self._shard.report.algorithm)
         self._inbox: Inbox[StepPlan] = Inbox(self._node, StepPlan)
         return self._shard.report, self._inbox.address
+
+    def fingerprint(self) -> str:
+        return self._checkpoint.fingerprint
+
+    def check_update(self, path: str, deployed: EngineConfig) -> EngineConfig:
+        return self._checkpoint.check_update(path, deployed)
 
     def run(self, orchestrator: Address) -> None:
         """Launch plans and send back results. Polls while a step is in flight, as either may be ready first."""
@@ -136,12 +144,12 @@ class OrchestratorActor(_Actor):
         return self.locate()
 
     def connect(
-        self, config: EngineConfig, shards: Sequence[tuple[ShardReport, Address]], supervisor: Address
+        self, config: EngineConfig, shards: Sequence[tuple[ShardReport, Address]], supervisor: Address, weights_id: str
     ) -> tuple[ShardReport, Address]:
         scheduler = Scheduler(config, [report for report, _ in shards])
         self._inbox: Inbox[ToOrchestrator] = Inbox(self._node, ToOrchestrator)
         addresses = [address for _, address in shards]
-        self._orchestrator = Orchestrator(scheduler, self._node, self._inbox, addresses, supervisor)
+        self._orchestrator = Orchestrator(scheduler, self._node, self._inbox, addresses, supervisor, weights_id)
         return scheduler.report, self._inbox.address
 
     def run(self) -> None:

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from engine.protocol import Output, Request, SchedulerStats, ShardReport, StepResult
 from engine.scheduler.meter import Meter
+from raydeploy.cluster.control import DEFAULT_WEIGHT_VERSION, PauseMode
 from raydeploy.cluster.sockets import Address
 
 
@@ -31,6 +32,13 @@ class Probe(Message):
 
     tick: bool = False
     """Set by the watchdog. The orchestrator counts these ticks to tell how long a caller has been silent."""
+    flush: bool = False
+    """Empty the prefix cache first, unless requests are running."""
+
+
+class SetPause(Message):
+    mode: PauseMode | None
+    """`None` ends a pause."""
 
 
 class Heartbeat(Message):
@@ -39,7 +47,7 @@ class Heartbeat(Message):
     caller: Address
 
 
-ToOrchestrator = Submit | Abort | Stepped | Probe | Heartbeat
+ToOrchestrator = Submit | Abort | Stepped | Probe | SetPause | Heartbeat
 
 
 class Queued(Message):
@@ -47,6 +55,8 @@ class Queued(Message):
 
     request_id: str
     abort_at: Address
+    weights_id: str = ""
+    """Identifies the weights that this engine has loaded."""
 
 
 class Refused(Message):
@@ -101,6 +111,11 @@ class Destination(Struct, frozen=True):
     model: str
     """During a rollout, some engines may have another model than the one that the request was tokenized for."""
     conversation: bytes | None
+    weights_id: str | None = None
+    """Once a reply has tokens, only the weights that generated those may go on with it."""
+    deploy_id: str = ""
+    serial: int = 0
+    """With `deploy_id`, the sender's `ControlState`. An engine that is behind it must catch up first."""
 
 
 class Loss(Struct, frozen=True):
@@ -115,6 +130,8 @@ class Loss(Struct, frozen=True):
     """It is a suspect only if it was running, which the caller knows from `Running`."""
     waited: bool = False
     """The engine replica has already held it for a while, so it may be sent again without a pause."""
+    weights_gone: bool = False
+    """The engine has other weights than those that the reply began with."""
 
 
 class ShardInfo(Struct, frozen=True):
@@ -144,6 +161,9 @@ class EngineStatus(Struct, frozen=True, kw_only=True):
     """`None` with --no-standby."""
     start_seconds: dict[str, float] = {}
     """How long each stage of the latest start or restart took."""
+    weight_version: str = DEFAULT_WEIGHT_VERSION
+    tokens_per_round: float = 1.0
+    """The mean for one request, since the engine started."""
 
 
 class EngineFigures(Struct, frozen=True):
@@ -154,3 +174,5 @@ class EngineFigures(Struct, frozen=True):
     working: Stats | None
     model: str = ""
     standby: StandbyStatus | None = None
+    weight_loads: dict[str, int] = {}
+    """Loads for weight updates, by their result."""

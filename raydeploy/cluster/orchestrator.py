@@ -17,6 +17,7 @@ from raydeploy.cluster.messages import (
     Refused,
     Round,
     Running,
+    SetPause,
     Stats,
     Stepped,
     Submit,
@@ -47,7 +48,9 @@ class Orchestrator:
         inbox: Inbox[ToOrchestrator],
         shards: Sequence[Address],
         supervisor: Address,
+        weights_id: str = "",
     ) -> None:
+        self._weights_id = weights_id
         self._scheduler = scheduler
         self._inbox = inbox
         links = [Outbox(node, address) for address in shards]
@@ -82,7 +85,13 @@ class Orchestrator:
                 self._abort([message.request_id])
             case Heartbeat():
                 self._hear(message.caller)
+            case SetPause():
+                self._scheduler.paused = message.mode is not None
+                if message.mode == "retract":
+                    self._scheduler.preempt_all()
             case Probe():
+                if message.flush:
+                    self._scheduler.flush_cache()
                 self._supervisor.send(Stats(self._scheduler.stats(), self._scheduler.meter))
                 if message.tick:
                     self._drop_silent_callers()
@@ -112,7 +121,7 @@ class Orchestrator:
             self._supervisor.send(Ended([request.id]))
         else:
             self._routes[request.id] = self._hear(caller)
-            self._callers.send(caller, Queued(request.id, self._inbox.address))
+            self._callers.send(caller, Queued(request.id, self._inbox.address, self._weights_id))
 
     def _abort(self, request_ids: list[str]) -> None:
         if open_ids := [each for each in request_ids if self._routes.pop(each, None)]:

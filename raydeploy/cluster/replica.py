@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 import logging
 
+from msgspec.structs import replace
 from ray import serve
 
 from engine.config import EngineConfig
-from raydeploy.cluster.actor_set import ActorSet, Predecessor
+from engine.errors import OutriderError
+from raydeploy.cluster.actor_set import ActorSet, Predecessor, summarize
+from raydeploy.cluster.control import Checkpoint, ControlState, Refusal
 from raydeploy.cluster.messages import Destination, EngineFigures, EngineStatus, Loss, StandbyStatus
-from raydeploy.cluster.placement import Reservation
+from raydeploy.cluster.placement import Place, Reservation
 from raydeploy.cluster.standby import Standby
 from raydeploy.cluster.supervisor import EngineDownError, Supervisor
 from raydeploy.settings import ServeConfig
@@ -27,14 +30,18 @@ _RESTART_PAUSES_S = (0, 5)
 class EngineReplica:
     """Restarts its own actors in its own placement group. Serve, which is far slower, steps in if that fails."""
 
-    async def __init__(self, config: EngineConfig, deployment: ServeConfig) -> None:  # type: ignore[misc]
+    async def __init__(self, config: EngineConfig, deployment: ServeConfig, control: ControlState) -> None:  # type: ignore[misc]
         self._name = serve.get_replica_context().replica_id.unique_id
         self._config = config
         self._deployment = deployment
+        self._control = control
         self._restarts = 0
+        self._weight_loads = {"loaded": 0, "failed": 0}
+        self._changing = asyncio.Lock()  # held by a restart, a pause or a weight update
+        self._failed_places: list[Place] = []  # the shards of starts that have failed since the last that did not
         self._standby = Standby(self._spawn, deployment.watchdog_timeout)
         self._restarted = asyncio.Event()
-        self._supervisor = await self._start()
+        self._supervisor = await self._start(control.checkpoint)
         self._keeper = asyncio.create_task(self._keep_running())
 
     async def generate(self, request_id: str, submit: bytes, to: Destination) -> Loss | None:
@@ -48,6 +55,8 @@ class EngineReplica:
         supervisor = self._supervisor
         if supervisor.failure is not None:
             return Loss(supervisor.failure, waited=True)
+        if to.weights_id not in (None, supervisor.weights_id):
+            return Loss("the engine has other weights", weights_gone=True)
         try:
             await supervisor.run(request_id, submit)
         except EngineDownError:
@@ -57,20 +66,44 @@ class EngineReplica:
     async def status(self) -> EngineStatus | None:
         """`None` if this engine has failed or does not answer."""
         try:
-            status = self._supervisor.status(self._name, self._restarts, self._standby_status())
-            return await asyncio.wait_for(status, _PROBE_WAIT_S)
+            asking = self._supervisor.status(self._name, self._restarts, self._standby_status())
+            status = await asyncio.wait_for(asking, _PROBE_WAIT_S)
         except (EngineDownError, TimeoutError):
             return None
+        # API replicas know their engines by the deployed model, whatever weights have been loaded since.
+        return replace(status, model=self._config.model, weight_version=self._control.weight_version)
 
     async def figures(self) -> EngineFigures:
         working = None
         with contextlib.suppress(EngineDownError, TimeoutError):
             working = await asyncio.wait_for(self._supervisor.probe(), _PROBE_WAIT_S)
-        return EngineFigures(self._name, self._restarts, working, self._config.model, self._standby_status())
+        standby = self._standby_status()
+        return EngineFigures(self._name, self._restarts, working, self._config.model, standby, self._weight_loads)
+
+    async def control_state(self) -> ControlState:
+        return self._control
+
+    async def flush_cache(self) -> bool:
+        """Returns false if requests are running."""
+        try:
+            return not (await self._supervisor.probe(flush=True)).stats.running
+        except EngineDownError:
+            return True  # it will restart with an empty cache
+
+    async def check_update(self, path: str) -> EngineConfig | Refusal:
+        try:
+            return await self._supervisor.check_update(path, self._config)
+        except OutriderError as error:
+            return Refusal(str(error))
+
+    async def apply(self, state: ControlState) -> Refusal | None:
+        """Pause, continue or load other weights, as a newer state says. It goes on if its caller dies."""
+        return await asyncio.shield(self._apply(state))
 
     async def record_routing_stats(self) -> dict[str, object]:
         return {
             "model": self._config.model,
+            "weights_id": self._supervisor.weights_id,
             "restarting": self._supervisor.failure is not None,
             "requests": self._supervisor.requests,
             "slots": self._config.max_running_requests,
@@ -88,35 +121,81 @@ class EngineReplica:
 
     def _spawn(self) -> ActorSet:
         settings = self._deployment
-        return ActorSet(self._config, Reservation.of(settings.gpus_per_shard or 0, settings.standby))
+        return ActorSet(self._loading, Reservation.of(settings.gpus_per_shard or 0, settings.standby))
 
     def _standby_status(self) -> StandbyStatus | None:
         return self._standby.status() if self._deployment.standby else None
 
-    async def _start(self, predecessor: Predecessor | None = None) -> Supervisor:
+    async def _start(self, checkpoint: Checkpoint | None, predecessor: Predecessor | None = None) -> Supervisor:
+        """Start the actors on an update's weights, or with `None` on the deployed model's."""
         settings = self._deployment
-        supervisor = Supervisor(self._config, await self._standby.take(), settings.min_engines)
-        await supervisor.start(settings.watchdog_timeout, predecessor)
+        self._loading = self._config if checkpoint is None else checkpoint.config
+        update_id = "" if checkpoint is None else checkpoint.id
+        if predecessor is not None:
+            predecessor = predecessor._replace(places=[*predecessor.places, *self._failed_places])
+        actors = await self._standby.take()
+        supervisor = Supervisor(self._loading, actors, settings.min_engines, update_id)
+        try:
+            await supervisor.start(settings.watchdog_timeout, predecessor)
+        except Exception:
+            self._failed_places += actors.shard_places
+            raise
+        self._failed_places.clear()
+        supervisor.set_pause(self._control.pause)
         stages = ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in supervisor.start_seconds.items())
         logger.info("the engine has started: %s", stages)
         if settings.standby:
             self._standby.refill()
         return supervisor
 
+    async def _replace_actors(self, checkpoint: Checkpoint | None) -> None:
+        """Start new actors once the closed ones have given back their memory."""
+        self._supervisor = await self._start(checkpoint, self._supervisor.as_predecessor())
+        self._restarted.set()
+        self._restarted = asyncio.Event()
+
     async def _keep_running(self) -> None:
         while True:
-            failed = self._supervisor
-            await failed.closed.wait()
-            for pause in _RESTART_PAUSES_S:
-                await asyncio.sleep(pause)
-                logger.warning("restarting the engine, because %s", failed.failure)
-                try:
-                    self._supervisor = await self._start(failed.as_predecessor())
-                    break
-                except Exception:
-                    logger.exception("the engine could not be restarted")
+            await self._supervisor.closed.wait()
+            async with self._changing:
+                if self._supervisor.closed.is_set():  # or else a weight update has replaced it
+                    await self._restart()
+
+    async def _restart(self) -> None:
+        failed = self._supervisor
+        for pause in _RESTART_PAUSES_S:
+            await asyncio.sleep(pause)
+            logger.warning("restarting the engine, because %s", failed.failure)
+            try:
+                await self._replace_actors(self._control.checkpoint)
+            except Exception:
+                logger.exception("the engine could not be restarted")
             else:
-                failed.check()  # fails the health check, so that Serve replaces this replica
-            self._restarts += 1
-            self._restarted.set()
-            self._restarted = asyncio.Event()
+                self._restarts += 1
+                return
+        failed.check()  # fails the health check, so that Serve replaces this replica
+
+    async def _apply(self, state: ControlState) -> Refusal | None:
+        async with self._changing:
+            if not self._control.is_behind(state.deploy_id, state.serial):
+                return None
+            if state.checkpoint != self._control.checkpoint and (refusal := await self._load(state.checkpoint)):
+                return refusal
+            self._control = state
+            self._supervisor.set_pause(state.pause)
+        with contextlib.suppress(EngineDownError):  # it will restart in this state
+            await self._supervisor.until_no_step()
+        return None
+
+    async def _load(self, checkpoint: Checkpoint | None) -> Refusal | None:
+        """Restart on other weights. If they do not load, read the present ones back from disk."""
+        self._supervisor.close("its weights are being updated")
+        try:
+            await self._replace_actors(checkpoint)
+        except Exception as error:
+            self._weight_loads["failed"] += 1
+            with contextlib.suppress(Exception):  # `_keep_running` then tries again, and logs the cause
+                await self._replace_actors(self._control.checkpoint)
+            return Refusal(str(error) if isinstance(error, OutriderError) else summarize(error))
+        self._weight_loads["loaded"] += 1
+        return None

@@ -86,4 +86,9 @@ def _destination(request: PendingRequest | None) -> Destination | None:
 
 def _can_serve(engine: RunningReplica, to: Destination | None) -> bool:
     stats = engine.routing_stats
-    return not stats.get("restarting") and (to is None or stats.get("model", to.model) == to.model)
+    if stats.get("restarting"):
+        return False
+    if to is None:
+        return True
+    has_weights = to.weights_id is None or stats.get("weights_id", to.weights_id) == to.weights_id
+    return has_weights and stats.get("model", to.model) == to.model

@@ -15,12 +15,14 @@ from engine.config import EngineConfig
 from engine.errors import ConfigError, OutriderError
 from engine.protocol import SchedulerStats
 from raydeploy.cluster.actor_set import ORCHESTRATOR, ActorSet, Predecessor, summarize
+from raydeploy.cluster.control import PauseMode
 from raydeploy.cluster.messages import (
     Abort,
     Ended,
     EngineStatus,
     Loss,
     Probe,
+    SetPause,
     ShardInfo,
     StandbyStatus,
     Stats,
@@ -34,6 +36,8 @@ from raydeploy.cluster.watchdog import until_stalled
 
 logger = logging.getLogger("ray.serve")
 
+_PAUSE_POLL_S = 0.01
+
 
 class EngineDownError(OutriderError):
     """No working engine has the request. Sending it again may succeed."""
@@ -42,7 +46,10 @@ class EngineDownError(OutriderError):
 class Supervisor:
     """Runs one `ActorSet` until it fails; a restart makes a new supervisor. Lives on one event loop."""
 
-    def __init__(self, config: EngineConfig, actors: ActorSet, engines: int = 1) -> None:
+    def __init__(self, config: EngineConfig, actors: ActorSet, engines: int = 1, update_id: str = "") -> None:
+        """`update_id` is that of the weight update which `config` loads, if any."""
+        self.weights_id = update_id
+        """Equal on two engines if they have the same weights. It is complete once the engine has started."""
         self.failure: str | None = None
         self.closed = asyncio.Event()
         self.start_seconds: dict[str, float] = {}
@@ -96,7 +103,8 @@ class Supervisor:
         self.check()
 
     async def status(self, replica: str, restarts: int = 0, standby: StandbyStatus | None = None) -> EngineStatus:
-        stats = (await self.probe()).stats
+        probed = await self.probe()
+        meter = probed.meter
         places = self._actors.shard_places
         return EngineStatus(
             replica=replica,
@@ -106,19 +114,39 @@ class Supervisor:
             orchestrator_pid=self._actors.orchestrator_place.pid,
             shards=[ShardInfo(rank, place.node, place.pid) for rank, place in enumerate(places)],
             report=self.report,
-            scheduler=stats,
+            scheduler=probed.stats,
+            tokens_per_round=meter.round_tokens / meter.round_requests if meter.round_requests else 1.0,
             standby=standby,
             start_seconds=self.start_seconds,
         )
 
-    async def probe(self, tick: bool = False) -> Stats:
+    async def probe(self, tick: bool = False, flush: bool = False) -> Stats:
         """Ask for the scheduler's figures. An answer also shows that the scheduling loop is running."""
         self.check()
         self._probes.append(answer := asyncio.get_running_loop().create_future())
-        self._orchestrator.send(Probe(tick))
+        self._orchestrator.send(Probe(tick, flush))
         if (stats := await answer) is None:
             raise EngineDownError(self.failure)
         return stats
+
+    def set_pause(self, mode: PauseMode | None) -> None:
+        if self.failure is None:
+            self._orchestrator.send(SetPause(mode))
+
+    async def until_no_step(self) -> None:
+        """Wait for the steps that were in flight when a pause began."""
+        while (stats := (await self.probe()).stats).paused and not stats.idle:
+            await asyncio.sleep(_PAUSE_POLL_S)
+
+    async def check_update(self, path: str, deployed: EngineConfig) -> EngineConfig:
+        """The settings that would load this checkpoint. Raises `OutriderError` if it cannot replace the engine's."""
+        self.check()
+        try:
+            return await self._actors.check_update(path, deployed)
+        except RayError as error:
+            if isinstance(error, RayTaskError) and isinstance(error.cause, OutriderError):
+                raise ConfigError(str(error.cause)) from None
+            raise ConfigError(f"the checkpoint could not be checked: {summarize(error)}") from None
 
     @property
     def requests(self) -> int:
@@ -163,7 +191,8 @@ class Supervisor:
         with self._timed("load"):
             await actors.load(self._config, self._engines, predecessor)
         with self._timed("connect"):
-            self.report, address = await actors.connect(self._config, self._inbox.address)
+            self.weights_id += await actors.fingerprint()
+            self.report, address = await actors.connect(self._config, self._inbox.address, self.weights_id)
         self._orchestrator = Outbox(self._node, address)
         self._watchers = [asyncio.create_task(self._watch(name, loop)) for name, loop in actors.run(address).items()]
 

@@ -78,10 +78,12 @@ def test_the_key_guards_everything_but_health_and_metrics(server):
     ]
     assert {path for _, path, guarded in routes if not guarded} == {"/health", "/metrics"}
     routes += [("get", path, True) for path in ("/docs", "/openapi.json", "/absent", "/health/more")]
+    admin_routes = ("/pause_generation", "/continue_generation", "/update_weights_from_disk")
     for wrong in (None, "Bearer", f"Bearer {KEY[:-1]}", f"Bearer {KEY}x", f"Basic {KEY}", KEY, b"Bearer \xff"):
         for method, path, guarded in routes:
             response = server.http.request(method, path, headers={"Authorization": wrong} if wrong else {})
-            assert response.status_code == (401 if guarded else 200), (path, wrong)
+            status = 403 if path in admin_routes else 401  # this server has no admin key
+            assert response.status_code == (status if guarded else 200), (path, wrong)
     with server.openai("wrong") as client, pytest.raises(openai.AuthenticationError) as refusal:
         client.models.list()
     assert refusal.value.code == "invalid_api_key"

@@ -37,6 +37,7 @@ def test_flags_and_keys_give_the_same_settings(monkeypatch):
         ({"max_runing_requests": 4}, "did you mean max_running_requests?"),
         ({"port": 8000}, "http_options"),
         ({"api_key": "secret"}, API_KEY_VARIABLE),
+        ({"admin-api-key": "secret"}, "OUTRIDER_ADMIN_API_KEY"),
         ({"model": "a", "model_path": "b"}, "twice"),
         ({"page_size": "large"}, "--page-size"),
         ({"page_size": 1.5}, "--page-size"),

@@ -14,9 +14,11 @@ from ray.serve.handle import DeploymentHandle
 from engine.errors import ContextLengthError, QueueFullError, RequestError
 from engine.protocol import ShardReport
 from raydeploy.api.client.attempts import Attempts
+from raydeploy.api.client.gate import Gate
 from raydeploy.api.client.gather import any_answer, gather
-from raydeploy.api.client.generation import Generation
+from raydeploy.api.client.generation import Generation, WeightsPin
 from raydeploy.api.metrics.traffic import Traffic
+from raydeploy.cluster.control import ControlState
 from raydeploy.cluster.messages import (
     Abort,
     Destination,
@@ -54,6 +56,8 @@ class _Open:
     """The call to Serve's handle. `None` after a lost attempt, until the next tick sends the request again."""
     abort_at: Address | None = None
     """The inbox of the orchestrator that has the request, once one has."""
+    weights_id: str = ""
+    """Of that orchestrator's engine."""
     returned: bool = False
     """The call has returned, so only the last tokens are missing."""
     ticks: int = 0
@@ -68,6 +72,10 @@ class EngineClient:
     ) -> None:
         """`capacity` is what all engines hold together, and `patience` is how long a request may wait for one."""
         self.traffic = traffic
+        self.control = ControlState(deploy_id="")
+        """This replica's copy. Each request carries its serial number, so no engine that is behind it takes one."""
+        self.gate = Gate()
+        """While it is closed, only replies that have begun are sent to engines."""
         self._engines = engines
         self._model = model
         self._capacity = capacity
@@ -89,6 +97,9 @@ class EngineClient:
     @contextlib.contextmanager
     def replying(self, choices: Sequence[Generation]) -> Iterator[None]:
         """Submit a reply's choices inside this block. `abort` finds all of them, and leaving releases all of them."""
+        pin = WeightsPin()
+        for choice in choices:
+            choice.pin = pin
         self._choices.update(choices)
         try:
             yield
@@ -129,6 +140,22 @@ class EngineClient:
         """The submitted choices that no engine holds at the moment."""
         return [entry.generation for entry in self._open.values() if not entry.generation.queued]
 
+    def count_begun(self) -> int:
+        """The unfinished choices of replies that have tokens."""
+        return sum(choice.pin.weights_id is not None and not choice.ended for choice in self._choices)
+
+    def recall(self) -> None:
+        """Take back from the engines the replies that have no tokens yet. They wait for the gate to open."""
+        for entry in list(self._open.values()):
+            if entry.call is not None and self._is_held(entry):
+                self._withdraw(entry)
+
+    def send_waiting(self) -> None:
+        """Send what the gate held back, without waiting for the next tick."""
+        for entry in self._open.values():
+            if entry.call is None:
+                self._send(entry)
+
     def fail(self, generation: Generation, error: Exception) -> None:
         self.release(generation)
         generation.fail(error)
@@ -143,7 +170,12 @@ class EngineClient:
 
     async def healthy(self) -> bool:
         """Recent tokens count as an answer, because under heavy load a call to a working engine can take seconds."""
-        return self._tokens_flow() or await any_answer(self._engines, "status", self._works) or self._tokens_flow()
+        if self.tokens_flow() or self.gate.closed:  # engines are down during a weight update, and requests wait for it
+            return True
+        return await any_answer(self._engines, "status", self._works) or self.tokens_flow()
+
+    def tokens_flow(self) -> bool:
+        return time.monotonic() - self._last_round < _FRESH_ROUND_S
 
     async def statuses(self) -> list[EngineStatus]:
         """The statuses of the engines that work and have this replica's model."""
@@ -160,13 +192,22 @@ class EngineClient:
     def _works(self, status: object) -> bool:
         return isinstance(status, EngineStatus) and status.model == self._model
 
-    def _tokens_flow(self) -> bool:
-        return time.monotonic() - self._last_round < _FRESH_ROUND_S
+    def _is_held(self, entry: _Open) -> bool:
+        return entry.generation.pin.weights_id is None and self.gate.closed
 
     def _send(self, entry: _Open) -> None:
-        request = entry.generation.request
+        if self._is_held(entry):
+            return
+        generation = entry.generation
+        request = generation.request
         submit = encode(Submit(request, self._inbox.address))
-        destination = Destination(self._model, entry.generation.conversation)
+        destination = Destination(
+            model=self._model,
+            conversation=generation.conversation,
+            weights_id=generation.pin.weights_id,
+            deploy_id=self.control.deploy_id,
+            serial=self.control.serial,
+        )
         entry.call = self._generate.remote(request.id, submit, to=destination)
         watcher = asyncio.create_task(self._watch(request.id, entry.call))
         self._watchers.add(watcher)
@@ -185,6 +226,9 @@ class EngineClient:
         if loss is None:
             entry.returned = True
             entry.ticks = 0
+        elif loss.weights_gone:
+            reason = "the weights that began this reply are no longer being served; send the request again"
+            self.fail(entry.generation, EngineDownError(reason))
         else:
             self._last_round = -math.inf
             self._retry(entry, loss)
@@ -206,13 +250,21 @@ class EngineClient:
         if loss.waited:
             self._send(renewed)  # the restart may end at any moment, well before the next tick
 
+    def _withdraw(self, entry: _Open) -> None:
+        """End an attempt that has given no tokens and is not at fault. The next tick sends the request again."""
+        generation = entry.generation
+        self.release(generation)
+        generation.renew(entry.attempts.on_trial)
+        entry.attempts.running = False
+        self._open[generation.request.id] = _Open(generation, entry.attempts)
+
     def _tick(self) -> None:
         """Waits are counted in ticks rather than seconds, so that a pause of this process times no request out."""
         self._ticker = asyncio.get_running_loop().call_later(_TICK_S, self._tick)
         for address in {entry.abort_at for entry in self._open.values() if entry.abort_at}:
             self._orchestrators.send(address, Heartbeat(self._inbox.address))
         for entry in [each for each in self._open.values() if each.returned or not each.generation.queued]:
-            entry.ticks += 1
+            entry.ticks = 0 if entry.call is None and self._is_held(entry) else entry.ticks + 1
             entry.generation.changed.set()  # makes a stream send its keep-alive comment
             if entry.returned:
                 if entry.ticks > _LAST_TOKENS_TICKS:
@@ -248,6 +300,12 @@ class EngineClient:
             if output.offset != len(entry.generation.received):
                 self._retry(entry, Loss("some of its tokens did not arrive", suspect=True))
                 continue
+            pin = entry.generation.pin
+            if pin.weights_id is None:
+                pin.weights_id = entry.weights_id
+            elif pin.weights_id != entry.weights_id:  # another choice began first, on an engine with other weights
+                self._withdraw(entry)
+                continue
             self._last_round = now
             self.traffic.add_round(entry.generation, output, now)
             entry.generation.receive(output)
@@ -259,6 +317,7 @@ class EngineClient:
             self._orchestrators.send(message.abort_at, Abort(message.request_id))
             return
         entry.abort_at = message.abort_at
+        entry.weights_id = message.weights_id
         entry.generation.queued = True
 
     def _handle_refused(self, message: Refused) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 import uuid
+from dataclasses import dataclass
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -12,6 +13,13 @@ from engine.errors import DeadlineError, RequestError
 from engine.protocol import Logprobs, Output, Request
 from engine.sampling_params import SamplingParams
 from engine.text import TextStream, Tokenizer
+
+
+@dataclass(slots=True)
+class WeightsPin:
+    """Shared by the choices of a reply. Its first tokens tie the whole reply to the weights that made them."""
+
+    weights_id: str | None = None
 
 
 class Generation:
@@ -34,6 +42,7 @@ class Generation:
         """When its latest tokens arrived. Before any have, when the HTTP request arrived."""
         self.changed = asyncio.Event()
         """Set when there is something to read. The choices of a reply share one."""
+        self.pin = WeightsPin()
         self.queued = False
         """An engine has taken the latest attempt."""
         self.aborted = False

@@ -29,6 +29,8 @@ class Body(Struct, kw_only=True):
     """Fields that cannot change the result."""
     ignores_unknown: ClassVar[bool] = False
     """Whether any other field is ignored too. If not, it is refused."""
+    may_be_empty: ClassVar[bool] = False
+    """Whether a request without a body stands for `{}`."""
 
     def is_costly(self) -> bool:
         """Whether even a short body with these values can take too long to prepare on the event loop."""
@@ -52,6 +54,8 @@ def read_json(data: bytes | str, what: str, param: str | None = None) -> Any:
 
 
 def read_body(data: bytes, kind: type[B]) -> B:
+    if kind.may_be_empty and not data.strip():
+        return kind()
     return convert_body(read_json(data.removeprefix(_BYTE_ORDER_MARK), "the body"), kind)
 
 

@@ -29,6 +29,14 @@ class WrongKeyError(RequestError):
     pass
 
 
+class ForbiddenError(RequestError):
+    pass
+
+
+class ConflictError(RequestError):
+    pass
+
+
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(body), status, headers, media_type="application/json")
 
@@ -50,6 +58,10 @@ def describe(error: Exception) -> Problem:
             return Problem(error, 413, message)
         case WrongKeyError():
             return Problem(error, 401, message, "invalid_api_key")
+        case ForbiddenError():
+            return Problem(error, 403, message, "admin_key_required")
+        case ConflictError():
+            return Problem(error, 409, message, "operation_under_way")
         case RequestError():
             return Problem(error, 400, message)
         case HTTPException():

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+from collections.abc import Collection
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -34,12 +35,13 @@ def has_key(scope: Scope, digest: bytes) -> bool:
 class RequireKey:
     """Plain ASGI middleware, which adds no work to a stream's chunks."""
 
-    def __init__(self, app: ASGIApp, digest: bytes) -> None:
+    def __init__(self, app: ASGIApp, digest: bytes, admin_routes: Collection[str] = ()) -> None:
+        self._exempt = {*OPEN_ROUTES, *admin_routes}
         self._app = app
         self._digest = digest
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or path_in_app(scope) in OPEN_ROUTES or has_key(scope, self._digest):
+        if scope["type"] != "http" or path_in_app(scope) in self._exempt or has_key(scope, self._digest):
             await self._app(scope, receive, send)
             return
         error = WrongKeyError(

@@ -62,11 +62,11 @@ def _describe_operation(operation: Operation, schemas: dict[Any, Json], keyed: b
     if operation.body is not None:
         body = content(operation.body)
         body["application/json"]["example"] = operation.example or {}
-        entry["requestBody"] = {"required": True, "content": body}
+        entry["requestBody"] = {"required": not operation.body.may_be_empty, "content": body}
     if "{name" in operation.path:
         parameter = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}, "example": "default"}
         entry["parameters"] = [parameter]
-    if keyed and operation.path not in OPEN_ROUTES:
+    if operation.admin or (keyed and operation.path not in OPEN_ROUTES):
         entry["security"] = [{scheme: []} for scheme in _SECURITY_SCHEMES]
     return entry
 

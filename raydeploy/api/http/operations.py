@@ -28,3 +28,5 @@ class Operation:
     """The types of a stream's events."""
     name: str | None = None
     """The OpenAPI `operationId`, if it is not the handler's name. Each must be unique."""
+    admin: bool = False
+    """The handler checks for the admin key itself, so the API key is not asked for."""

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import TypeVar
 
+import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.exceptions import HTTPException
@@ -72,7 +73,8 @@ class Routes:
         for kind in (OutriderError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, _on_error)
         if key_digest is not None:
-            app.add_middleware(RequireKey, digest=key_digest)
+            admin_routes = [each.path for each in operations if each.admin]
+            app.add_middleware(RequireKey, digest=key_digest, admin_routes=admin_routes)
         app.add_middleware(CountResponses, traffic=self._client.traffic, routes=[each.path for each in operations])
         return app
 
@@ -145,6 +147,14 @@ class Routes:
             Operation("GET", "/v1/models/{name:path}", self.model, "Describe the served model", reply=shapes.ModelCard),
             Operation("GET", "/health", self.health, "Say whether a request could be served", reply=shapes.Health),
             Operation("GET", "/server_info", self.server_info, "Give settings and engines", reply=shapes.ServerInfo),
+            Operation(
+                "GET",
+                "/get_server_info",
+                self.server_info,
+                "Give settings and engines",
+                reply=shapes.ServerInfo,
+                name="get_server_info",
+            ),
             Operation("GET", "/metrics", self.metrics, "Give Prometheus metrics"),
         ]
 
@@ -180,7 +190,12 @@ class Routes:
         return json_response(shapes.Health("ok"))
 
     async def server_info(self, request: Request) -> Response:
-        return json_response(shapes.ServerInfo(self._settings, self._planner.defaults, await self._client.statuses()))
+        statuses = await self._client.statuses()
+        internal_states = [shapes.InternalState(status.tokens_per_round) for status in statuses]
+        info = shapes.ServerInfo(self._settings, self._planner.defaults, statuses, internal_states)
+        # SGLang's routers and benchmarks look for the settings at the top level.
+        top_level = self._settings | {"model_path": self._settings["model"]}
+        return json_response(top_level | msgspec.structs.asdict(info))
 
     async def metrics(self, request: Request) -> Response:
         return metrics_response(*await asyncio.gather(self._peers.traffic(), self._client.figures()))

@@ -33,7 +33,16 @@ class Health(Struct):
     status: Literal["ok"]
 
 
+class InternalState(Struct):
+    """One engine, as SGLang's benchmarks read it."""
+
+    avg_spec_accept_length: float
+
+
 class ServerInfo(Struct):
+    """The reply also has each of the settings at its top level."""
+
     settings: dict[str, Any]
     sampling_defaults: dict[str, float]
     engines: list[EngineStatus]
+    internal_states: list[InternalState]

@@ -75,11 +75,13 @@ _USABLE_ENGINES: _Family[int] = _Family(Gauge, "usable_engines", "Working engine
 _ENGINE_UP: _Family[bool] = _Family(Gauge, "engine_up", "1 if the engine works and an API replica can use it.", int)
 _OF_REPLICA: list[_Family[EngineFigures]] = [
     _Family(Count, "engine_restarts", "Restarts within the replica.", lambda e: e.restarts),
+    _Family(Count, "weight_loads", "Loads for weight updates.", lambda e: e.weight_loads, ("result",)),
 ]
 _OF_STANDBY: list[_Family[StandbyStatus]] = [
     _Family(Gauge, "standby_ready", "1 if the next processes are waiting, and 0 if not.", lambda s: s.ready),
 ]
 _OF_ENGINE: list[_Family[Stats]] = [
+    _Family(Gauge, "engine_paused", "1 while generation is paused, and 0 if not.", lambda e: e.stats.paused),
     _Family(Gauge, "requests_running", "Requests that hold a slot.", lambda e: e.stats.running),
     _Family(Gauge, "requests_waiting", "Requests in the queue.", lambda e: e.stats.waiting),
     _Family(Gauge, "kv_pages", "Pages of the KV pool.", _pages, ("state",)),

@@ -11,6 +11,7 @@ from ray.serve.handle import DeploymentHandle
 from engine.config import EngineConfig
 from engine.errors import OutriderError
 from raydeploy.api.rollout import state
+from raydeploy.cluster.control import ControlState
 from raydeploy.cluster.replica import EngineReplica
 from raydeploy.settings import ServeConfig
 
@@ -40,13 +41,13 @@ async def wait_for_own_engine(engines: DeploymentHandle, config: EngineConfig) -
 class OrderedEngineReplica(EngineReplica):
     """An engine that replaces an old one only if the API replicas of its version will be able to start."""
 
-    async def __init__(self, config: EngineConfig, deployment: ServeConfig) -> None:  # type: ignore[misc]
+    async def __init__(self, config: EngineConfig, deployment: ServeConfig, control: ControlState) -> None:  # type: ignore[misc]
         self._deployed_config = config
         application = await state.application_status()
         changing = application.status in (state.DEPLOYING, state.DEPLOY_FAILED)
         if changing and state.has_running_replicas(application, state.ENGINE):
             await asyncio.to_thread(_load_like_an_api_replica, config, deployment)
-        await super().__init__(config, deployment)
+        await super().__init__(config, deployment, control)
 
     async def config(self) -> EngineConfig:
         """The settings that this engine was deployed with. They identify its version."""

@@ -156,11 +156,14 @@ def test_each_route_answers_its_openapi_example_as_described(server):
     assert "openapi.json" in server.http.get("/docs").text
     spec = server.http.get("/openapi.json").json()
     assert {*DIALECTS, "/v1/messages/count_tokens", "/tokenize", "/health"} <= set(spec["paths"])
-    for path, entries in spec["paths"].items():
-        ((method, entry),) = entries.items()
+    operations = [(path, *each) for path, entries in spec["paths"].items() for each in entries.items()]
+    for path, method, entry in operations:
+        server.wait_until_idle()  # or /flush_cache may find an earlier example's request
         sent = entry.get("requestBody", {}).get("content", {}).get("application/json")
         response = server.http.request(method, path.format(name="default"), json=sent and sent["example"])
-        described = entry["responses"][str(response.status_code)]["content"]
+        # This server has no key, so only the admin routes are guarded, and they are off.
+        assert response.status_code == (403 if "security" in entry else 200), response.text
+        described = entry["responses"]["4XX" if "security" in entry else "200"]["content"]
         if sent:
             jsonschema.validate(sent["example"], sent["schema"] | {"components": spec["components"]})
         if (kind := response.headers["content-type"].partition(";")[0]) == "application/json":

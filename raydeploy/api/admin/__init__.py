@@ -1,0 +1,1 @@
+"""SGLang's routes for routers, benchmarks and fine-tuning loops."""
