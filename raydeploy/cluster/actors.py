@@ -127,10 +127,10 @@ class ShardActor(_Actor):
         while True:
             if in_flight and in_flight[0][0].ready():
                 pending, idle_seconds = in_flight.popleft()
-                if not shard.ranks.group.index:  # the first rank answers for its group
+                if not shard.ranks.attn_tp_group.rank:  # the first rank answers for its group
                     result = pending.result()
                     result.idle_seconds = idle_seconds
-                    results.send(Stepped(shard.ranks.peers.index, result))
+                    results.send(Stepped(shard.ranks.dp_group.rank, result))
             elif not in_flight or inbox.ready():
                 since = time.perf_counter()
                 plan = inbox.receive()
