@@ -18,6 +18,7 @@ from raydeploy.batch.settings import BatchConfig
 from raydeploy.bench.settings import LoadConfig, RoundsConfig
 from raydeploy.launch import UsageError, add_flags, describe_layout, read_launch, spellings_of
 from raydeploy.settings import (
+    ADMIN_KEY_VARIABLE,
     API_KEY_VARIABLE,
     ApiConfig,
     ChatConfig,
@@ -49,8 +50,9 @@ examples:
     outrider bench serve --concurrency 1,8,64
 
 environment:
-  {API_KEY_VARIABLE}   The key that `serve` requires, and `chat` and `bench` send.
-  HF_TOKEN, HF_HOME  Your Hugging Face token, and where models are cached.
+  {API_KEY_VARIABLE}        The key that `serve` requires, and `chat` and `bench` send.
+  {ADMIN_KEY_VARIABLE}  The key that lets a client pause `serve` and update its weights.
+  HF_TOKEN, HF_HOME       Your Hugging Face token, and where models are cached.
 
 `outrider COMMAND --help` lists a command's flags."""
 

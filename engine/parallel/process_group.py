@@ -17,10 +17,6 @@ class ProcessGroup:
     size: int = 1
     handle: Any = None  # torch's group; None if this one only describes a split
 
-    @property
-    def index(self) -> int:
-        return self.rank
-
     def partition(self, count: int, unit: int = 1) -> slice:
         """This rank's share of `count` items, each `unit` wide. With fewer items than ranks, items are replicated."""
         start = self.rank * count // self.size

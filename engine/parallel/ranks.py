@@ -52,14 +52,6 @@ class Ranks:
         return cls(tp_group, own_group(grid.tolist()), own_group(grid.T.tolist()), config.ep_size)
 
     @property
-    def group(self) -> ProcessGroup:
-        return self.attn_tp_group
-
-    @property
-    def peers(self) -> ProcessGroup:
-        return self.dp_group
-
-    @property
     def moe_ep_group(self) -> ProcessGroup:
         """Decides which experts this rank holds."""
         return ProcessGroup(self.tp_group.rank // self.moe_tp_group.size, self.ep_size)
