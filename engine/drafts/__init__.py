@@ -31,6 +31,8 @@ def find_draft(config: EngineConfig, target: TargetSource) -> DraftSource | None
         return None
     if algorithm is None and config.speculative_draft_model_path is None and not dummy and has_mtp(target):
         algorithm = "mtp"
+    if algorithm == "eagle" and config.speculative_draft_model_path is None and target.spec.mtp is not None:
+        algorithm = "mtp"  # as in SGLang
     if algorithm is not None and not takes_checkpoint(algorithm):
         return _source_class(algorithm)(target, config)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from engine.checkpoints.hub import read_json, resolve
+from engine.checkpoints.hub import fetch_model, read_model_config
 from engine.checkpoints.quantization import read_quantization
 from engine.config import EngineConfig
 from engine.errors import ConfigError
@@ -40,8 +40,8 @@ class TargetSource:
 
 def find_target(config: EngineConfig, *, weights: bool = True) -> TargetSource:
     """Fetch the model's config, refuse the model if it is not supported, and only then fetch any `weights`."""
-    folder = resolve(config.model, weights=False)
-    raw = read_json(folder / "config.json")
+    folder = fetch_model(config)
+    raw = read_model_config(folder, config.hf_overrides)
     architecture = architecture_of(raw)
     if architecture not in _MODEL_TYPES or _MODEL_TYPES[architecture] != raw.get("model_type"):
         raise ConfigError(
@@ -51,7 +51,7 @@ def find_target(config: EngineConfig, *, weights: bool = True) -> TargetSource:
     quantization = read_quantization(raw, folder, config.model, config.quantization)
     spec = replace(parse_spec(raw, config.model), quantization=quantization)
     if weights:
-        folder = resolve(config.model, weights=True)
+        folder = fetch_model(config, weights=True)
     return TargetSource(config.model, folder, spec)
 
 

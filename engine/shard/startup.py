@@ -83,11 +83,12 @@ def make_report(setup: ShardSetup, plan: MemoryPlan, device: torch.device) -> Sh
             "the KV pool limits the context to %d tokens, of the model's %d", pool_context, setup.context_length
         )
     uses_graphs = device.type == "cuda" and not config.disable_cuda_graph
+    eos_tokens = read_eos_tokens(setup.target.folder, config.hf_overrides)
     return ShardReport(
         device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         dtype=_name(setup.dtype),
         vocab_size=vocab_size,
-        eos_token_ids=tuple(token for token in read_eos_tokens(setup.target.folder) if 0 <= token < vocab_size),
+        eos_token_ids=tuple(token for token in eos_tokens if 0 <= token < vocab_size),
         context_length=min(setup.context_length, pool_context),
         pages=plan.num_pages,
         chunk_size=setup.chunk_size,

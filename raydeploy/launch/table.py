@@ -58,6 +58,9 @@ ALIASES = [
         ),
         vllm="--scheduling-policy=",
     ),
+    # `vllm run-batch`
+    *rules(Alias("--input-file"), vllm="-i="),
+    *rules(Alias("--output-file"), vllm="-o="),
     # Speculation
     *rules(Expand(), vllm="--speculative-config= --structured-outputs-config="),
     *rules(Alias("--speculative-config"), vllm="-sc="),
