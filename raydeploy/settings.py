@@ -83,9 +83,13 @@ class ServeConfig(ApiConfig):
         "Keep each engine's next processes started and waiting, so that a restart takes seconds. "
         "They hold host memory, but no weights and no GPU memory.",
     )
+    allowed_origins: tuple[str, ...] = setting(
+        (), "Origins whose web pages may call the API (CORS), such as https://example.com, or '*'. Default: none."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "allowed_origins", tuple(map(_read_origin, self.allowed_origins)))
         for kind in ("engines", "api_replicas"):
             least = getattr(self, f"min_{kind}")
             most = getattr(self, f"max_{kind}")
@@ -147,6 +151,17 @@ def version() -> str:
         return metadata.version("outrider")
     except metadata.PackageNotFoundError:  # run from a checkout on the PYTHONPATH
         return "(not installed)"
+
+
+def _read_origin(given: str) -> str:
+    """Spell an origin as browsers do in the `Origin` header, which is compared with it as text."""
+    origin = given.lower().removesuffix("/")
+    if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+", origin):
+        raise ConfigError(
+            f"--allowed-origins cannot hold {given!r}; give '*', or a scheme and a host such as https://example.com:8443"
+        )
+    default_port = {"http": ":80", "https": ":443"}.get(origin.partition(":")[0], "")
+    return origin.removesuffix(default_port)
 
 
 def check_url(url: str) -> None:

@@ -25,6 +25,7 @@ from raydeploy.api.dialects.planner import Planner
 from raydeploy.api.dialects.registry import DIALECTS
 from raydeploy.api.dialects.tokens import DetokenizeBody, Detokenized, TokenizeBody, Tokenized
 from raydeploy.api.http import shapes
+from raydeploy.api.http.cors import allow_origins
 from raydeploy.api.http.errors import describe, error_response, json_response
 from raydeploy.api.http.key import RequireKey
 from raydeploy.api.http.openapi import describe_api
@@ -54,6 +55,7 @@ class Routes:
         peers: Peers,
     ) -> None:
         self._settings = asdict(config) | asdict(deployment) | {"served_model_name": planner.model}
+        self._allowed_origins = deployment.allowed_origins
         self._planner = planner
         self._client = client
         self._peers = peers
@@ -75,6 +77,7 @@ class Routes:
         if key_digest is not None:
             admin_routes = [each.path for each in operations if each.admin]
             app.add_middleware(RequireKey, digest=key_digest, admin_routes=admin_routes)
+        allow_origins(app, self._allowed_origins)
         app.add_middleware(CountResponses, traffic=self._client.traffic, routes=[each.path for each in operations])
         return app
 
