@@ -91,7 +91,8 @@ def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) 
             _report_changes(warnings)
         except Terminated:
             if listen.address is None:
-                _drain()
+                _drain_api()
+                _remove_application()
             raise
 
 
@@ -129,7 +130,10 @@ def _cluster(address: str) -> Iterator[float]:
         try:
             yield ray.cluster_resources().get("GPU", 0)
         finally:
-            _drain()
+            try:
+                _drain_api()
+            finally:  # the cluster outlives this command, so not even a second signal may skip this
+                _remove_application()
             if not before.proxies and not serve.status().applications:
                 serve.shutdown()
     finally:
@@ -137,25 +141,26 @@ def _cluster(address: str) -> Iterator[float]:
         ray.shutdown()
 
 
-def _drain() -> None:
-    """Remove the application once its accepted requests have ended, or at once after another signal.
+def _drain_api() -> None:
+    """Refuse new requests and wait for the accepted ones. Another signal interrupts the wait.
 
-    Serve stops both deployments together, which would leave a request that is still uploading without an engine. So
-    the API replicas are drained first.
+    Serve would stop both deployments together, which leaves a request that is still uploading without an engine.
     """
-    from ray import serve
-
     from raydeploy.api.rollout.drain import DRAIN_S
 
     _say("Stopping once the open requests have ended; signal again not to wait")
-    try:
-        deadline = time.monotonic() + DRAIN_S
-        while any(_ask_api_replicas("drain")) and time.monotonic() < deadline:
-            time.sleep(_DRAIN_POLL_S)
-    finally:
-        _ask_api_replicas("abort", None)
-        with contextlib.suppress(TimeoutError):  # Serve goes on removing it
-            serve.delete(APP_NAME)
+    deadline = time.monotonic() + DRAIN_S
+    while any(_ask_api_replicas("drain")) and time.monotonic() < deadline:
+        time.sleep(_DRAIN_POLL_S)
+
+
+def _remove_application() -> None:
+    """Abort the replies that are still open, so that Serve does not wait for them, and delete the application."""
+    from ray import serve
+
+    _ask_api_replicas("abort", None)
+    with contextlib.suppress(TimeoutError):  # Serve goes on deleting it
+        serve.delete(APP_NAME)
 
 
 def _ask_api_replicas(method: str, *arguments: object) -> list[Any]:

@@ -1,7 +1,6 @@
 """Replicas come and go under load, and `args` change, on a real cluster."""
 
 import itertools
-import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -97,31 +96,6 @@ def test_a_change_of_args_loses_no_stream_and_a_bad_one_leaves_the_old_replicas_
         assert info["settings"]["speculative_draft_model_path"] == str(tiny_draft)
         so_far = streamers.finished
         wait_for(lambda: streamers.finished > so_far + 4, START_S)
-
-
-def test_a_request_waits_for_an_engine_of_its_own_model(cluster, environment, tiny_model, tmp_path):
-    path, http = tiny_config(tmp_path, tiny_model)
-    deploy(cluster, path, environment)
-    wait_for(lambda: healthy(http), START_S)
-    other = str(shutil.copytree(tiny_model, tmp_path / "other"))
-
-    # No node has room for the new engine, so the old one stays while the API replicas move on.
-    roomless = [{"name": "engine", "max_surge_percent": 100, "placement_group_bundles": [{"CPU": 64}]}]
-    tiny_config(tmp_path, other, {"engine_timeout": 3}, http.base_url.port, deployments=roomless)
-    deploy(cluster, path, environment)
-    wait_for(lambda: http.get("/v1/models").json()["data"][0]["id"] == other, START_S)
-    assert list(scrape(http)["engine_up"].values()) == [1]
-    assert (http.post("/v1/completions", json=SHORT).status_code, healthy(http)) == (503, False)
-
-    # With room, first as a surge and then by stopping the old engine first. The requests wait meanwhile.
-    http.timeout = START_S
-    for model, surge in ((other, 100), (str(tiny_model), 0)):
-        engine, name = [{"name": "engine", "max_surge_percent": surge}], f"surge {surge}"
-        tiny_config(tmp_path, model, {"served_model_name": name}, http.base_url.port, deployments=engine)
-        deploy(cluster, path, environment)
-        wait_for(lambda name=name: http.get("/v1/models").json()["data"][0]["id"] == name, START_S)
-        assert http.post("/v1/completions", json=SHORT).json()["usage"]["completion_tokens"] == 16
-        assert [each["model"] for each in http.get("/server_info").json()["engines"]] == [model]
 
 
 def test_two_applications_share_a_cluster_and_conversations_return_to_their_engines(

@@ -7,6 +7,7 @@ So each constructor waits, or raises, until the rest of the new version is known
 import asyncio
 
 from ray.serve.handle import DeploymentHandle
+from ray.serve.schema import ApplicationStatusOverview
 
 from engine.config import EngineConfig
 from engine.errors import OutriderError
@@ -15,7 +16,7 @@ from raydeploy.cluster.control import ControlState
 from raydeploy.cluster.replica import EngineReplica
 from raydeploy.settings import ServeConfig
 
-_POLL_S = 0.25
+_POLL_S = 0.5
 
 
 async def wait_for_own_engine(engines: DeploymentHandle, config: EngineConfig) -> None:
@@ -23,18 +24,13 @@ async def wait_for_own_engine(engines: DeploymentHandle, config: EngineConfig) -
 
     With no engine running, as in a first deployment or one without surge, there is nothing to protect. The replica
     then starts at once, and its requests wait for the engine.
+
+    It goes on waiting if the new engine fails. Serve would not start it again after an error, so a repair that touched
+    only the `engine` deployment would replace the old engines and leave the old API replicas with none.
     """
-    while True:
-        application = await state.application_status()
-        if not state.has_running_replicas(application, state.ENGINE):
-            return
+    while state.has_running_replicas(await state.application_status(), state.ENGINE):
         if config in await state.engine_configs(engines):
             return
-        if application.deployments[state.ENGINE].status == state.DEPLOY_FAILED:
-            raise OutriderError(
-                "the new engine failed to start, so the old version goes on serving; "
-                f"the status of the deployment {state.ENGINE!r} has the cause"
-            )
         await asyncio.sleep(_POLL_S)
 
 
@@ -43,15 +39,25 @@ class OrderedEngineReplica(EngineReplica):
 
     async def __init__(self, config: EngineConfig, deployment: ServeConfig, control: ControlState) -> None:  # type: ignore[misc]
         self._deployed_config = config
-        application = await state.application_status()
-        changing = application.status in (state.DEPLOYING, state.DEPLOY_FAILED)
-        if changing and state.has_running_replicas(application, state.ENGINE):
+        replacing = _is_replacing_engines(await state.application_status())
+        if replacing:
             await asyncio.to_thread(_load_like_an_api_replica, config, deployment)
         await super().__init__(config, deployment, control)
+        if replacing and (await state.application_status()).deployments[state.API].status == state.DEPLOY_FAILED:
+            raise OutriderError(
+                f"the new API replicas failed to start, so the old engines stay; see the deployment {state.API!r}"
+            )
 
     async def config(self) -> EngineConfig:
         """The settings that this engine was deployed with. They identify its version."""
         return self._deployed_config
+
+
+def _is_replacing_engines(application: ApplicationStatusOverview) -> bool:
+    """False for a first deployment, for scaling up, and for the replacement of a dead replica."""
+    if not state.has_running_replicas(application, state.ENGINE):
+        return False
+    return application.deployments[state.ENGINE].status in (state.UPDATING, state.DEPLOY_FAILED)
 
 
 def _load_like_an_api_replica(config: EngineConfig, deployment: ServeConfig) -> None:

@@ -17,8 +17,9 @@ API = "api"
 ENGINE = "engine"
 """The names of the two deployments."""
 DEPLOYING = "DEPLOYING"
+UPDATING = "UPDATING"
 DEPLOY_FAILED = "DEPLOY_FAILED"
-"""Two of the statuses that `serve status` shows."""
+"""Statuses that `serve status` shows. During a change, an application is deploying and a deployment is updating."""
 _REPORT_PERIOD_S = 5
 
 
