@@ -13,7 +13,8 @@ applications:
     import_path: raydeploy.app:build
     args:  # the flags of `outrider serve`
       model: HuggingFaceTB/SmolLM2-135M-Instruct
+      # served_model_name: chat  # a name for clients that stays the same when the model changes
       device: cpu
     deployments:
       - name: engine
-        max_surge_percent: 100  # a change starts new engines before it stops the old ones
+        max_surge_percent: 100  # old engines serve until new ones can, and go on if those fail

@@ -13,6 +13,7 @@ applications:
     import_path: raydeploy.app:build
     args:  # the flags of `outrider serve`
       model: Qwen/Qwen3-235B-A22B
+      # served_model_name: chat  # a name for clients that stays the same when the model changes
       device: cuda
       tp_size: 8
       dp_size: 4
@@ -20,3 +21,6 @@ applications:
       ep_size: 8
       max_running_requests: 256  # 64 a group
       speculative_algorithm: ngram
+    deployments:
+      - name: engine
+        max_surge_percent: 0  # with twice the GPUs, 100 keeps the old engine serving during a change

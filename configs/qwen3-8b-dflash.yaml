@@ -13,10 +13,11 @@ applications:
     import_path: raydeploy.app:build
     args:  # the flags of `outrider serve`
       model: Qwen/Qwen3-8B
+      # served_model_name: chat  # a name for clients that stays the same when the model changes
       speculative_draft_model_path: z-lab/Qwen3-8B-DFlash-b16
       device: cuda
       max_engines: 2
       max_api_replicas: 4
     deployments:
       - name: engine
-        max_surge_percent: 100  # a change starts new engines first; make it 0 if no GPU is spare
+        max_surge_percent: 100  # old engines serve until new ones can; make it 0 if no GPU is spare

@@ -13,6 +13,10 @@ applications:
     import_path: raydeploy.app:build
     args:  # the flags of `outrider serve`
       model: Qwen/Qwen3-32B
+      # served_model_name: chat  # a name for clients that stays the same when the model changes
       device: cuda
       tp_size: 4
       speculative_algorithm: ngram
+    deployments:
+      - name: engine
+        max_surge_percent: 0  # with twice the GPUs, 100 keeps the old engine serving during a change

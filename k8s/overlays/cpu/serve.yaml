@@ -12,6 +12,7 @@ spec:
         import_path: raydeploy.app:build
         args:  # the flags of `outrider serve`
           model: HuggingFaceTB/SmolLM2-135M-Instruct
+          # served_model_name: chat  # a name for clients that stays the same when the model changes
           device: cpu
           max_total_tokens: 32768
           max_running_requests: 16
@@ -28,4 +29,4 @@ spec:
                   RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
           - name: engine
             placement_group_bundles: [{CPU: 4}]  # a whole pod, or a second engine would share the cores of the first
-            max_surge_percent: 100  # a change starts new engines before it stops the old ones
+            max_surge_percent: 100  # old engines serve until new ones can, and go on if those fail

@@ -12,6 +12,7 @@ spec:
         import_path: raydeploy.app:build
         args:  # the flags of `outrider serve`
           model: Qwen/Qwen3-32B
+          # served_model_name: chat  # a name for clients that stays the same when the model changes
           device: cuda
           tp_size: 4  # the GPUs of a pod
           speculative_algorithm: ngram  # or name a draft in speculative_draft_model_path
@@ -29,4 +30,4 @@ spec:
                   RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
                   RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
           - name: engine
-            max_surge_percent: 100  # a change starts new engines first; make it 0 if no GPU is spare
+            max_surge_percent: 100  # old engines serve until new ones can; make it 0 if no GPU is spare
