@@ -14,6 +14,7 @@ from raydeploy.api.replica import ApiReplica
 from raydeploy.api.rollout.drain import DRAIN_S
 from raydeploy.api.rollout.order import OrderedEngineReplica
 from raydeploy.api.rollout.state import API, ENGINE
+from raydeploy.cluster.autoscaling import engines_for_load
 from raydeploy.cluster.control import ControlState
 from raydeploy.cluster.placement import API_CPUS, REPLICA_CPUS, engine_bundles
 from raydeploy.cluster.router import EngineRouter
@@ -24,9 +25,10 @@ __all__ = ["build"]
 _HEADROOM = 256
 """Calls that a replica takes beyond its capacity, so that Serve never queues a probe or a request due a 429."""
 _SCALE_AT = 0.7
-"""The autoscaler's target, as a share of an engine's --max-running-requests."""
+"""The autoscaler's target, as a share of an engine's slots."""
 _STREAMS_PER_API_REPLICA = 64
 _LOOK_BACK_S = 30
+_ENGINE_POLICY = {"policy_function": engines_for_load}
 _ROUTING: dict[str, Any] = {"request_router_class": EngineRouter, "request_routing_stats_period_s": 1}
 
 # Our replicas never block, so they run on one event loop. With Serve's default of three, every chunk crosses threads,
@@ -46,6 +48,7 @@ def bind(
     config, deployment = settle(check_chat_settings(config), deployment)
     capacity = config.capacity
     most_engines = deployment.max_engines or deployment.min_engines
+    engine_target = _SCALE_AT * config.max_running_requests
     common: dict[str, Any] = {
         "graceful_shutdown_timeout_s": DRAIN_S,
         "graceful_shutdown_wait_loop_s": 0.5,
@@ -62,7 +65,7 @@ def bind(
         placement_group_strategy="PACK",
         request_router_config=RequestRouterConfig(**_ROUTING),
         max_ongoing_requests=capacity + _HEADROOM,
-        **_scaling(deployment, deployment.min_engines, most_engines, _SCALE_AT * config.max_running_requests),
+        **_scaling(deployment, deployment.min_engines, most_engines, engine_target, policy=_ENGINE_POLICY),
         **common,
     )
     api = serve.deployment(
@@ -87,7 +90,7 @@ def _api_routing(deployment: ServeConfig) -> dict[str, Any]:
     return {"request_router_config": RequestRouterConfig(**routing)}
 
 
-def _scaling(deployment: ServeConfig, least: int, most: int | None, target: float) -> dict[str, Any]:
+def _scaling(deployment: ServeConfig, least: int, most: int | None, target: float, **more: Any) -> dict[str, Any]:
     if most is None or most == least:
         return {"num_replicas": least}
     look_back = min(_LOOK_BACK_S, deployment.scale_up_delay, deployment.scale_down_delay)
@@ -100,5 +103,6 @@ def _scaling(deployment: ServeConfig, least: int, most: int | None, target: floa
             "downscale_delay_s": deployment.scale_down_delay,
             "look_back_period_s": look_back,
             "metrics_interval_s": look_back / 3,
+            **more,
         }
     }
