@@ -45,13 +45,7 @@ def describe(error: Exception) -> Problem:
     message = str(error)
     match error:
         case ContextLengthError():
-            # Some clients go by the message and not by the code. LiteLLM looks for "this model's maximum context
-            # length is", and LangChain, in a stream, for "exceeds the context window".
-            message = (
-                f"The input exceeds the context window: {error}. This model's maximum context length is "
-                f"{error.context_length} tokens; shorten the prompt"
-            )
-            return Problem(error, 400, message, CONTEXT_LENGTH_EXCEEDED)
+            return Problem(error, 400, _context_length_message(error), CONTEXT_LENGTH_EXCEEDED)
         case UnknownModelError():
             return Problem(error, 404, message, "model_not_found")
         case BodyTooLargeError():
@@ -79,6 +73,18 @@ def describe(error: Exception) -> Problem:
         case _:
             logger.error("a request failed", exc_info=error)
             return Problem(error, 500, "internal error; the API replica's log has the cause")
+
+
+def _context_length_message(error: ContextLengthError) -> str:
+    """Most clients recognise this error by its words, so keep the opening of both sentences as it is.
+
+    LangChain looks for the first, and Claude Code reads its two numbers to decide how much history to compact.
+    LiteLLM looks for the second.
+    """
+    return (
+        f"prompt is too long: {error.prompt_tokens} tokens > {error.context_length - 1} maximum. "
+        f"This model's maximum context length is {error.context_length} tokens, and {error}; shorten it"
+    )
 
 
 def error_response(problem: Problem, scope: Scope) -> Response:

@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from engine.errors import ContextLengthError
 from raydeploy.api.dialects.agents import Block, BlockFormat, BlockKind, Json
 from raydeploy.api.dialects.anthropic.body import MessagesBody
 from raydeploy.api.dialects.anthropic.shapes import (
@@ -41,12 +40,8 @@ _ERROR_TYPES = {
 
 
 def error_body(problem: Problem) -> MessagesFailure:
-    message = problem.message
-    error = problem.error
-    if isinstance(error, ContextLengthError):
-        # Claude Code reads both numbers from this wording, to decide how much of its history to compact.
-        message = f"prompt is too long: {error.prompt_tokens} tokens > {error.context_length - 1} maximum. {message}"
-    return MessagesFailure(MessagesError(_ERROR_TYPES.get(problem.status, "invalid_request_error"), message))
+    kind = _ERROR_TYPES.get(problem.status, "invalid_request_error")
+    return MessagesFailure(MessagesError(kind, problem.message))
 
 
 def _event(name: str, **fields: Any) -> bytes:

@@ -54,6 +54,8 @@ class ScriptedEngines:
         self.script = []
         self.requests = []
         self.tokens_per_round = 2
+        self.fails_over = False
+        """Whether each request loses its engine for a moment after its first round."""
         self._tokenizer = tokenizer
 
     async def report(self):
@@ -71,7 +73,6 @@ class ScriptedEngines:
         if len(request.prompt) >= CONTEXT_LENGTH:
             choice.fail(ContextLengthError(len(request.prompt), CONTEXT_LENGTH))
             return
-        choice.queued = True
         text, error = self.script.pop(0) if self.script else ("Fine.", None)
         tokens = self._tokenizer.encode(text, add_special_tokens=False) + ([] if error else [END_TOKEN])
         room = min(request.params.max_tokens or CONTEXT_LENGTH, CONTEXT_LENGTH - len(request.prompt))
@@ -79,6 +80,7 @@ class ScriptedEngines:
         self._send_rounds(choice, tokens[:room], finish, error)
 
     def _send_rounds(self, choice, tokens, finish, error):
+        choice.queued = True
         offset = len(choice.received)
         part = tokens[offset : offset + self.tokens_per_round]
         last = offset + len(part) == len(tokens)
@@ -90,10 +92,18 @@ class ScriptedEngines:
             if choice.request.params.logprobs is not None:
                 output.logprobs = [Logprobs(-1.0, [])] * len(part)
             choice.receive(output)
-        if not last:
-            asyncio.get_running_loop().call_soon(self._send_rounds, choice, tokens, finish, error)
+        loop = asyncio.get_running_loop()
+        if not last and offset == 0 and self.fails_over:
+            loop.call_later(0.01, self._lose_engine, choice, tokens, finish, error)
+        elif not last:
+            loop.call_soon(self._send_rounds, choice, tokens, finish, error)
         elif error:
             choice.fail(error)
+
+    def _lose_engine(self, choice, *rest):
+        choice.queued = False
+        choice.changed.set()
+        asyncio.get_running_loop().call_later(0.01, self._send_rounds, choice, *rest)
 
 
 class ScriptedServer:
@@ -132,6 +142,7 @@ class ScriptedServer:
         self.engines.script.clear()
         self.engines.requests.clear()
         self.engines.tokens_per_round = 2
+        self.engines.fails_over = False
 
     def will_say(self, *texts, then=None):
         """Script the next replies. With `then`, each fails with that error after its text."""

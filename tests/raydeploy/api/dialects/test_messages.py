@@ -185,6 +185,14 @@ def test_a_failure_after_the_first_token_is_an_error_event(api):
     assert (raised.value.status_code, raised.value.body["error"]["type"]) == (200, "timeout_error")
 
 
+def test_a_stream_that_waits_for_another_engine_is_sent_pings(api):
+    api.engines.fails_over = True
+    api.will_say("one two three four")
+    events = api.events(ROUTE, messages=HELLO, max_tokens=9)
+    assert {"type": "ping"} in events
+    assert "".join(event.get("delta", {}).get("text", "") for event in events) == "one two three four"
+
+
 def user_says(*blocks):
     return {"messages": [{"role": "user", "content": list(blocks)}]}
 

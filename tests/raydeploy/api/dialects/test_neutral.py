@@ -63,6 +63,7 @@ def test_a_full_context_has_the_code_and_the_words_that_langchain_and_litellm_lo
     response = api.http.post(route, json=body)
     error = response.json()["error"]
     assert (response.status_code, error["code"]) == (400, "context_length_exceeded")
+    assert "prompt is too long" in error["message"]
     assert f"this model's maximum context length is {CONTEXT_LENGTH} tokens" in error["message"].lower()
 
 
