@@ -18,7 +18,7 @@ from raydeploy.launch.layout import convert_layout
 from raydeploy.launch.rules import Alias, Arity, Expand, Ignore, Refuse, Rule, SameAs
 from raydeploy.launch.values import Arguments, json_object, string_list
 from raydeploy.launch.words import Given, UsageError, read_config_file, split_command_line
-from raydeploy.settings import pick, suggest
+from raydeploy.settings import base_type, pick, suggest
 
 _EXACT_RULES = {rule.name: rule for rule in table.TABLE if rule.arity is not Arity.ANY}
 _PATTERN_RULES = [rule for rule in table.TABLE if rule.arity is Arity.ANY]
@@ -220,7 +220,7 @@ class _Reader:
         if takes_json(setting):
             self._store_json(setting, json_object(self.arguments.take_value(given), spelling), spelling)
             return
-        if isinstance(given.attached, list) and setting.type == tuple[int, ...] | None:
+        if isinstance(given.attached, list) and base_type(setting.type) == tuple[int, ...]:
             given = replace(given, attached=",".join(map(str, given.attached)))  # such as `speculative-taps: [2, 15]`
         words = self.arguments.take_words(replace(given, name=spelling), arity)
         if arity is Arity.MANY:
@@ -240,7 +240,7 @@ class _Reader:
             self._undo(own_flag)
             self.ignored.append(f"{spelling} {word}")
             return
-        if setting.type in (int, int | None) and (number := _SUFFIXED_NUMBER.fullmatch(word)):
+        if base_type(setting.type) is int and (number := _SUFFIXED_NUMBER.fullmatch(word)):
             word = str(int(Decimal(number[1]) * _MULTIPLIERS[number[2]]))
         try:
             parsed = self._parser.parse_args([f"{own_flag}={word}"])

@@ -63,7 +63,7 @@ def read_config_file(path: str) -> list[Given]:
         loader = yaml.SafeLoader(Path(path).expanduser().read_bytes())
         root = loader.get_single_node()
         if root is None:
-            return []
+            raise UsageError(f"--config {path} is empty; put flags in it, such as `tp-size: 2`, or leave it out")
         if not isinstance(root, yaml.MappingNode):
             raise UsageError(f"{path} must hold one flag on each line, such as `tp-size: 2`")
         loader.flatten_mapping(root)  # applies `<<` merge keys
@@ -80,6 +80,8 @@ def read_config_file(path: str) -> list[Given]:
         raise UsageError(f"{path}, line {line}: not valid YAML: {error.problem}") from None
     except yaml.YAMLError:
         raise UsageError(f"{path} is not text in UTF-8; save it as UTF-8") from None
+    except UsageError:
+        raise
     except (ValueError, TypeError, RecursionError) as error:
         raise UsageError(f"{path} holds a value that JSON cannot express: {error}") from None
 

@@ -38,7 +38,7 @@ class Batch:
     def __init__(self, folder, model):
         self.input = folder / "in.jsonl"
         self.output = folder / "out.jsonl"
-        self.command = ["batch", model, "--input", self.input, "--output", self.output, "--device", "cpu"]
+        self.command = ["batch", model, "-i", self.input, "--output", self.output, "--device", "cpu"]
         self.command += ["--max-total-tokens", 8192, "--max-running-requests", 4, "--max-queued-requests", 0]
 
     def write(self, *lines):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from engine.text.settings import check_chat_settings
 from raydeploy.launch import UsageError, describe_layout
 
 THREE_STEPS = "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
@@ -106,7 +107,9 @@ max-num-batched-tokens: 8192
 @pytest.mark.parametrize("page", SGLANG)
 def test_a_command_of_sglang_gives_its_layout_and_draft(launch, page):
     command, expected = SGLANG[page]
-    assert launch(command).changed == expected
+    result = launch(command)
+    assert result.changed == expected
+    check_chat_settings(result.engine)  # refuses a parser that we lack
 
 
 @pytest.mark.parametrize("page", VLLM)
@@ -114,7 +117,9 @@ def test_a_command_of_vllm_gives_its_layout_and_draft(launch, page, tmp_path, mo
     monkeypatch.chdir(tmp_path)
     (tmp_path / "llama.yaml").write_text(LLAMA_CONFIG)
     command, expected = VLLM[page]
-    assert launch(command).changed == expected
+    result = launch(command)
+    assert result.changed == expected
+    check_chat_settings(result.engine)
 
 
 @pytest.mark.parametrize(

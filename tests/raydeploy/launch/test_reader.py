@@ -216,6 +216,7 @@ def test_the_command_line_wins_over_the_file(launch, tmp_path):
     [
         (b"port: 1\nmax-modle-len: 5\n", "c.yaml, line 2: unknown argument --max-modle-len; did you mean"),
         (b"port: 1\napi-key: secret: x\n", "c.yaml, line 2: not valid YAML"),
+        (b"# nothing\n", "is empty"),
         (b"--tp 2\n", "must hold one flag on each line"),
         (b"model: caf\xe9\n", "save it as UTF-8"),
         (b"hf-overrides: {date: 2020-01-01}\n", "a value that JSON cannot express"),
