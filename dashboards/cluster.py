@@ -1,4 +1,4 @@
-"""How each replica fares."""
+"""The dashboard of each replica's load, memory and faults."""
 
 from collections.abc import Sequence
 
@@ -85,7 +85,7 @@ def cluster() -> Dashboard:
     device = [
         graph(
             "Round time by engine",
-            "The median. One engine above the rest has larger batches, deeper drafts or a slower device.",
+            "The median. One engine above the rest has larger batches, longer drafts or a slower device.",
             "s",
             {"{{replica}}": quantile(0.5, "round_seconds", "replica")},
         ),

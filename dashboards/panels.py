@@ -54,7 +54,7 @@ def number(title: str, description: str, unit: str, query: str) -> stat.Panel:
 def graph(
     title: str, description: str, unit: str, queries: Mapping[str, str], stacked: bool = False
 ) -> timeseries.Panel:
-    """`queries` are by legend."""
+    """`queries` maps each legend to its query."""
     panel = _panel(timeseries.Panel(), title, description, unit, queries, instant=False).height(8).min(0)
     panel.legend(common.VizLegendOptions().show_legend(True))
     panel.tooltip(common.VizTooltipOptions().mode(kinds.TooltipDisplayMode.MULTI).sort(kinds.SortOrder.DESCENDING))

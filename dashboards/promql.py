@@ -20,7 +20,7 @@ def increase(counter: str, by: str = "") -> str:
 
 
 def ratio(part: str, whole: str) -> str:
-    """A gap, where the whole is zero."""
+    """Gives no value where the whole is zero, so that the graph has a gap."""
     return f"{part} / ({whole} > 0)"
 
 

@@ -1,4 +1,4 @@
-"""What the draft gains."""
+"""The dashboard of draft acceptance and of what speculation gains."""
 
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
@@ -18,7 +18,7 @@ def speculation() -> Dashboard:
         number("Tokens a round", "For one request. Plain decoding gives 1.", "short", tokens_a_round()),
         number(
             "First draft accepted",
-            "How well the draft suits the traffic, whatever the depth.",
+            "How well the draft suits the traffic, whatever the draft length.",
             "percentunit",
             acceptance(where='position="1"'),
         ),
@@ -32,7 +32,7 @@ def speculation() -> Dashboard:
             "Rounds with no drafts",
             "The engine stops drafting when that is faster, as it often is in large batches.",
             "percentunit",
-            # A pinned depth has no series for depth 0.
+            # The label `depth` is the draft length. With a fixed length, there is no series for 0.
             "1 - " + share(rate("rounds_total", where='depth!="0"'), rate("rounds_total")),
         ),
     ]
@@ -50,17 +50,17 @@ def speculation() -> Dashboard:
             {"position {{position}}": acceptance("position")},
         ),
     ]
-    depth = [
+    length = [
         graph(
-            "Chosen depth",
+            "Chosen draft length",
             "Decode rounds a second, by the drafts verified for each request.",
             "ops",
-            {"depth {{depth}}": rate("rounds_total", "depth")},
+            {"length {{depth}}": rate("rounds_total", "depth")},
             stacked=True,
         ),
         graph(
             "Batch size",
-            "Requests in a decode round. The depth tends to fall as this rises.",
+            "Requests in a decode round. The draft length tends to fall as this rises.",
             "short",
             {"{{replica}}": ratio(rate("round_requests_total", "replica"), rate("rounds_total", "replica"))},
         ),
@@ -68,10 +68,10 @@ def speculation() -> Dashboard:
     gain = [
         graph(
             "Tokens a round, by engine",
-            "For one request. Drafts pay when they raise this by more than they raise the round time.",
+            "For one request. Speculation is faster if it raises this by a larger factor than the round time.",
             "short",
             {"{{replica}}": tokens_a_round("replica")},
         ),
         graph("Round time", "One decode round, drafting included.", "s", quantiles("round_seconds")),
     ]
-    return board("speculation", "How often drafts are accepted, and what they gain.", [headline, drafts, depth, gain])
+    return board("speculation", "How often drafts are accepted, and what they gain.", [headline, drafts, length, gain])
