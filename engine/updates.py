@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from engine.checkpoints.hub import resolve, weight_files
+from engine.checkpoints.hub import fetch_model, weight_files
 from engine.config import EngineConfig
 from engine.drafts import BUNDLED
 from engine.errors import ConfigError
@@ -102,7 +102,7 @@ def _fingerprint(files: list[Path]) -> str:
 
 def _read_shapes(files: list[Path]) -> Shapes:
     """From the files' headers. Opening a file also checks that it is as long as its header says."""
-    shapes = {}
+    shapes: Shapes = {}
     for file in files:
         try:
             with safe_open(file, framework="pt") as tensors:
@@ -127,7 +127,7 @@ def _check_finite(files: list[Path]) -> None:
 def _check_tokenizer(path: str, folder: Path, deployed: EngineConfig) -> None:
     """The API replicas keep the deployed model's tokenizer, so the new weights must expect the same prompts."""
     new = Tokenizer(folder, deployed.chat_template).hf
-    old = Tokenizer(resolve(deployed.model, weights=False), deployed.chat_template).hf
+    old = Tokenizer(fetch_model(deployed), deployed.chat_template).hf
     if new.get_vocab() != old.get_vocab():
         raise ConfigError(f"{path} has another vocabulary than the model being served; redeploy to change it")
     if new.chat_template != old.chat_template:

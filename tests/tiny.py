@@ -159,9 +159,7 @@ def fine_tune(source, folder, seed=0):
         if ".layers." in name:
             tensor = tensors[name]
             tensors[name] = tensor + tensor.std() * torch.randn(tensor.shape, generator=generator)
-    # An engine on a CPU may still have the old file mapped, so it is replaced and not written over.
-    save_file(tensors, folder / "new.safetensors")
-    (folder / "new.safetensors").replace(folder / "model.safetensors")
+    save_file(tensors, folder / "model.safetensors")
     return folder
 
 

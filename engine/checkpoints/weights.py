@@ -76,7 +76,8 @@ class Weights:
         tensor = self._read(name, dtypes)
         if tensor.shape != shape:
             raise self._misshapen(name, tensor, shape)
-        return self._check_finite(name, tensor[part].to(self.device).contiguous())
+        # Copied on a CPU too. A view of the mapped file would change if a trainer wrote over that file.
+        return self._check_finite(name, tensor[part].to(self.device, copy=True).contiguous())
 
     def table(self, name: str, *shape: int, dtypes: Sequence[torch.dtype]) -> Tensor:
         """As `stored`, for scales: writers differ in the axes of size 1 that they keep."""
@@ -85,7 +86,7 @@ class Weights:
             tensor = tensor.view(torch.float8_e8m0fnu)
         if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
             raise self._misshapen(name, tensor, shape)
-        return self._check_finite(name, tensor.reshape(shape).to(self.device))
+        return self._check_finite(name, tensor.reshape(shape).to(self.device, copy=True))
 
     def take(self, name: str, *shape: int, scale: Tensor | None = None, part: Part = ()) -> Tensor:
         """The tensor in the engine's dtype, expanded if it is quantised. `scale` multiplies its columns first."""

@@ -10,6 +10,7 @@ from engine import EngineConfig
 from engine.drafts import BUNDLED
 from engine.errors import ConfigError
 from engine.updates import LoadedCheckpoint
+from tests.engine.support import greedy, make_llm
 from tests.tiny import edit_checkpoint, fine_tune, pickle_checkpoint
 
 NORM = "model.layers.1.input_layernorm.weight"
@@ -42,6 +43,15 @@ def test_a_fine_tune_is_accepted_and_has_another_fingerprint_than_a_copy(tiny_mo
     assert check(served, tuned, tiny_model).model == str(tuned)
     assert loaded(tuned).fingerprint != served.fingerprint
     assert loaded(shutil.copytree(tiny_model, tmp_path / "copy")).fingerprint == served.fingerprint
+
+
+def test_writing_over_a_loaded_checkpoint_does_not_change_the_model(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "served")
+    llm = make_llm(folder, device="cpu", disable_radix_cache=True)
+    (before,) = llm.generate([[5, 6, 7]], greedy(10))
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.write(bytes((folder / "model.safetensors").stat().st_size))
+    assert llm.generate([[5, 6, 7]], greedy(10))[0].token_ids == before.token_ids
 
 
 def test_a_bundled_draft_is_named_because_new_weights_would_not_be_recognised(tiny_model):

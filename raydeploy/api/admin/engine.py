@@ -17,7 +17,7 @@ class FollowingEngineReplica(OrderedEngineReplica):
         self._replicas = Replicas()
         self._catching_up: asyncio.Task[None] | None = None
         control = await self._replicas.join(deploy_id)
-        await super().__init__(config, deployment, control)  # type: ignore[misc, func-returns-value]
+        await super().__init__(config, deployment, control)
 
     async def generate(self, request_id: str, submit: bytes, to: Destination) -> Loss | None:
         """Serve does not call a replica that is still starting, so it learns of a change from its first request."""
