@@ -11,6 +11,7 @@ from engine.checkpoints.hub import fetch_model, weight_files
 from engine.config import EngineConfig
 from engine.drafts import BUNDLED
 from engine.errors import ConfigError
+from engine.models import find_target
 from engine.preflight import preflight
 from engine.text import Tokenizer
 
@@ -27,7 +28,7 @@ class LoadedCheckpoint:
         """`algorithm` is the draft method that the engine chose."""
         self._config = config
         self._algorithm = algorithm
-        target = preflight(config).target
+        target = find_target(config, weights=config.load_format != "dummy")
         self._spec = target.spec
         self._files = [] if config.load_format == "dummy" else weight_files(target.folder)
         self._shapes = _read_shapes([file for file in self._files if file.suffix == ".safetensors"])

@@ -1,7 +1,6 @@
 """The routes that SGLang's routers and benchmarks read."""
 
 import asyncio
-import contextlib
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -67,14 +66,18 @@ class InfoRoutes:
     async def _until_a_token(self) -> None:
         """Any request's token will do, so that a long queue does not make a working server look dead."""
         client = self._client
+        if client.tokens_flow():
+            return
         (probe,) = self._planner.plan(_PROBE).choices
         with client.replying([probe]):
-            with contextlib.suppress(QueueFullError):
-                if not client.tokens_flow():
-                    client.submit(probe)
+            try:
+                client.submit(probe)
+            except QueueFullError as error:
+                probe.fail(error)
             while not (probe.received or client.tokens_flow()):
-                # A server that is paused or updating is not meant to generate, and a full one has work enough.
-                excused = client.control.pause or client.gate.closed or isinstance(probe.error, QueueFullError)
-                if excused and await client.healthy():
+                # In these cases a working server gives the probe no token.
+                is_stopped = client.control.pause is not None or client.gate.closed
+                is_turned_away = probe.aborted or isinstance(probe.error, QueueFullError)
+                if (is_stopped or is_turned_away) and await client.healthy():
                     return
                 await asyncio.sleep(_PROBE_POLL_S)

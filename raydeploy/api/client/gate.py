@@ -11,6 +11,7 @@ class Gate:
     def __init__(self) -> None:
         self._operation: str | None = None
         self._opens_at = 0.0
+        self._ended: str | None = None  # a renewal may arrive after its operation has ended
 
     @property
     def closed(self) -> bool:
@@ -18,7 +19,7 @@ class Gate:
 
     def close(self, operation: str) -> bool:
         """Close the gate, or keep it closed for longer. Returns false if another operation has closed it."""
-        if self.closed and operation != self._operation:
+        if operation == self._ended or (self.closed and operation != self._operation):
             return False
         self._operation = operation
         self._opens_at = time.monotonic() + _LEASE_S
@@ -27,3 +28,4 @@ class Gate:
     def open(self, operation: str) -> None:
         if operation == self._operation:
             self._operation = None
+            self._ended = operation

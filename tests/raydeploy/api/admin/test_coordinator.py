@@ -36,6 +36,7 @@ class Engine:
         if state.checkpoint and state.checkpoint.config.model == self.unloadable:
             return Refusal("out of memory")
         self.state = self.state.newest(state)
+        return None
 
 
 class Deployment:

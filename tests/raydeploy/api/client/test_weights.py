@@ -115,6 +115,8 @@ def test_an_update_holds_replies_without_tokens_past_their_timeout_and_lets_the_
             to, _ = calls.get_nowait()
             assert (to.weights_id, to.serial) == (None, 1)
             assert client.traffic.failovers == 1
+            member.hold("update", recall=False)  # a renewal that arrives late
+            assert not client.gate.closed
 
     play(scenario)
 
