@@ -1,6 +1,7 @@
 """The Serve application. Name `raydeploy.app:build` as the `import_path` of a Serve config."""
 
 import os
+import uuid
 from typing import Any
 
 from ray import serve
@@ -8,17 +9,16 @@ from ray.serve.config import RequestRouterConfig
 
 from engine.config import EngineConfig
 from engine.text.settings import check_chat_settings
+from raydeploy.api.admin.engine import FollowingEngineReplica
 from raydeploy.api.http.key import digest_of
 from raydeploy.api.http.router import ApiRouter
 from raydeploy.api.replica import ApiReplica
 from raydeploy.api.rollout.drain import DRAIN_S
-from raydeploy.api.rollout.order import OrderedEngineReplica
 from raydeploy.api.rollout.state import API, ENGINE
 from raydeploy.cluster.autoscaling import engines_for_load
-from raydeploy.cluster.control import ControlState
 from raydeploy.cluster.placement import API_CPUS, REPLICA_CPUS, engine_bundles
 from raydeploy.cluster.router import EngineRouter
-from raydeploy.settings import ListenConfig, ServeConfig, find_api_key, parse_args, settle
+from raydeploy.settings import ListenConfig, ServeConfig, find_admin_key, find_api_key, parse_args, settle
 
 __all__ = ["build"]
 
@@ -38,11 +38,15 @@ _ONE_LOOP = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_R
 
 def build(args: dict[str, Any]) -> serve.Application:
     """Build the application from the flags of `outrider serve`, given as keys. Touches no model and no hardware."""
-    return bind(*parse_args(args), api_key=find_api_key())
+    return bind(*parse_args(args), api_key=find_api_key(), admin_key=find_admin_key())
 
 
 def bind(
-    config: EngineConfig, deployment: ServeConfig, listen: ListenConfig | None = None, api_key: str | None = None
+    config: EngineConfig,
+    deployment: ServeConfig,
+    listen: ListenConfig | None = None,
+    api_key: str | None = None,
+    admin_key: str | None = None,
 ) -> serve.Application:
     """With `listen`, the API replicas take HTTP on that port themselves, and need no proxy."""
     config, deployment = settle(check_chat_settings(config), deployment)
@@ -58,7 +62,7 @@ def bind(
         "logging_config": {"enable_access_log": False},
     }
     engine = serve.deployment(
-        OrderedEngineReplica,
+        FollowingEngineReplica,
         name=ENGINE,
         ray_actor_options={"num_cpus": REPLICA_CPUS, "runtime_env": {"env_vars": _ONE_LOOP}},
         placement_group_bundles=engine_bundles(config.tp_size, deployment.gpus_per_shard or 0),
@@ -78,7 +82,9 @@ def bind(
         **_api_routing(deployment),
         **common,
     )
-    return api.bind(config, deployment, listen, digest_of(api_key), engine.bind(config, deployment, ControlState("")))
+    deploy_id = uuid.uuid4().hex
+    engines = engine.bind(config, deployment, deploy_id)
+    return api.bind(config, deployment, listen, digest_of(api_key), digest_of(admin_key), deploy_id, engines)
 
 
 def _api_routing(deployment: ServeConfig) -> dict[str, Any]:

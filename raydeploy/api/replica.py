@@ -11,6 +11,11 @@ from starlette.middleware import Middleware
 from starlette.types import Message, Scope
 
 from engine.config import EngineConfig
+from raydeploy.api.admin.coordinator import Coordinator
+from raydeploy.api.admin.info import InfoRoutes
+from raydeploy.api.admin.member import Backlog, Member
+from raydeploy.api.admin.replicas import Replicas
+from raydeploy.api.admin.routes import AdminRoutes
 from raydeploy.api.client.engines import EngineClient
 from raydeploy.api.client.peers import Peers
 from raydeploy.api.dialects.planner import Planner
@@ -23,9 +28,10 @@ from raydeploy.api.rollout import state
 from raydeploy.api.rollout.drain import Drain, RefuseWhileDraining
 from raydeploy.api.rollout.handover import Handover, HandOverRequests, replay
 from raydeploy.api.rollout.order import wait_for_own_engine
+from raydeploy.cluster.control import ControlState
 from raydeploy.cluster.messages import EngineStatus
 from raydeploy.cluster.placement import this_node
-from raydeploy.settings import ListenConfig, ServeConfig, find_api_key
+from raydeploy.settings import ListenConfig, ServeConfig, find_admin_key, find_api_key
 
 
 class _Api:
@@ -35,6 +41,8 @@ class _Api:
         deployment: ServeConfig,
         listen: ListenConfig | None,
         key_digest: bytes | None,
+        admin_digest: bytes | None,
+        deploy_id: str,
         engines: DeploymentHandle,
     ) -> None:
         self._model = config.model
@@ -49,9 +57,16 @@ class _Api:
         capacity = (deployment.max_engines or deployment.min_engines) * config.capacity
         self._client = EngineClient(engines, this_node(), self._model, traffic, capacity, deployment.engine_timeout)
         peers = Peers(self._client)
-        # The key may be set on this node and not on the one that built the application.
+        replicas = Replicas()
+        self._client.control = await replicas.join(deploy_id)
+        self._member = Member(self._client)
+        # A key may be set on this node and not on the one that built the application.
         key_digest = key_digest or digest_of(find_api_key())
-        self._app = Routes(config, deployment, planner, self._client, peers).app(key_digest)
+        admin_digest = admin_digest or digest_of(find_admin_key())
+        routes = Routes(config, deployment, planner, self._client, peers)
+        info = InfoRoutes(config, planner, self._client)
+        admin = AdminRoutes(routes, Coordinator(self._member, replicas), key_digest, admin_digest)
+        self._app = routes.app(key_digest, more=[*info.operations(), *admin.operations()])
         # `add_middleware` would put these outside the key check and the counting of responses.
         self._app.user_middleware.append(Middleware(RefuseWhileDraining, self._drain))
         if listen is None:
@@ -76,9 +91,20 @@ class _Api:
     async def traffic(self) -> Traffic:
         return self._client.traffic
 
+    async def control_state(self) -> ControlState:
+        return self._member.state
+
+    async def hold(self, operation: str, recall: bool) -> Backlog | None:
+        return self._member.hold(operation, recall)
+
+    async def release(self, operation: str, control: ControlState) -> None:
+        self._member.release(operation, control)
+
     async def drain(self) -> int:
         """Refuse new requests from now on. Returns how many accepted ones are still open."""
         self._drain.started = True
+        if self._member.state.pause is not None:
+            self._client.abort(None)  # they could never finish
         if self._listener is not None:
             self._listener.stop()
         return self._drain.requests
