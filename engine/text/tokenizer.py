@@ -32,7 +32,7 @@ class Tokenizer:
         # Given config.json alone, transformers would make up a tokenizer with an empty vocabulary.
         if not any((Path(folder) / name).is_file() for name in _VOCABULARY_FILES):
             raise ConfigError(f"{folder} has no tokenizer: it needs one of {', '.join(_VOCABULARY_FILES)}")
-        from transformers import AutoTokenizer  # takes seconds, which callers that only read prompts are spared
+        from transformers import AutoTokenizer  # imported late, since it takes seconds
 
         try:
             self.hf: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -45,7 +45,7 @@ class Tokenizer:
         added = self.hf.added_tokens_decoder
         self.special_tokens: dict[int, str] = {token: each.content for token, each in added.items() if each.special}
         self._set_markers(_MARKERS)
-        # Given as variables, these would be taken as orders to transformers, such as to run another template.
+        # transformers would take variables with these names as its own arguments, such as another template to run.
         self._reserved = {"messages", *inspect.signature(self.hf.apply_chat_template).parameters} - {"documents"}
 
     def with_markers(self, markers: Iterable[str]) -> "Tokenizer":

@@ -133,7 +133,10 @@ class _Repair:
             reader.read(1)
             if not is_key:  # otherwise the brace is doubled, as in a format string
                 self._open.append(character)
-                self._write(*(("{", _Expect.KEY) if character == "{" else ("[", _Expect.VALUE)))
+                if character == "{":
+                    self._write("{", _Expect.KEY)
+                else:
+                    self._write("[", _Expect.VALUE)
         else:
             endings = ',}]"<\n' + (":" if is_key else "") + (")" if self._open[-1:] == ["("] else "")
             written = reader.read(1) + (yield from reader.span_until(endings))

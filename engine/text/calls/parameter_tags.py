@@ -137,7 +137,8 @@ class _Arguments:
     def _read_enforced(self, text: "_WithoutLastMargin") -> Parsing[bool]:
         """Under a grammar, a value ends exactly where the grammar ended it."""
         closing = self._form.value_close + self._form.margin
-        return bool((yield from self._reader.until((closing,), text)) and self._reader.read(len(closing)))
+        yield from self._reader.until((closing,), text)
+        return bool((yield from self._reader.take(closing)))
 
     def _read_value(self, text: "_WithoutLastMargin") -> Parsing[bool]:
         """Read a value and its closing tag, if it has one. Returns false if the reply was cut short inside it."""

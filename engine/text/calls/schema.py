@@ -4,9 +4,10 @@ Pydantic, Zod and MCP servers often state a type indirectly: through `$ref`, `an
 types, `nullable`, `enum` or `const`.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 from urllib.parse import unquote
 
 DEFINITIONS = ("$defs", "definitions")
@@ -23,6 +24,7 @@ _IMPLIED_TYPES = {
     "array": ("items", "prefixItems"),
     "object": ("properties", "additionalProperties"),
 }
+_INDEX = re.compile("[0-9]{1,9}")
 _OWN_TYPE = frozenset({"type", "enum", "const"})
 _ROOT = "outrider-tool-parameters"
 """The definition under which a parameter's schema finds the rest of the tool's."""
@@ -159,11 +161,12 @@ class Parameters:
         target: Any = self._root
         for step in unquote(reference).split("/")[1:]:
             step = step.replace("~1", "/").replace("~0", "~")
-            if isinstance(target, list):
-                target = {str(index): each for index, each in enumerate(target)}
-            if not isinstance(target, Mapping):
+            if isinstance(target, Mapping):
+                target = target.get(step)
+            elif isinstance(target, list) and _INDEX.fullmatch(step) and int(step) < len(target):
+                target = target[int(step)]
+            else:
                 return None
-            target = target.get(step)
         return target
 
 
@@ -181,7 +184,7 @@ def _named_types(given: Any) -> set[str]:
     return {_OTHER_NAMES.get(name, name) for name in names}.intersection(_TYPES)
 
 
-def _is_pointer(reference: Any) -> bool:
+def _is_pointer(reference: Any) -> TypeGuard[str]:
     return isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))
 
 
@@ -196,8 +199,9 @@ def _redirect(part: Any, references: list[str]) -> Any:
     if not isinstance(part, Mapping):
         return part
     copy = {key: _redirect(each, references) for key, each in part.items()}
-    if _is_pointer(reference := part.get("$ref")):
-        references.append(reference)  # type: ignore[arg-type]
-        if not _is_definition(references[-1]):
-            copy["$ref"] = f"#/$defs/{_ROOT}{references[-1][1:]}"
+    reference = part.get("$ref")
+    if _is_pointer(reference):
+        references.append(reference)
+        if not _is_definition(reference):
+            copy["$ref"] = f"#/$defs/{_ROOT}{reference[1:]}"
     return copy

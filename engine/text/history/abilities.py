@@ -3,6 +3,7 @@
 Reading a template's source would not do: some raise an error at what they cannot render, and some silently drop it.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +28,8 @@ class Abilities:
     """A system message that is not the first message."""
     repeated_roles: bool = True
     no_opening_user: bool = True
-    """A conversation in which the assistant speaks first, or that has only a system message."""
+    """A conversation in which the first message after the system prompt is not a user's."""
+    system_alone: bool = True
     tools: bool = True
     tools_without_user: bool = True
     """If false, it writes the tools into a user message, and so needs one at the start."""
@@ -52,14 +54,7 @@ def find_abilities(render: Render) -> Abilities:
         if not probe.shows(question):
             return Abilities()  # it may need variables that only a request gives
 
-    calls = False
-    for probe.dict_arguments, probe.unnamed_results in (True, True), (False, True), (True, False), (False, False):
-        if calls := probe.shows([*question, *probe.exchange(2)], [_TOOL]):
-            break
-    else:
-        probe.dict_arguments = True
-        probe.unnamed_results = True
-
+    calls = probe.find_call_style(question)
     chat = [*question, _say("assistant", 2), _say("user", 3)]
     called, result = probe.exchange(2)
     talked = called | {"content": "Content.", "reasoning_content": "Reasoning."}
@@ -68,6 +63,7 @@ def find_abilities(render: Render) -> Abilities:
     return Abilities(
         string_content=probe.string_content,
         system=probe.shows([_say("system", 0), *question]),
+        system_alone=probe.shows([_say("system", 0)]),
         later_system=system_after_result
         and probe.shows([_say("system", 0), _say("system", 4), *chat[:2], _say("system", 5), chat[2]]),
         repeated_roles=probe.shows([_say("user", 0), *chat[:2], _say("assistant", 4), chat[2]]),
@@ -118,6 +114,15 @@ class _Probe:
         text = self.text(messages, tools)
         marks = [_MARK + each[0] for each in repr(messages).split(_MARK)[1:]]
         return text is not None and all(mark in text for mark in marks)
+
+    def find_call_style(self, question: list[Message]) -> bool:
+        """Set the first style of calls and results that the template shows. Returns false if it shows none."""
+        for dict_arguments, unnamed_results in itertools.product((True, False), repeat=2):
+            self.dict_arguments = dict_arguments
+            self.unnamed_results = unnamed_results
+            if self.shows([*question, *self.exchange(2)], [_TOOL]):
+                return True
+        return False
 
     def shows_tool(self, messages: list[Message]) -> bool:
         return _TOOL["function"]["description"] in (self.text(messages, [_TOOL]) or "")

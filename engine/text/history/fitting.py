@@ -32,7 +32,8 @@ def fit(
 
     if not can.system:
         messages = _system_to_user(messages)
-    if not can.no_opening_user or (tools and not can.tools_without_user):
+    needs_user = not can.system_alone and all(each["role"] == "system" for each in messages)
+    if needs_user or not can.no_opening_user or (tools and not can.tools_without_user):
         messages = _open_with_user(messages)
     if not can.repeated_roles:
         messages = _merge_repeated_roles(messages)
@@ -90,13 +91,15 @@ def _spell_out_calls(messages: list[Message], form: CallForm) -> list[Message]:
 
 
 def _fit_calls(messages: list[Message], can: Abilities) -> list[Message]:
+    """For a template that shows calls itself. Relies on `read_messages` having put results in their calls' order."""
     fitted: list[Message] = []
     waiting: list[dict[str, Any]] = []  # the last assistant message's unanswered calls, last first
     withheld: list[dict[str, Any]] = []  # those that are to get a message of their own, last first
     for message in map(dict, messages):
         if message["role"] == "tool" and "tool_call_id" in message:
-            while (call := waiting.pop())["id"] != message["tool_call_id"]:
-                pass
+            call = waiting.pop()
+            while call["id"] != message["tool_call_id"]:  # pass over calls that got no result
+                call = waiting.pop()
             while len(withheld) > len(waiting):
                 fitted.append({"role": "assistant", "content": "", "tool_calls": [withheld.pop()]})
             if not can.unnamed_results:

@@ -97,6 +97,7 @@ NULL = {"type": "null"}
         ({"allOf": [{"$ref": "#/definitions/a~1b"}], "description": "Pydantic 1"}, "true", "true"),
         ({"$ref": "#/properties/other"}, "7", "7"),
         ({"$ref": "#/$defs/Loop"}, "7", "7"),
+        ({"$ref": "#/$defs/Loop/anyOf/1"}, "7", "7"),
         ({"anyOf": [STRING, NULL]}, '"red fox"', '"red fox"'),
         ({"anyOf": [STRING, NULL]}, "12", "12"),
         ({"anyOf": [STRING, NULL]}, "None", None),

@@ -37,6 +37,9 @@ LIMITED = {
     "drops system messages": template(content="{% if m.role != 'system' %}{{ m.content }}{% endif %}"),
     "alternating roles": template("m.role != ['user', 'assistant'][loop.index0 % 2]", tools="", calls=""),
     "needs a user": template("'user' not in messages | map(attribute='role')"),
+    "drops a lone system message": template(
+        content="{% if loop.length > 1 or m.role == 'user' %}{{ m.content }}{% endif %}"
+    ),
     "no empty message": template("not m.content and not m.tool_calls"),
     "one call a message": ONE_CALL,
     "string arguments": template(calls="{% for c in m.tool_calls %}{{ '(' + c.function.arguments }}{% endfor %}"),

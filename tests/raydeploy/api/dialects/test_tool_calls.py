@@ -65,3 +65,14 @@ def test_a_stop_string_may_be_a_special_token(api):
     api.will_say("Saved.<|im_start|>user\nThanks")
     choice = chat(api, stop="<|im_start|>")
     assert (choice["message"]["content"], choice["finish_reason"]) == ("Saved.", "stop")
+
+
+def test_a_tool_that_is_not_strict_is_served_without_a_pattern_that_cannot_be_enforced(api):
+    address = {"type": "string", "format": "email", "pattern": r"^(?!\.)[a-z.]+@[a-z]+\.[a-z]{2,}$"}
+    function = {"name": "send_mail", "parameters": {"type": "object", "properties": {"to": address}}}
+    body = {"messages": ASKED, "tools": [{"type": "function", "function": function}], "parallel_tool_calls": False}
+    api.post("/v1/chat/completions", **body)
+    assert "send_mail" in api.request.params.grammar
+
+    function["strict"] = True
+    assert api.http.post("/v1/chat/completions", json=body).status_code == 400
