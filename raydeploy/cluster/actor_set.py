@@ -64,16 +64,20 @@ class ActorSet:
         """Wait until every process has started and done all that needs no weights and no GPU memory."""
         await asyncio.shield(self._preparing)
 
-    async def load(self, config: EngineConfig, engines: int, predecessor: Predecessor | None) -> None:
-        """Load the model on every shard. `engines` is how many engines may share these nodes' cores."""
+    async def load(self, config: EngineConfig, engines: int, predecessor: Predecessor | None) -> dict[str, float]:
+        """Load the model on every shard, and return the seconds of each stage on rank 0.
+
+        `engines` is how many engines may share these nodes' cores.
+        """
         store = await self._shards[0].open_store.remote() if len(self._shards) > 1 else None
         calls = []
         for shard, rank_info in zip(self._shards, assign_ranks(self.shard_places, store, engines), strict=True):
             previous = predecessor.reports[rank_info.rank] if predecessor else None
             calls.append(shard.load.remote(config, rank_info, previous))
         loaded = await asyncio.gather(*calls)
-        self.shard_reports = [report for report, _ in loaded]
-        self._addresses = [address for _, address in loaded]
+        self.shard_reports = [shard.report for shard in loaded]
+        self._addresses = [shard.address for shard in loaded]
+        return loaded[0].stage_seconds
 
     async def clear_out(self, predecessor: Predecessor) -> None:
         """Wait until the failed set's shards have exited, since they hold their memory until then."""

@@ -1,6 +1,5 @@
 """The Ray actors of one engine. Ray starts them and reports their death; all else travels over their sockets."""
 
-import contextlib
 import gc
 import logging
 import os
@@ -10,12 +9,12 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import psutil
 import ray
 
 from engine.config import EngineConfig
-from engine.errors import ConfigError
 from engine.protocol import ShardReport, StepPlan
 from engine.scheduler import Scheduler
 from raydeploy.cluster.logs import log_to_stderr
@@ -26,6 +25,12 @@ from raydeploy.cluster.processes import end_process
 from raydeploy.cluster.sockets import Address, Inbox, Outbox
 
 _MAX_THREADS_BESIDE_A_GPU = 4
+
+
+class LoadedShard(NamedTuple):
+    report: ShardReport
+    address: Address
+    stage_seconds: dict[str, float]
 
 
 class _Actor:
@@ -60,10 +65,9 @@ class ShardActor(_Actor):
 
     def prepare(self, config: EngineConfig) -> Place:
         """Do the part of starting that needs no weights and no CUDA context."""
-        import engine.shard  # noqa: F401
-        from engine.preflight import preflight
+        from engine.shard.prepare import prepare
 
-        preflight(config)  # also makes transformers import this model's config class, which takes seconds
+        self._prepared = prepare(config)
         _freeze_heap()
         return self.locate()
 
@@ -80,15 +84,14 @@ class ShardActor(_Actor):
         self._store = open_store(self._node.ip)
         return self._node.ip, self._store.port
 
-    def load(
-        self, config: EngineConfig, rank_info: RankInfo, previous: ShardReport | None
-    ) -> tuple[ShardReport, Address]:
+    def load(self, config: EngineConfig, rank_info: RankInfo, previous: ShardReport | None) -> LoadedShard:
         """`previous` is this rank's report from before a restart."""
         import torch
 
         from engine.parallel.ranks import ONE_RANK, Ranks, reach_store
         from engine.shard import Shard
         from engine.shard.device import pick_device
+        from engine.shard.prepare import prepare
         from engine.updates import LoadedCheckpoint
 
         if rank_info.shares_gpu:
@@ -104,12 +107,13 @@ class ShardActor(_Actor):
         ranks = ONE_RANK
         if rank_info.store is not None:
             ranks = Ranks.join(config, rank_info.rank, reach_store(*rank_info.store), pick_device(config.device))
-        self._shard = Shard(config, ranks)
-        with contextlib.suppress(ConfigError):  # the first request with a grammar gets this error
-            self._shard.masks.compiler.load_tokenizer()  # loading it later would stall the streams
+        self._shard = Shard(config, ranks, previous)
+        if config != self._prepared.config or self._shard.report.eos_token_ids != self._prepared.eos_tokens:
+            self._prepared = prepare(config)  # a weight update has changed the checkpoint since
+        self._shard.masks.compiler = self._prepared.compiler
         self._checkpoint = LoadedCheckpoint(config, self._shard.report.algorithm)
         self._inbox: Inbox[StepPlan] = Inbox(self._node, StepPlan)
-        return self._shard.report, self._inbox.address
+        return LoadedShard(self._shard.report, self._inbox.address, self._shard.stage_seconds)
 
     def fingerprint(self) -> str:
         return self._checkpoint.fingerprint

@@ -189,7 +189,8 @@ class Supervisor:
             with self._timed("free memory"):
                 await actors.clear_out(predecessor)
         with self._timed("load"):
-            await actors.load(self._config, self._engines, predecessor)
+            parts = await actors.load(self._config, self._engines, predecessor)
+        self.start_seconds |= {f"load.{part}": round(seconds, 3) for part, seconds in parts.items()}
         with self._timed("connect"):
             self.weights_id += await actors.fingerprint()
             self.report, address = await actors.connect(self._config, self._inbox.address, self.weights_id)
