@@ -91,5 +91,14 @@ def serving() -> Dashboard:
             },
         ),
     ]
-    rows: list[Sequence[Panel]] = [headline, latency, load, outcomes, slow_clients]
+    grammars = [
+        graph(
+            "Grammars",
+            "Schemas, regexes and tool grammars that the API replicas compiled, had cached, or refused.",
+            "ops",
+            {"{{outcome}}": rate("grammars_total", "outcome")},
+            stacked=True,
+        ),
+    ]
+    rows: list[Sequence[Panel]] = [headline, latency, load, outcomes, slow_clients, grammars]
     return board("serving", "Load, latency and errors, as clients see them.", rows)

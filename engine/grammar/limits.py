@@ -24,7 +24,7 @@ LEXER_STATES = 250_000
 
 # Some work escapes llguidance's count, such as an ambiguous grammar's search for parses that it already has. So a
 # request also has an allowance of CPU time, which each mask adds to. An ordinary mask takes about a millisecond.
-MASK_SECONDS = 0.05
+MASK_SECONDS = 0.025
 MASK_BURST_SECONDS = 0.5
 """The most that the allowance holds."""
 REPLAY_SECONDS = 2.0

@@ -13,7 +13,6 @@ import signal
 import socket
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -60,13 +59,14 @@ class Sandbox:
 
     def __init__(self, tokenizer_json: str, eos_tokens: Sequence[int], preload: str) -> None:
         """Takes a second or two. Raises `ValueError` if llguidance cannot read the tokenizer."""
-        self.counts: Counter[str] = Counter(dict.fromkeys(OUTCOMES, 0))
+        self.counts = dict.fromkeys(OUTCOMES, 0)
         self._start_server = lambda: ForkServer(tokenizer_json, eos_tokens, preload)
         self._server = self._start_server()
         self._idle_workers: list[Worker] = []
         self._starts = [0] * len(_SEATS)
         self._closed = False
-        self._lock = threading.Lock()  # guards the next two, `counts` and each compile's callers
+        # Guards the next two, `counts` and each compile's callers. The garbage collector may call `close` under it.
+        self._lock = threading.RLock()
         self._compiles: dict[bytes, _Compile] = {}  # oldest first
         self._verdicts: LRUCache[bytes, Verdict] = LRUCache(_CACHE_BYTES, lambda each: _ENTRY_BYTES + len(str(each)))
         self._wakeups, self._waker = socket.socketpair()

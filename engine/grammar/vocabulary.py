@@ -8,6 +8,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from engine.grammar import limits
 
+_CAREFUL_CHARACTERS = 512
+"""A mask uses only the first token of the text that is forced, so the rest of a long one is split the quick way."""
 _BUDGET = LLParserLimits(
     step_lexer_fuel=limits.MASK_LEXER_FUEL,
     step_max_items=limits.MASK_PARSER_ITEMS,
@@ -80,7 +82,9 @@ class _ExactTokenizer:
         self._special = frozenset(self.special_token_ids)
 
     def __call__(self, text: bytes) -> list[int]:
-        tokens = self._original.tokenize_bytes(text)
-        if self._special.isdisjoint(tokens) and self._original.decode_bytes(tokens) == text:
-            return tokens
-        return self._original.greedy_tokenize(text.decode())
+        whole = text.decode()
+        opening = whole[:_CAREFUL_CHARACTERS]
+        tokens = self._original.tokenize_str(opening)
+        if self._special.isdisjoint(tokens) and self._original.decode_bytes(tokens) == opening.encode():
+            return tokens + self._original.greedy_tokenize(whole[_CAREFUL_CHARACTERS:])
+        return self._original.greedy_tokenize(whole)

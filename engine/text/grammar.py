@@ -64,8 +64,8 @@ class Grammars:
 
     @property
     def counts(self) -> dict[str, int]:
-        """How many grammars have had each outcome."""
-        return dict(self._sandbox.counts) if self._sandbox else dict.fromkeys(OUTCOMES, 0)
+        """How many grammars have had each outcome. The values go on changing."""
+        return self._sandbox.counts if self._sandbox else dict.fromkeys(OUTCOMES, 0)
 
     def build(
         self, constraint: Constraint | None, use: ToolUse | None = None, thinking: Thinking = Thinking.NEVER

@@ -54,6 +54,7 @@ class _Api:
         await wait_for_own_engine(engines, config)
 
         traffic = Traffic(serve.get_replica_context().replica_id.unique_id, self._model)
+        traffic.grammars = planner.grammars.counts
         capacity = (deployment.max_engines or deployment.min_engines) * config.capacity
         self._client = EngineClient(engines, this_node(), self._model, traffic, capacity, deployment.engine_timeout)
         peers = Peers(self._client)

@@ -68,6 +68,7 @@ _OF_API: list[_Family[Traffic]] = [
     _Family(Count, "uploads_dropped", "Uploads that were cut short.", lambda a: a.uploads_dropped, ("reason",)),
     _Family(Gauge, "connections_idle", "Connections that run no request.", lambda a: a.connections_idle),
     _Family(Count, "connections_dropped", "Connections past a limit.", lambda a: a.connections_dropped, ("reason",)),
+    _Family(Count, "grammars", "Grammars that requests asked for.", lambda a: a.grammars, ("outcome",)),
     _Family(Gauge, "rollout_in_progress", "1 while Serve deploys a change.", lambda a: a.serve_status == DEPLOYING),
     _Family(Gauge, "rollout_failed", "1 if the last change failed.", lambda a: a.serve_status == DEPLOY_FAILED),
 ]

@@ -43,6 +43,8 @@ class Traffic:
     uploads_dropped: dict[str, int] = field(default_factory=lambda: {"timeout": 0, "memory": 0})
     connections_idle: int = 0
     connections_dropped: dict[str, int] = field(default_factory=lambda: {"timeout": 0, "size": 0, "count": 0})
+    grammars: dict[str, int] = field(default_factory=dict)
+    """By outcome. The grammar sandbox keeps these up to date."""
     first_token: Histogram = field(default_factory=Histogram)
     inter_token: Histogram = field(default_factory=Histogram)
     request: Histogram = field(default_factory=Histogram)
