@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import msgspec
@@ -12,8 +12,13 @@ from engine.errors import ConfigError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_DRAFT_LENGTH = 4
+DEFAULT_RUNNING_REQUESTS = 128
 MAX_VERIFY_ROWS = 64
 """The tree attention mask stores each draft token's ancestors as the bits of one 64-bit integer."""
+
+
+class Default(int):
+    """A default that the engine may lower to fit in memory. Once the user gives the same number, it may not."""
 
 
 def setting(
@@ -42,6 +47,8 @@ class Settings:
     def __post_init__(self) -> None:
         for each in fields(self):
             given = getattr(self, each.name)
+            if isinstance(given, Default):
+                continue
             try:
                 value = msgspec.convert(given, each.type)
             except msgspec.ValidationError as error:
@@ -55,6 +62,10 @@ class Settings:
             if value is not None and minimum is not None and not value >= minimum:
                 raise ConfigError(f"{flag(each.name)} must be at least {minimum}, not {given}")
             object.__setattr__(self, each.name, value)
+
+    def as_json(self) -> dict[str, Any]:
+        """The fields, as values that any JSON encoder takes."""
+        return {name: int(value) if isinstance(value, Default) else value for name, value in asdict(self).items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,10 +179,13 @@ class EngineConfig(Settings):
     chunked_prefill_size: int | None = setting(
         None,
         "Maximum prompt tokens that an attention group prefills in one step, or -1 for no limit. "
-        "Default: 8192 on a GPU and 512 on a CPU, divided among the groups.",
+        "Default: 8192 on a GPU and 512 on a CPU, divided among the groups, or less if memory is short.",
     )
     max_running_requests: int = setting(
-        128, "Maximum running requests per engine, divided among its attention groups.", minimum=1
+        Default(DEFAULT_RUNNING_REQUESTS),
+        "Maximum running requests per engine, divided among its attention groups. "
+        f"Default: {DEFAULT_RUNNING_REQUESTS}, or fewer if memory is short.",
+        minimum=1,
     )
     max_queued_requests: int = setting(
         1024, "Maximum waiting requests per engine. Further ones are refused.", minimum=0

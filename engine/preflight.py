@@ -17,9 +17,12 @@ class Sources:
     draft: DraftSource | None
 
 
-def preflight(config: EngineConfig) -> Sources:
-    """Fetch the checkpoints, and raise `ConfigError` if their configs cannot give the engine that is asked for."""
-    target = find_target(config, weights=config.load_format != "dummy")
+def preflight(config: EngineConfig, weights: bool = True) -> Sources:
+    """Fetch the checkpoints, and raise `ConfigError` if their configs cannot give the engine that is asked for.
+
+    Without `weights`, only the configs are fetched, which is enough to plan with.
+    """
+    target = find_target(config, weights=weights and config.load_format != "dummy")
     if (config.context_length or 0) > target.spec.max_positions:
         raise ConfigError(
             f"--context-length {config.context_length} is beyond the {target.spec.max_positions} tokens "

@@ -23,6 +23,7 @@ from raydeploy.settings import (
     ApiConfig,
     ChatConfig,
     ListenConfig,
+    PlanConfig,
     ServeConfig,
     pick,
     suggest,
@@ -87,6 +88,12 @@ def _commands(argv: Sequence[str]) -> list[_Command]:
             "Serve a model over HTTP until interrupted.",
             _serve,
             engine | {"deployment": ServeConfig, "where to serve": ListenConfig},
+        ),
+        _Command(
+            "plan",
+            "Show whether a model fits, and what each GPU would hold. Needs no GPU and no weights.",
+            _plan,
+            {"plan": PlanConfig, **engine, "deployment": ServeConfig, "where to serve": ListenConfig},
         ),
         _Command("chat", "Chat with a running server, and see its speed.", _chat, {"chat": ChatConfig}),
         _Command(
@@ -205,6 +212,12 @@ def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) 
 
     print(describe_layout(config, deployment), flush=True)
     serve_until_stopped(config, deployment, listen)
+
+
+def _plan(plan: PlanConfig, config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) -> None:
+    from raydeploy.plan import print_plan
+
+    print_plan(config, deployment, plan)
 
 
 def _chat(config: ChatConfig) -> None:

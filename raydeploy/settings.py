@@ -103,6 +103,18 @@ class ServeConfig(ApiConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PlanConfig(Settings):
+    gpu_memory: float | None = setting(
+        None, "Memory of each GPU in GB of 2**30 bytes, as cards are sold. Default: this machine's GPU.", minimum=0.001
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.gpu_memory == float("inf"):
+            raise ConfigError("--gpu-memory must be a finite number")
+
+
+@dataclass(frozen=True, kw_only=True)
 class ListenConfig(Settings):
     """Flags that only `outrider serve` has. A Serve config has `http_options` instead."""
 

@@ -36,10 +36,10 @@ def find_draft(config: EngineConfig, target: TargetSource) -> DraftSource | None
     if algorithm is not None and not takes_checkpoint(algorithm):
         return _source_class(algorithm)(target, config)
 
-    folder = _find_checkpoint(config, target, dummy)
+    folder = _find_checkpoint(config, target)
     if folder is None:
         return None
-    files = DraftFiles(folder, dummy)
+    files = DraftFiles(folder, dummy=not target.has_weights)
     found = _detect_method(files)
     if algorithm not in (None, found):
         raise ConfigError(f"{files.name} is for {found}, not {algorithm}; drop or change --speculative-algorithm")
@@ -59,11 +59,13 @@ def _detect_method(files: DraftFiles) -> str:
     )
 
 
-def _find_checkpoint(config: EngineConfig, target: TargetSource, dummy: bool) -> Path | None:
+def _find_checkpoint(config: EngineConfig, target: TargetSource) -> Path | None:
     if config.speculative_draft_model_path is not None:
-        return resolve(config.speculative_draft_model_path, weights=not dummy)
+        return resolve(config.speculative_draft_model_path, weights=target.has_weights)
     bundled = BUNDLED / (config.speculative_algorithm or DEFAULT_METHOD)
-    if bundled.is_dir() and (target.name == DEFAULT_MODEL or (not dummy and _is_copy_of_default_model(target))):
+    if bundled.is_dir() and (
+        target.name == DEFAULT_MODEL or (target.has_weights and _is_copy_of_default_model(target))
+    ):
         return bundled
     if config.asks_for_speculation:
         raise ConfigError(

@@ -10,6 +10,8 @@ from engine.kernels.speculation.accept import Accepted
 from engine.layers.context import BuildOptions
 from engine.metadata import BatchMetadata, PageTables
 from engine.models.decoder import Decoder
+from engine.parallel import Ranks
+from engine.protocol import Padding
 from engine.sampling import Sampler
 
 
@@ -35,9 +37,21 @@ class Drafter(Protocol):
     kv_pool: KVPool
 
     def propose(
-        self, slots: Tensor, page_tables: PageTables, roots: Tensor, state: Tensor, draft_length: int
+        self,
+        slots: Tensor,
+        page_tables: PageTables,
+        roots: Tensor,
+        state: Tensor,
+        draft_length: int,
+        padding: Padding | None,
     ) -> Proposal:
-        """Guess `draft_length` tokens to follow each request's last token, its root. May overwrite `state`."""
+        """Guess `draft_length` tokens to follow each request's last token, its root. May overwrite `state`.
+
+        Under DP attention, `padding` has every group's number of roots, unless all have as many.
+        """
+
+    def sit_out(self, draft_length: int, padding: Padding) -> None:
+        """While other groups propose and this one does not, join whatever collectives they need."""
 
     def extend(self, metadata: BatchMetadata, aux_hidden: Tensor, accepted: Accepted) -> Tensor | None:
         """Catch up with the rows that the target has just run. Returns the new state, [segments, state_size]."""
@@ -59,8 +73,12 @@ class DraftSource(Protocol):
     """How many later tokens a row's draft KV depends on. The prefix cache adds them to a page's key."""
     scratch_rows: int
     """How many rows past a request's length `propose` may write."""
-    state_size: int
 
-    def cache_specs(self, dtype: torch.dtype, kv_dtype: torch.dtype) -> list[PagedCacheSpec]: ...
+    def state_size(self, ranks: Ranks) -> int: ...
+
+    def cache_specs(self, ranks: Ranks, dtype: torch.dtype, kv_dtype: torch.dtype) -> list[PagedCacheSpec]: ...
+
+    def weight_bytes(self, ranks: Ranks, dtype: torch.dtype) -> int:
+        """What `load` adds to one rank's memory."""
 
     def load(self, context: DraftContext) -> Drafter: ...

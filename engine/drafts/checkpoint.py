@@ -15,11 +15,13 @@ from engine.checkpoints.weights import DummyWeights, Weights
 from engine.errors import ConfigError
 from engine.layers.attention import AttentionSpec
 from engine.layers.context import BuildContext, BuildOptions
+from engine.layers.linear import find_linear_method
 from engine.layers.mlp import MlpSpec
 from engine.layers.norm import NormSpec
 from engine.models import architecture_of, parse_spec
 from engine.models.decoder import Decoder
 from engine.models.spec import ModelSpec
+from engine.parallel import ONE_RANK, Ranks
 
 SHORTLIST_FILE = "shortlist.json"
 """Optional, for a draft that borrows its target's head: `{"token_ids": [...]}`, the only tokens that it scores."""
@@ -123,6 +125,19 @@ class DraftFiles:
                 f"but taps must ascend without repeats from 0 to {num_layers}, the target's layer count"
             )
         return layers
+
+    def weight_bytes(self, layers: DraftLayers, target: ModelSpec, ranks: Ranks, dtype: torch.dtype) -> int:
+        """Of the layers, and of an embedding and a head unless they are the target's own tensors."""
+        method = find_linear_method(self.quantization, dtype)
+        blocks = [
+            (index, block) for index, attention in enumerate(layers.attention) for block in (attention, layers.mlp)
+        ]
+        layer_bytes = sum(block.weight_bytes(f"layers.{index}", ONE_RANK, method) for index, block in blocks)
+        # A split target's matrices are gathered into copies.
+        can_borrow = ranks.attn_tp_group.size == 1 and layers.hidden_size == target.hidden_size
+        borrowed_rows = 0 if can_borrow else target.vocab_size
+        head_rows = self.config.get("draft_vocab_size") or borrowed_rows
+        return layer_bytes + (borrowed_rows + head_rows) * layers.hidden_size * dtype.itemsize
 
     @contextmanager
     def open(self, options: BuildOptions) -> Iterator[BuildContext]:

@@ -24,7 +24,8 @@ from engine.layers.vocabulary import LMHead
 from engine.metadata import VERIFY_KINDS, BatchMetadata, PageTables
 from engine.models import TargetSource
 from engine.models.hf_config import check_positive
-from engine.parallel import ONE_RANK
+from engine.parallel import ONE_RANK, Ranks
+from engine.protocol import Padding
 
 
 def default_aux_layers(num_layers: int, count: int) -> tuple[int, ...]:
@@ -36,7 +37,6 @@ def default_aux_layers(num_layers: int, count: int) -> tuple[int, ...]:
 class DFlashSource:
     algorithm = "dflash"
     kv_lookahead = 0
-    state_size = 0
 
     @staticmethod
     def matches(files: DraftFiles) -> bool:
@@ -44,6 +44,7 @@ class DFlashSource:
 
     def __init__(self, target: TargetSource, config: EngineConfig, files: DraftFiles) -> None:
         self.files = files
+        self._target = target.spec
         layers = files.read_layers(target.spec)
         # The layers are Qwen3's, even where `speculators` describes them with a Llama config.
         self.layers = layers._replace(
@@ -83,8 +84,16 @@ class DFlashSource:
         default = bool(window) and not self._option("sliding_window_non_causal")
         return self._option("is_causal", self._option("causal", default))
 
-    def cache_specs(self, dtype: torch.dtype, kv_dtype: torch.dtype) -> list[PagedCacheSpec]:
+    def state_size(self, ranks: Ranks) -> int:
+        return 0
+
+    def cache_specs(self, ranks: Ranks, dtype: torch.dtype, kv_dtype: torch.dtype) -> list[PagedCacheSpec]:
         return [attention.cache_spec(ONE_RANK, dtype, kv_dtype) for attention in self.layers.attention]
+
+    def weight_bytes(self, ranks: Ranks, dtype: torch.dtype) -> int:
+        kv_size = sum(2 * attention.num_kv_heads * attention.head_dim for attention in self.layers.attention)
+        fc_and_context_kv = (len(self.aux_layers) * self.layers.hidden_size + kv_size) * self.layers.hidden_size
+        return fc_and_context_kv * dtype.itemsize + self.files.weight_bytes(self.layers, self._target, ranks, dtype)
 
     def load(self, context: DraftContext) -> "DFlash":
         with self.files.open(context.options) as build:
@@ -136,8 +145,17 @@ class DFlash:
         for attention, kv in zip(self.attentions, context_kv.chunk(len(self.attentions), dim=1), strict=True):
             attention.store_projected(kv, metadata)
 
+    def sit_out(self, draft_length: int, padding: Padding) -> None:
+        """It has no collectives."""
+
     def propose(
-        self, slots: Tensor, page_tables: PageTables, roots: Tensor, state: Tensor, draft_length: int
+        self,
+        slots: Tensor,
+        page_tables: PageTables,
+        roots: Tensor,
+        state: Tensor,
+        draft_length: int,
+        padding: Padding | None,
     ) -> Proposal:
         """The block is always whole, as it was in training, however few of its drafts are verified."""
         source = self.source

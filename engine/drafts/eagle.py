@@ -16,6 +16,7 @@ from engine.layers.norm import RMSNorm
 from engine.layers.vocabulary import LMHead
 from engine.metadata import BatchMetadata
 from engine.models import TargetSource
+from engine.parallel import Ranks
 
 _LAYER = "layers.0"
 
@@ -30,6 +31,7 @@ class EagleSource(StepwiseSource):
 
     def __init__(self, target: TargetSource, config: EngineConfig, files: DraftFiles) -> None:
         self.files = files
+        self._target = target.spec
         self.layers = files.read_layers(target.spec)
         if (count := len(self.layers.attention)) != 1:
             raise ConfigError(f"{files.name} has {count} layers; only one-layer EAGLE drafts are supported")
@@ -41,6 +43,10 @@ class EagleSource(StepwiseSource):
             replace(attention, window=0, qkv_bias=files.config.get("qkv_bias", attention.qkv_bias)), config
         )
         self.aux_layers: tuple[int, ...] = (target.spec.num_layers,)
+
+    def weight_bytes(self, ranks: Ranks, dtype: torch.dtype) -> int:
+        fc = 2 * self.layers.hidden_size**2 * dtype.itemsize
+        return fc + self.files.weight_bytes(self.layers, self._target, ranks, dtype)
 
     def load(self, context: DraftContext) -> "Eagle":
         with self.files.open(context.options) as build:
@@ -60,7 +66,7 @@ class Eagle(StepwiseDrafter):
         identity = RMSNorm(torch.ones(hidden_size, device=weights.device), layers.norm.eps)
         attention = source.attention.build(build, _LAYER, identity)
         mlp_norm = layers.norm.build(weights, f"{_LAYER}.post_attention_layernorm", hidden_size)
-        super().__init__(attention, layers.mlp.build(build, _LAYER, mlp_norm), vocabulary, source.size, context)
+        super().__init__(attention, layers.mlp.build(build, _LAYER, mlp_norm), vocabulary, source, context)
 
     def features(self, aux_hidden: Tensor) -> Tensor:
         return self.lm_head.norm(aux_hidden)

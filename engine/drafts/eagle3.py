@@ -17,6 +17,7 @@ from engine.layers.norm import RMSNorm
 from engine.layers.vocabulary import LMHead
 from engine.metadata import BatchMetadata
 from engine.models import TargetSource
+from engine.parallel import Ranks
 
 AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 _ARCHITECTURES = ("Eagle3LlamaForCausalLM", "Eagle3Qwen3ForCausalLM", "LlamaForCausalLMEagle3")
@@ -36,6 +37,7 @@ class Eagle3Source(StepwiseSource):
 
     def __init__(self, target: TargetSource, config: EngineConfig, files: DraftFiles) -> None:
         self.files = files
+        self._target = target.spec
         self.layers = files.read_layers(target.spec)
         # The layer's input is the token's embedding beside the features.
         super().__init__(replace(self.layers.attention[0], input_size=2 * self.layers.hidden_size), config)
@@ -49,6 +51,11 @@ class Eagle3Source(StepwiseSource):
         num_layers = target.spec.num_layers
         default = default_aux_layers(num_layers)
         self.aux_layers = files.read_aux_layers(listed, default, config.speculative_taps, num_layers)
+
+    def weight_bytes(self, ranks: Ranks, dtype: torch.dtype) -> int:
+        fc = len(self.aux_layers) * self._target.hidden_size * self.layers.hidden_size * dtype.itemsize
+        layers = self.layers._replace(attention=(self.attention,))
+        return fc + self.files.weight_bytes(layers, self._target, ranks, dtype)
 
     def load(self, context: DraftContext) -> "Eagle3":
         with self.files.open(context.options) as build:
@@ -88,7 +95,7 @@ class Eagle3(StepwiseDrafter):
         input_norm = RMSNorm(torch.cat([embedding_norm.weight, hidden_norm.weight]), self.eps)
         attention = source.attention.build(build, layer, input_norm)
         mlp = source.layers.mlp.build(build, layer, norm(f"{layer}.post_attention_layernorm"))
-        super().__init__(attention, mlp, vocabulary, source.size, context)
+        super().__init__(attention, mlp, vocabulary, source, context)
 
     def features(self, aux_hidden: Tensor) -> Tensor:
         if self.joint_norm is not None:

@@ -5,6 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from engine.checkpoints.quantization.config import index_names
 from engine.checkpoints.weights import DummyWeights, Weights
 from engine.config import EngineConfig
 from engine.drafts.base import DraftContext
@@ -13,11 +14,14 @@ from engine.errors import ConfigError
 from engine.kernels.norm import rms_norm
 from engine.layers.attention import AttentionSpec
 from engine.layers.context import BuildContext
-from engine.layers.linear import LinearSpec
+from engine.layers.linear import LinearSpec, find_linear_method
+from engine.layers.moe import MoeSpec
 from engine.layers.norm import RMSNorm
 from engine.layers.vocabulary import LMHead
 from engine.metadata import BatchMetadata
 from engine.models import TargetSource
+from engine.models.spec import MtpSpec
+from engine.parallel import ONE_RANK, Ranks
 
 
 def has_mtp(target: TargetSource) -> bool:
@@ -25,8 +29,15 @@ def has_mtp(target: TargetSource) -> bool:
     mtp = target.spec.mtp
     if mtp is None:
         return False
+    if not target.has_weights:  # only planning, which assumes the head unless an index shows that it is missing
+        names = index_names(target.folder)
+        return not names or any(name.startswith(mtp.prefix) for name in names)
     names = Weights(target.folder, torch.float32, torch.device("cpu")).names
     return any(name.startswith(f"{mtp.fc_module}.") for name in names)
+
+
+def _fc(spec: MtpSpec, hidden_size: int) -> LinearSpec:
+    return LinearSpec.single(spec.fc_module, hidden_size, 2 * hidden_size)
 
 
 class MtpSource(StepwiseSource):
@@ -41,17 +52,32 @@ class MtpSource(StepwiseSource):
             )
         if config.speculative_taps is not None:
             raise ConfigError("an MTP head always reads the target's last state; drop --speculative-taps")
+        if config.speculative_eagle_topk > 1 and config.groups > 1:
+            raise ConfigError("an MTP head drafts no trees under DP attention; drop --speculative-eagle-topk")
         self.spec = target.spec.mtp
         super().__init__(cast(AttentionSpec, self.spec.layer.mixer), config)
         self.aux_layers: tuple[int, ...] = (target.spec.num_layers,)
         self._target = target
         self._reader = DummyWeights if dummy else Weights
 
+    def layer_ranks(self, ranks: Ranks) -> Ranks:
+        """A layer with experts is as large as one of the target's, and is split in the same way."""
+        return ranks if isinstance(self.spec.layer.feed_forward, MoeSpec) else ONE_RANK
+
+    def weight_bytes(self, ranks: Ranks, dtype: torch.dtype) -> int:
+        target = self._target.spec
+        method = find_linear_method(target.quantization, dtype)
+        total = self.spec.layer.weight_bytes(self.spec.layer_module, self.layer_ranks(ranks), method)
+        total += method.weight_bytes(_fc(self.spec, target.hidden_size))
+        if ranks.attn_tp_group.size > 1:  # the embedding and the head are gathered into copies
+            total += (1 if target.tie_word_embeddings else 2) * target.vocab_size * target.hidden_size * dtype.itemsize
+        return total
+
     def load(self, context: DraftContext) -> "Mtp":
         options = context.options
         weights = self._reader(self._target.folder, options.dtype, options.device, self._target.spec.quantization)
         with weights.exactly(self.spec.prefix):
-            return Mtp(self, BuildContext(weights, options), context)
+            return Mtp(self, BuildContext(weights, options, self.layer_ranks(context.target.ranks)), context)
 
 
 class Mtp(StepwiseDrafter):
@@ -70,11 +96,11 @@ class Mtp(StepwiseDrafter):
         matrix = self.embedding if tied else target.vocab_shard.gather_matrix(target.lm_head.weight)
         self.lm_head = LMHead(norm(spec.final_norm_module), matrix)
         fc_norm_weight = torch.cat([norm(spec.embedding_norm_module).weight, norm(spec.hidden_norm_module).weight])
-        self.fc = build.linear(LinearSpec.single(spec.fc_module, hidden_size, 2 * hidden_size), fc_norm_weight)
+        self.fc = build.linear(_fc(spec, hidden_size), fc_norm_weight)
         layer = spec.layer_module
         attention = source.attention.build(build, layer, norm(f"{layer}.input_layernorm"))
         feed_forward = spec.layer.feed_forward.build(build, layer, norm(f"{layer}.post_attention_layernorm"))
-        super().__init__(attention, feed_forward, None, source.size, context)
+        super().__init__(attention, feed_forward, None, source, context)
 
     def features(self, aux_hidden: Tensor) -> Tensor:
         return self.target_norm(aux_hidden)

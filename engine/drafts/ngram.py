@@ -11,6 +11,8 @@ from engine.kernels.speculation.accept import Accepted
 from engine.kernels.speculation.ngram import ngram_lookup
 from engine.metadata import BatchMetadata, PageTables
 from engine.models import TargetSource
+from engine.parallel import Ranks
+from engine.protocol import Padding
 
 _DEFAULT_DRAFT_LENGTH = 7
 _MAX_MATCH = 6
@@ -22,15 +24,20 @@ class NgramSource:
     aux_layers: tuple[int, ...] = ()
     kv_lookahead = 1
     scratch_rows = 0
-    state_size = 0
 
     def __init__(self, target: TargetSource, config: EngineConfig) -> None:
         if config.speculative_taps is not None:
             raise ConfigError("ngram reads no layers; drop --speculative-taps")
         self.draft_length = config.chain_length(_DEFAULT_DRAFT_LENGTH)
 
-    def cache_specs(self, dtype: torch.dtype, kv_dtype: torch.dtype) -> list[PagedCacheSpec]:
+    def state_size(self, ranks: Ranks) -> int:
+        return 0
+
+    def cache_specs(self, ranks: Ranks, dtype: torch.dtype, kv_dtype: torch.dtype) -> list[PagedCacheSpec]:
         return [_CACHE_SPEC]
+
+    def weight_bytes(self, ranks: Ranks, dtype: torch.dtype) -> int:
+        return 0
 
     def load(self, context: DraftContext) -> "Ngram":
         return Ngram(context.options.device)
@@ -50,7 +57,16 @@ class Ngram:
     def extend(self, metadata: BatchMetadata, aux_hidden: Tensor, accepted: Accepted) -> None:
         self._history[metadata.slot_mapping] = accepted.next_tokens
 
+    def sit_out(self, draft_length: int, padding: Padding) -> None:
+        """It has no collectives."""
+
     def propose(
-        self, slots: Tensor, page_tables: PageTables, roots: Tensor, state: Tensor, draft_length: int
+        self,
+        slots: Tensor,
+        page_tables: PageTables,
+        roots: Tensor,
+        state: Tensor,
+        draft_length: int,
+        padding: Padding | None,
     ) -> Proposal:
         return Proposal(ngram_lookup(self._history, slots, page_tables, draft_length, _MAX_MATCH))

@@ -21,7 +21,8 @@ from engine.kernels.speculation.tree import tree_metadata
 from engine.layers.attention import Attention, AttentionSpec
 from engine.layers.base import FeedForward
 from engine.metadata import VERIFY_KINDS, BatchMetadata, PageTables
-from engine.parallel import ONE_RANK
+from engine.parallel import ONE_RANK, DpCommunicator, Ranks
+from engine.protocol import Padding
 
 _PREDICTS_AHEAD = 2  # row t predicts token t + 2
 
@@ -34,10 +35,17 @@ class StepwiseSource:
         self.size = TreeSize.of(config)
         self.draft_length = self.size.num_nodes
         self.scratch_rows = self.size.num_expanded
-        self.state_size = attention.hidden_size + attention.num_heads * attention.query_head_size
 
-    def cache_specs(self, dtype: torch.dtype, kv_dtype: torch.dtype) -> list[PagedCacheSpec]:
-        return [self.attention.cache_spec(ONE_RANK, dtype, kv_dtype)]
+    def layer_ranks(self, ranks: Ranks) -> Ranks:
+        """Those that the draft's layer is split over. A small layer is faster whole, with no collectives."""
+        return ONE_RANK
+
+    def state_size(self, ranks: Ranks) -> int:
+        num_heads = self.layer_ranks(ranks).attn_tp_group.local_count(self.attention.num_heads)
+        return self.attention.hidden_size + num_heads * self.attention.query_head_size
+
+    def cache_specs(self, ranks: Ranks, dtype: torch.dtype, kv_dtype: torch.dtype) -> list[PagedCacheSpec]:
+        return [self.attention.cache_spec(self.layer_ranks(ranks), dtype, kv_dtype)]
 
 
 class StepwiseDrafter(ABC):
@@ -46,14 +54,16 @@ class StepwiseDrafter(ABC):
         attention: Attention,
         feed_forward: FeedForward,
         vocabulary: Tensor | None,
-        size: TreeSize,
+        source: StepwiseSource,
         context: DraftContext,
     ) -> None:
         """`vocabulary` has the token id of each of the head's rows, if the head is reduced."""
         self.attention = attention
         self.feed_forward = feed_forward
         self.vocabulary = vocabulary
-        self.size = size
+        self.size = size = source.size
+        self.ranks = source.layer_ranks(context.target.ranks)
+        self._options = context.options
         self.sampler = context.sampler
         self.kv_pool = KVPool([attention], context.options.device)
         num_tokens = context.target.spec.vocab_size if vocabulary is None else len(vocabulary)
@@ -77,28 +87,54 @@ class StepwiseDrafter(ABC):
         return torch.cat([part.index_select(0, accepted.last_rows) for part in parts], dim=1)
 
     def propose(
-        self, slots: Tensor, page_tables: PageTables, roots: Tensor, state: Tensor, draft_length: int
+        self,
+        slots: Tensor,
+        page_tables: PageTables,
+        roots: Tensor,
+        state: Tensor,
+        draft_length: int,
+        padding: Padding | None,
     ) -> Proposal:
         hidden, queries = (part.contiguous() for part in state.tensor_split([self.attention.spec.hidden_size], dim=1))
         metadata = build_metadata(slots, page_tables, VERIFY_KINDS, len(slots), offset=-1)
-        logits, features = self._finish_layer(hidden, queries, metadata)
+        logits, features = self._finish_layer(hidden, queries, metadata, padding)
         if self.size.topk > 1 and draft_length > 1:
             return self._grow_tree(logits, features, metadata, draft_length)
         drafts = [self.sampler.guess(logits, metadata, _PREDICTS_AHEAD, self.vocabulary)]
         for step in range(draft_length - 1):
             metadata = build_metadata(slots, page_tables, VERIFY_KINDS, len(slots), offset=step)
-            logits, features = self._run_layer(drafts[-1], features, metadata)
+            logits, features = self._run_layer(drafts[-1], features, metadata, padding)
             drafts.append(self.sampler.guess(logits, metadata, _PREDICTS_AHEAD, self.vocabulary))
         return Proposal(torch.stack(drafts, dim=1))
 
-    def _run_layer(self, tokens: Tensor, features: Tensor, metadata: BatchMetadata) -> tuple[Tensor, Tensor]:
-        hidden, queries = self.store_kv(tokens, features, metadata)
-        return self._finish_layer(hidden, queries, metadata)
+    def sit_out(self, draft_length: int, padding: Padding) -> None:
+        if self.ranks.dp_group.size > 1:
+            hidden = torch.zeros(
+                0, self.attention.spec.hidden_size, dtype=self._options.dtype, device=self._options.device
+            )
+            for _ in range(draft_length):
+                self._add_feed_forward(hidden, hidden.new_zeros(0, dtype=torch.int32), padding)
 
-    def _finish_layer(self, hidden: Tensor, queries: Tensor, metadata: BatchMetadata) -> tuple[Tensor, Tensor]:
-        self.attention.attend(queries, metadata, residual=hidden)
-        self.feed_forward(hidden, metadata.token_slots, residual=hidden)
+    def _run_layer(
+        self, tokens: Tensor, features: Tensor, metadata: BatchMetadata, padding: Padding | None = None
+    ) -> tuple[Tensor, Tensor]:
+        hidden, queries = self.store_kv(tokens, features, metadata)
+        return self._finish_layer(hidden, queries, metadata, padding)
+
+    def _finish_layer(
+        self, hidden: Tensor, queries: Tensor, metadata: BatchMetadata, padding: Padding | None
+    ) -> tuple[Tensor, Tensor]:
+        if self.ranks.tp_group.size == 1:
+            self.attention.attend(queries, metadata, residual=hidden)
+            self.feed_forward(hidden, metadata.token_slots, residual=hidden)
+        else:
+            hidden += self.ranks.attn_tp_group.all_reduce(self.attention.attend(queries, metadata))
+            self._add_feed_forward(hidden, metadata.token_slots, padding)
         return self.output(hidden)
+
+    def _add_feed_forward(self, hidden: Tensor, token_slots: Tensor, padding: Padding | None) -> None:
+        dp = DpCommunicator(self.ranks, padding, len(hidden))
+        hidden += dp.combine(self.feed_forward(dp.gather(hidden), dp.gather(token_slots)))
 
     def _grow_tree(self, logits: Tensor, features: Tensor, metadata: BatchMetadata, num_nodes: int) -> Proposal:
         """Each step gives k children to each of the k best children of the step before, which are its frontier.

@@ -31,11 +31,13 @@ _PARSERS = {model_type: module.parse for module in _MODULES for model_type in mo
 
 @dataclass(frozen=True)
 class TargetSource:
-    """A supported target model, on disk but not loaded."""
+    """A supported target model, not yet loaded."""
 
     name: str
     folder: Path
     spec: ModelSpec
+    has_weights: bool
+    """Whether its weights have been fetched too, and not only its config."""
 
 
 def find_target(config: EngineConfig, *, weights: bool = True) -> TargetSource:
@@ -52,7 +54,7 @@ def find_target(config: EngineConfig, *, weights: bool = True) -> TargetSource:
     spec = replace(parse_spec(raw, config.model), quantization=quantization)
     if weights:
         folder = fetch_model(config, weights=True)
-    return TargetSource(config.model, folder, spec)
+    return TargetSource(config.model, folder, spec, weights)
 
 
 def parse_spec(raw: dict[str, Any], source: str) -> ModelSpec:

@@ -1,13 +1,13 @@
 """A whole model, described as data. Everything outside this package works from it, and not from the family's name."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
 from engine.cache import CacheSpec, RecurrentCacheSpec
 from engine.checkpoints.quantization import Quantization
 from engine.layers.attention import AttentionSpec
-from engine.layers.base import BlockSpec
 from engine.layers.decoder_layer import LayerSpec
 from engine.layers.linear import find_linear_method
 from engine.layers.moe import MoeSpec
@@ -54,11 +54,6 @@ class ModelSpec:
         return len(self.layers)
 
     @property
-    def blocks(self) -> list[BlockSpec]:
-        """The distinct mixers and feed-forward blocks."""
-        return list(dict.fromkeys(block for layer in self.layers for block in (layer.mixer, layer.feed_forward)))
-
-    @property
     def attention(self) -> list[AttentionSpec]:
         """Of each layer that has attention."""
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
@@ -67,7 +62,7 @@ class ModelSpec:
     def has_experts(self) -> bool:
         return any(isinstance(layer.feed_forward, MoeSpec) for layer in self.layers)
 
-    @property
+    @cached_property
     def has_recurrent_state(self) -> bool:
         caches = self.cache_specs(ONE_RANK, torch.float32, torch.float32)
         return any(isinstance(cache, RecurrentCacheSpec) for cache in caches)

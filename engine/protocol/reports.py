@@ -37,6 +37,8 @@ class ShardReport(Struct, frozen=True, kw_only=True):
     """The token counts for which a prefill step has a CUDA graph, ascending."""
     saved_states: int = 0
     """How many recurrent states the prefix cache can hold. 0 for a model without recurrent layers."""
+    max_running_requests: int | None = None
+    """The setting, or the lower value that the shards chose in order to fit in memory."""
 
     costed_sizes: tuple[int, ...] = ()
     """The batch sizes at which rounds were timed, ascending."""

@@ -91,6 +91,10 @@ class Padding(Struct, frozen=True, array_like=True):
 
     mode: PaddingMode
     counts: tuple[int, ...]
+    draft_length: int = 0
+    """Of the groups that verify, or 0 if none does."""
+    draft_counts: tuple[int, ...] = ()
+    """How many requests each group drafts for. A draft that is split over the groups needs both."""
 
 
 class StepPlan(Struct, array_like=True):

@@ -7,6 +7,7 @@ import time
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from engine.protocol import (
     TRIAL_TOKENS,
     FinishReason,
     Output,
+    Padding,
     PaddingMode,
     Request,
     SchedulerStats,
@@ -52,8 +54,10 @@ class Scheduler:
     def __init__(
         self, config: EngineConfig, reports: Sequence[ShardReport], clock: Callable[[], float] = time.perf_counter
     ) -> None:
-        self.config = config
         self.report = min(reports, key=lambda report: report.pages)  # every rank must have every page
+        if self.report.max_running_requests is not None:
+            config = replace(config, max_running_requests=self.report.max_running_requests)
+        self.config = config
         self.tuner = Tuner(self.report)
         self.meter = Meter.of(self.report)
         self.paused = False
@@ -275,6 +279,10 @@ class Scheduler:
         row_counts = [plan.rows for plan in plans]
         padding = choose_padding(row_counts, prefilling, graph_rows) if len(plans) > 1 else None
         if padding is not None:
+            draft_length = max(plan.draft_length for plan in plans)
+            if draft_length and not graph_rows:  # in a graph, every group drafts for as many
+                draft_counts = tuple(len(plan.segments) if plan.draft_length else 0 for plan in plans)
+                padding = Padding(padding.mode, padding.counts, draft_length, draft_counts)
             for plan in plans:
                 plan.padding = padding
             self._padded_steps[padding.mode] += 1

@@ -46,6 +46,13 @@ class Shape(NamedTuple):
     def prefills(self) -> bool:
         return SegmentKind.PREFILL in self.kinds
 
+    @property
+    def draft_padding(self) -> Padding | None:
+        """For a draft that is split over the groups: their roots, end to end. `None` if no group drafts."""
+        if self.padding is None or not self.padding.draft_length:
+            return None
+        return Padding("sum_len", self.padding.draft_counts)
+
 
 def pack(plan: StepPlan, shape: Shape) -> list[int]:
     """The inverse of `Batch.unpack`. Padding goes to the dummy request in the scratch slot."""

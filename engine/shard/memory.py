@@ -15,7 +15,7 @@ from engine.sampling.logprobs import LOGPROB_CHUNK_ROWS
 from engine.shard.setup import ShardSetup
 
 _GIB = 1 << 30
-_CUDA_OVERHEAD = _GIB  # the context, kernel code and graphs, which torch's allocator does not count
+CUDA_OVERHEAD = _GIB  # the context, kernel code and graphs, which torch's allocator does not count
 _CPU_POOL_SHARE = 0.25  # a host's memory is shared with everything else on it
 _MAX_POOL_TOKENS = 1 << 22  # more would only slow the scheduler's start
 
@@ -35,7 +35,7 @@ def available_bytes(config: EngineConfig, device: torch.device) -> int:
         return min(psutil.virtual_memory().available, _container_room())
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    return min(free, int(config.mem_fraction_static * total) - torch.cuda.memory_reserved(device)) - _CUDA_OVERHEAD
+    return min(free, int(config.mem_fraction_static * total) - torch.cuda.memory_reserved(device)) - CUDA_OVERHEAD
 
 
 def _container_room() -> int:
@@ -54,10 +54,10 @@ def shortage(setup: ShardSetup, need: str, fix: str) -> ConfigError:
 
 
 def check_weights_fit(setup: ShardSetup, available: int) -> None:
-    needed = setup.target.spec.weight_bytes(setup.ranks, setup.dtype)
+    needed = setup.weight_bytes
     if needed > available:
         need = f"the weights need {needed / _GIB:.1f} GiB and {max(available, 0) / _GIB:.1f} GiB is available"
-        raise shortage(setup, need, "use a smaller model or a 16-bit --dtype")
+        raise shortage(setup, need, "use a smaller model, more ranks, a 16-bit --dtype or --quantization fp8")
 
 
 def plan_memory(setup: ShardSetup, available: int) -> MemoryPlan:

@@ -13,7 +13,7 @@ from engine.protocol import reserved_rows
 from engine.shard.graphs import prefill_buckets
 
 _DEFAULT_CHUNK_SIZE = {"cuda": 8192, "cpu": 512}
-_MIN_SAVED_STATES = 16
+MIN_SAVED_STATES = 16
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,21 @@ class ShardSetup:
     draft: DraftSource | None
     ranks: Ranks
     device_type: str
+    # Limits on the sizes that the user left to the engine, for when memory is short.
+    max_default_chunk_size: int | None = None
+    max_saved_states: int | None = None
+
+    @property
+    def target_weight_bytes(self) -> int:
+        return self.target.spec.weight_bytes(self.ranks, self.dtype)
+
+    @property
+    def draft_weight_bytes(self) -> int:
+        return self.draft.weight_bytes(self.ranks, self.dtype) if self.draft else 0
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.target_weight_bytes + self.draft_weight_bytes
 
     @property
     def dtype(self) -> torch.dtype:
@@ -39,7 +54,7 @@ class ShardSetup:
     @property
     def cache_specs(self) -> list[CacheSpec]:
         """The target's, then the draft's."""
-        of_draft = self.draft.cache_specs(self.dtype, self.kv_dtype) if self.draft else []
+        of_draft = self.draft.cache_specs(self.ranks, self.dtype, self.kv_dtype) if self.draft else []
         return [*self.target.spec.cache_specs(self.ranks, self.dtype, self.kv_dtype), *of_draft]
 
     @property
@@ -52,7 +67,7 @@ class ShardSetup:
 
     @property
     def draft_state_size(self) -> int:
-        return self.draft.state_size if self.draft else 0
+        return self.draft.state_size(self.ranks) if self.draft else 0
 
     @property
     def context_length(self) -> int:
@@ -64,7 +79,8 @@ class ShardSetup:
         asked = self.config.chunked_prefill_size
         if asked == -1:
             return self.context_length
-        return asked or max(_DEFAULT_CHUNK_SIZE[self.device_type] // self.config.groups, 1)
+        default = max(_DEFAULT_CHUNK_SIZE[self.device_type] // self.config.groups, 1)
+        return asked or min(default, self.max_default_chunk_size or default)
 
     @property
     def num_slots(self) -> int:
@@ -73,7 +89,9 @@ class ShardSetup:
 
     @property
     def num_saved_states(self) -> int:
-        return max(self.config.group_requests, _MIN_SAVED_STATES) if self.target.spec.has_recurrent_state else 0
+        if not self.target.spec.has_recurrent_state:
+            return 0
+        return self.max_saved_states or max(self.config.group_requests, MIN_SAVED_STATES)
 
     @property
     def max_round_rows(self) -> int:

@@ -46,7 +46,8 @@ class Shard:
     def _start(self, setup: ShardSetup, previous: ShardReport | None) -> None:
         device = self.device
         with self._timed("weights"):
-            memory.check_weights_fit(setup, memory.available_bytes(self.config, device))
+            setup = startup.choose_sizes(setup, device, previous)
+            self.config = setup.config
             models = startup.load_models(setup, device)
         with self._timed("allocate"):
             plan = memory.plan_memory(setup, memory.available_bytes(self.config, device))

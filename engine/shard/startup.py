@@ -1,6 +1,7 @@
-"""The stages of a shard's start: load, plan memory (in `memory.py`), allocate, and capture."""
+"""The stages of a shard's start: choose sizes, load, plan memory (in `memory.py`), allocate, and capture."""
 
 import logging
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -13,9 +14,11 @@ from engine.layers.context import BuildContext, BuildOptions
 from engine.models.decoder import Decoder
 from engine.protocol import ShardReport, StepPlan
 from engine.sampling import LogitsProcessor, LogprobsComputer, Sampler
+from engine.shard import memory
 from engine.shard.batch import Shape, pack
 from engine.shard.costs import draft_length_ladder
 from engine.shard.device import pick_attention
+from engine.shard.fitting import describe_lowering, fit
 from engine.shard.futures import FutureMap
 from engine.shard.graphs import Captured, Eager, Launcher, decode_buckets, prefill_buckets
 from engine.shard.memory import MemoryPlan
@@ -31,6 +34,24 @@ class Models(NamedTuple):
     target: Decoder
     drafter: Drafter | None
     sampler: Sampler
+
+
+def choose_sizes(setup: ShardSetup, device: torch.device, previous: ShardReport | None) -> ShardSetup:
+    """Before any weight is read: refuse a model that cannot fit, and lower the default sizes if it needs that."""
+    available = memory.available_bytes(setup.config, device)
+    if previous is not None:
+        memory.check_weights_fit(setup, available)
+        running = previous.max_running_requests or setup.config.max_running_requests
+        config = replace(setup.config, max_running_requests=running)
+        return replace(
+            setup, config=config, max_default_chunk_size=previous.chunk_size, max_saved_states=previous.saved_states
+        )
+    # Every rank must choose the same, so all go by the one with the least memory.
+    available = int(setup.ranks.tp_group.all_gather(torch.tensor([available], device=device)).min())
+    chosen, _ = fit(setup, available)
+    if lowering := describe_lowering(setup, chosen):
+        logger.warning("%s", lowering)
+    return chosen
 
 
 def load_models(setup: ShardSetup, device: torch.device) -> Models:
@@ -101,6 +122,7 @@ def make_report(setup: ShardSetup, plan: MemoryPlan, device: torch.device) -> Sh
         # Under DP attention each group has a shape of its own while any prefills, so only rounds have graphs.
         prefill_buckets=prefill_buckets(setup.chunk_size) if uses_graphs and config.groups == 1 else (),
         saved_states=setup.num_saved_states,
+        max_running_requests=int(config.max_running_requests),
     )
 
 

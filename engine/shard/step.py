@@ -74,8 +74,12 @@ class Step:
             tokens = torch.where(batch.tokens == FROM_DEVICE, tokens, batch.tokens)
         elif self.drafter is not None and shape.draft_length:
             draft_state = self.futures.draft_state.index_select(0, batch.slots)
-            drafts, parents = self.drafter.propose(batch.slots, page_tables, tokens, draft_state, shape.draft_length)
+            drafts, parents = self.drafter.propose(
+                batch.slots, page_tables, tokens, draft_state, shape.draft_length, shape.draft_padding
+            )
             tokens = self.attn_tp_group.broadcast(torch.cat([tokens[:, None], drafts], dim=1).flatten())
+        if self.drafter is not None and not shape.draft_length and shape.padding and shape.draft_padding:
+            self.drafter.sit_out(shape.padding.draft_length, shape.draft_padding)
         state.outputs.tokens = tokens
         state.outputs.parents = None if parents is None else self.attn_tp_group.broadcast(parents)
 

@@ -67,7 +67,7 @@ async def _measure(engine: Engine, config: EngineConfig, bench: RoundsConfig, st
         if rows:
             print(table(rows, _COLUMNS), flush=True)
             results = {
-                "settings": asdict(config) | asdict(bench),
+                "settings": config.as_json() | asdict(bench),
                 "engine": msgspec.to_builtins(report),
                 "startup_s": startup_s,
                 "rows": rows,

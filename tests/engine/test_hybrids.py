@@ -108,7 +108,7 @@ def test_after_any_accept_length_the_state_is_that_of_plain_decoding(hybrid, cou
     plain, drafted = (make_llm(hybrid, speculative_algorithm=x, disable_cuda_graph=True) for x in ("none", "mtp"))
     text = prompt + plain.generate([prompt], greedy(40))[0].token_ids
 
-    def propose(slots, page_tables, roots, state, draft_length):
+    def propose(slots, page_tables, roots, state, draft_length, padding):
         first = int(page_tables.kv_lens[slots]) + 1
         drafts = [token if n < count else token ^ 1 for n, token in enumerate(text[first : first + draft_length])]
         return Proposal(roots.new_tensor([drafts]))
@@ -289,3 +289,21 @@ def test_the_choices_of_one_prompt_share_its_prefill(hybrid):
     completions = make_llm(hybrid).generate(random_prompts(100) * 4, greedy(9))
     assert [each.cached_tokens for each in completions] == [0, 80, 80, 80]
     assert tokens_of(completions) == tokens_of(completions[:1]) * 4
+
+
+def holds_half_of_the_heads_experts(shard):
+    block = shard.step.drafter.feed_forward
+    assert (
+        2 * block.experts.down.numel() == block.spec.num_experts * block.spec.hidden_size * block.spec.intermediate_size
+    )
+
+
+@pytest.mark.parametrize("layout", [{}, {"attn_dp_size": 2, "ep_size": 2}], ids=["tp", "dp attention"])
+@pytest.mark.slow
+def test_an_mtp_head_with_experts_is_split_and_drafts_as_the_whole_one_does(trained, layout):
+    folder, _ = trained["moe"]
+    prompts = random_prompts(12)
+    expected = make_llm(folder).generate(prompts, greedy(40))
+    assert accepted(expected) > 0
+    with SplitLLM(folder, None, [holds_half_of_the_heads_experts, poison], tp_size=2, **layout) as split:
+        assert split.generate(prompts, greedy(40)) == expected

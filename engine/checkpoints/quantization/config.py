@@ -60,7 +60,7 @@ def read_quantization(config: Settings, folder: Path, source: str, asked: str | 
     all_fp8 = all(isinstance(weight_format, Fp8Format) for _, weight_format in quantization.rules)
     if asked not in (None, quantization.method) and not (asked == "fp8" and all_fp8):
         raise ConfigError(f"{source} is already quantised, as {quantization.describe()}; drop --quantization {asked}")
-    return replace(quantization, index=_index_names(folder))
+    return replace(quantization, index=index_names(folder))
 
 
 def _find_settings(config: Settings, folder: Path) -> Settings:
@@ -74,7 +74,7 @@ def _find_settings(config: Settings, folder: Path) -> Settings:
     return {}
 
 
-def _index_names(folder: Path) -> frozenset[str]:
+def index_names(folder: Path) -> frozenset[str]:
     path = folder / "model.safetensors.index.json"
     names = read_json(path).get("weight_map") if path.is_file() else None
     return frozenset(map(unnested, names)) if isinstance(names, dict) else frozenset()

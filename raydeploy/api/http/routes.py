@@ -54,7 +54,7 @@ class Routes:
         client: EngineClient,
         peers: Peers,
     ) -> None:
-        self._settings = asdict(config) | asdict(deployment) | {"served_model_name": planner.model}
+        self._settings = config.as_json() | asdict(deployment) | {"served_model_name": planner.model}
         self._allowed_origins = deployment.allowed_origins
         self._planner = planner
         self._client = client

@@ -144,8 +144,8 @@ def test_the_bundled_dflash_draft_proposes_the_same_tokens_in_the_dflash_package
     drafter, blocks = llm.shard.step.drafter, []
     propose = drafter.propose
 
-    def recording(slots, page_tables, roots, state, draft_length):
-        proposal = propose(slots, page_tables, roots, state, draft_length)
+    def recording(slots, page_tables, roots, *rest):
+        proposal = propose(slots, page_tables, roots, *rest)
         blocks.append(roots.tolist() + proposal.tokens[0].tolist())
         return proposal
 

@@ -1,11 +1,14 @@
 import logging
 
 import pytest
+from msgspec.structs import replace
 
+from engine import LLM
+from engine.checkpoints.weights import Weights
 from engine.errors import RequestError
-from engine.shard import memory
+from engine.shard import Shard, memory
 from tests.engine.support import accepted, greedy, make_llm, random_prompts, refusal
-from tests.tiny import edit_checkpoint, save_tiny_model
+from tests.tiny import QWEN3_5, edit_checkpoint, save_tiny_model
 
 TOKEN_BYTES = 4 * 2 * 2 * 16 * 4  # layers, K and V, KV heads, head_dim, float32
 
@@ -59,3 +62,29 @@ def test_a_small_pool_shortens_the_default_context_and_says_so(tiny_model, caplo
     assert len(llm.generate(random_prompts(10), greedy(None))[0].token_ids) == 52
     with pytest.raises(RequestError, match="context length of 62"):
         llm.generate(random_prompts(62), greedy(1))
+
+
+def test_default_sizes_fall_to_fit_and_the_scheduler_and_a_restart_follow_them(tmp_path, leave_free, caplog):
+    hybrid = save_tiny_model(tmp_path, **QWEN3_5 | {"linear_value_head_dim": 256, "linear_key_head_dim": 16})
+    leave_free(48 << 20)
+    with caplog.at_level(logging.WARNING, "engine"):
+        llm = LLM(model=str(hybrid), device="cpu")
+    report = llm.shard.report
+    assert 1 <= report.max_running_requests < 128
+    assert f"--max-running-requests {report.max_running_requests} (from 128)" in caplog.text
+    assert report.pages * 16 >= 8192
+    completions = llm.generate(random_prompts(*[3] * (report.max_running_requests + 3)), greedy(4))
+    assert {each.finish_reason for each in completions} == {"length"}
+    assert llm.scheduler.stats().largest_round == report.max_running_requests
+
+    leave_free(1 << 30)
+    again = Shard(llm.config, previous=report).report
+    assert replace(again, pages=report.pages) == report
+
+
+def test_sizes_that_the_user_set_are_refused_before_any_weight_is_read(tmp_path, leave_free, monkeypatch):
+    hybrid = save_tiny_model(tmp_path, **QWEN3_5 | {"linear_value_head_dim": 256, "linear_key_head_dim": 16})
+    leave_free(48 << 20)
+    monkeypatch.delattr(Weights, "stored")
+    with refusal("too little memory", "It fits with --max-running-requests"):
+        LLM(model=str(hybrid), device="cpu", max_running_requests=128)
