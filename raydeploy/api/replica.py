@@ -16,6 +16,7 @@ from raydeploy.api.admin.info import InfoRoutes
 from raydeploy.api.admin.member import Backlog, Member
 from raydeploy.api.admin.replicas import Replicas
 from raydeploy.api.admin.routes import AdminRoutes
+from raydeploy.api.client.capacity import follow_capacity
 from raydeploy.api.client.engines import EngineClient
 from raydeploy.api.client.peers import Peers
 from raydeploy.api.dialects.planner import Planner
@@ -55,7 +56,8 @@ class _Api:
 
         traffic = Traffic(serve.get_replica_context().replica_id.unique_id, self._model)
         traffic.grammars = planner.grammars.counts
-        capacity = (deployment.max_engines or deployment.min_engines) * config.capacity
+        most_engines = deployment.max_engines or deployment.min_engines
+        capacity = most_engines * config.capacity
         self._client = EngineClient(engines, this_node(), self._model, traffic, capacity, deployment.engine_timeout)
         peers = Peers(self._client)
         replicas = Replicas()
@@ -77,6 +79,12 @@ class _Api:
         else:
             port = open_port(listen, shared=deployment.min_api_replicas > 1)
             self._listener = Listener(self._app, port, traffic, ConnectionLimits())
+
+        def set_capacity(per_engine: int) -> None:
+            self._client.capacity = most_engines * per_engine
+            planner.limit_choices(deployment.min_engines * per_engine)
+
+        self._tasks.append(asyncio.create_task(follow_capacity(self._client, config, set_capacity)))
         self._tasks.append(asyncio.create_task(state.report_status(traffic)))
 
     def __serve_build_asgi_app__(self) -> FastAPI:

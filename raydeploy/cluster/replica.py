@@ -10,6 +10,7 @@ from ray import serve
 from engine.config import EngineConfig
 from engine.errors import OutriderError
 from raydeploy.cluster.actor_set import ActorSet, Predecessor, summarize
+from raydeploy.cluster.autoscaling import SLOT_SHARE
 from raydeploy.cluster.control import Checkpoint, ControlState, Refusal
 from raydeploy.cluster.messages import Destination, EngineFigures, EngineStatus, Loss, StandbyStatus
 from raydeploy.cluster.placement import Place, Reservation
@@ -106,8 +107,11 @@ class EngineReplica:
             "weights_id": self._supervisor.weights_id,
             "restarting": self._supervisor.failure is not None,
             "requests": self._supervisor.requests,
-            "slots": self._config.max_running_requests,
+            "slots": self._slots(),
         }
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {SLOT_SHARE: self._slots() / self._config.max_running_requests}
 
     async def check_health(self) -> None:
         if self._keeper.done():
@@ -118,6 +122,10 @@ class EngineReplica:
             self._keeper.cancel()
             self._standby.close()
             self._supervisor.close()
+
+    def _slots(self) -> int:
+        """Fewer than the configured default if the shards were short of memory."""
+        return self._supervisor.report.max_running_requests or self._config.max_running_requests
 
     def _spawn(self) -> ActorSet:
         settings = self._deployment

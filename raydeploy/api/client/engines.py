@@ -72,13 +72,13 @@ class EngineClient:
     ) -> None:
         """`capacity` is what all engines hold together, and `patience` is how long a request may wait for one."""
         self.traffic = traffic
+        self.capacity = capacity
         self.control = ControlState(deploy_id="")
         """This replica's copy. Each request carries its serial number, so no engine that is behind it takes one."""
         self.gate = Gate()
         """While it is closed, only replies that have begun are sent to engines."""
         self._engines = engines
         self._model = model
-        self._capacity = capacity
         self._patience = patience
         self._generate = engines.options(method_name="generate")
         self._open: dict[str, _Open] = {}
@@ -112,8 +112,8 @@ class EngineClient:
         """Send a choice to an engine, unless it was aborted or failed while it waited for its turn."""
         if generation.ended:
             return
-        if len(self._open) >= self._capacity:
-            raise QueueFullError(f"the server is full, with {self._capacity} requests running or waiting")
+        if len(self._open) >= self.capacity:
+            raise QueueFullError(f"the server is full, with {self.capacity} requests running or waiting")
         entry = _Open(generation)
         self._open[generation.request.id] = entry
         self._send(entry)

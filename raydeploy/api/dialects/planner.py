@@ -40,14 +40,17 @@ class Planner:
         self._tokenizer = Tokenizer(folder, config.chat_template)
         self._template = ChatTemplate(self._tokenizer, config.tool_call_parser, config.reasoning_parser)
         self.grammars = Grammars(self._tokenizer)
-        # A request with more choices than the engines can hold would be told to try again for ever.
-        self._max_choices = min(limits.CHOICES, deployment.min_engines * config.capacity)
+        self.limit_choices(deployment.min_engines * config.capacity)
         # A model may have more embedding rows than its tokenizer has tokens, and may sample them.
         embedding_rows = read_text_config(folder / "config.json", config.hf_overrides).get("vocab_size") or 0
         self._vocab_size = max(len(self._tokenizer.hf), embedding_rows)
         with contextlib.suppress(RequestError):
             # Compile the template now, so that the first request does not wait for that.
             self._template.encode([{"role": "user", "content": "Hello"}])
+
+    def limit_choices(self, capacity: int) -> None:
+        """Refuse a request with more choices than the engines hold, which would otherwise get a 429 for ever."""
+        self._max_choices = min(limits.CHOICES, capacity)
 
     def check_model(self, name: str) -> None:
         if name not in (*self.names, "default"):
