@@ -32,7 +32,8 @@ class LogitsParams(Struct, array_like=True):
     min_length: int
     """The length of prompt plus output below which none of `stop_tokens` is sampled."""
     stop_tokens: list[int]
-    grammar: str | None
+    grammar: int | None
+    """The id of a grammar that the shard has reported as compiled."""
     in_prompt: list[int]
     """The prompt's distinct tokens."""
     output: list[int]
@@ -116,8 +117,12 @@ class StepPlan(Struct, array_like=True):
     """The segments that want logprobs: at every row if true, else at the rows that sample."""
     top_logprobs: int = 0
     """How many of the likeliest tokens go with each logprob."""
-    grammars: list[tuple[str, str]] = []
-    """(request id, grammar), to be compiled while steps go on."""
+    grammars: list[tuple[int, str]] = []
+    """(id, grammar), to be compiled while steps go on, and then held."""
+    dropped_grammars: list[int] = []
+    """The ids of grammars that need not be held any longer."""
+    is_poll: bool = False
+    """A poll runs no model. It carries grammars and word of their compiles while the engine has no other work."""
     padding: Padding | None = None
     """Set under DP attention."""
 
@@ -154,8 +159,8 @@ class StepResult(Struct, array_like=True):
     """For each of the plan's `logprob_segments`. Rows of rejected drafts come last."""
     errors: dict[int, str] = {}
     """The segments whose requests have failed."""
-    compiled: list[str] = []
-    """The requests whose grammars have become ready."""
+    compiled: list[int] = []
+    """The ids of the grammars that have become ready."""
     idle_seconds: float = 0.0
     """How long the shard waited for this step with none in flight."""
 

@@ -23,6 +23,7 @@ from engine.protocol import (
     reserved_rows,
 )
 from engine.scheduler.deadlines import Deadlines
+from engine.scheduler.grammars import GrammarTable
 from engine.scheduler.pages import PagePool
 from engine.scheduler.prefix_cache import PrefixCache
 from engine.scheduler.saved import SavePoint
@@ -58,26 +59,20 @@ class Group:
         self.requests: dict[str, RequestState] = {}  # every open request, wherever it is
         self.running: dict[RequestState, Allocation] = {}  # in order of admission
         self.suspects: dict[str, RequestState] = {}  # kept out of the queue until their trials
+        self.grammars = GrammarTable()  # a request is kept out of the queue until its grammar is compiled
         self.outputs: list[Output] = []
         self.preemptions = 0
         self._deadlines = deadlines
         self._waiting = WaitingQueue()
         self._blocked: _Blocked | None = None
-        self._compiling: dict[str, RequestState] = {}  # kept out of the queue until their grammars are ready
-        self._new_grammars: list[tuple[str, str]] = []
         # Requests that want logprobs, logits processing or no drafts. Without any, planning skips those checks.
         self._with_options: set[RequestState] = set()
         self._free_slots = list(range(SCRATCH_SLOT + config.group_requests, SCRATCH_SLOT, -1))
         self._reserved_rows = reserved_rows(report.max_round_rows)
 
-    @property
-    def has_work(self) -> bool:
-        return bool(self.running or self._waiting)
-
     def in_shards(self) -> list[str]:
         """The ids of the running requests, and of those whose grammars the shards are compiling."""
-        unsent = {request_id for request_id, _ in self._new_grammars}
-        return [*(state.id for state in self.running), *(self._compiling.keys() - unsent)]
+        return [*(state.id for state in self.running), *self.grammars.in_shards()]
 
     def add(self, state: RequestState) -> None:
         request = state.request
@@ -87,11 +82,8 @@ class Group:
             self._with_options.add(state)
         if request.on_trial:
             self.suspects[request.id] = state
-        elif request.params.grammar is None:
+        elif self.grammars.hold(state):
             self._waiting.append(state)
-        else:
-            self._compiling[request.id] = state
-            self._new_grammars.append((request.id, request.params.grammar))
 
     def end(self, state: RequestState, reason: FinishReason, error: str | None) -> None:
         """End a request early. Does nothing if it is another group's, or has ended already."""
@@ -106,19 +98,14 @@ class Group:
     def begin_trial(self, suspect: RequestState) -> None:
         """Preempt every request, and queue the suspect if it is this group's."""
         self.preempt_all()
-        if self.suspects.pop(suspect.id, None):
+        if self.suspects.pop(suspect.id, None) and self.grammars.hold(suspect):
             self._waiting.prepend(suspect)
 
-    def schedule(
-        self, step: int, in_flight: Sequence[ScheduledBatch], wait_for_grammar: bool, only: RequestState | None
-    ) -> ScheduledBatch:
+    def schedule(self, step: int, in_flight: Sequence[ScheduledBatch], only: RequestState | None) -> ScheduledBatch:
         """Choose the group's requests for a step. The caller adds the draft length, the bucket and the padding.
 
-        With `wait_for_grammar`, one request may be admitted although its grammar is still compiling. With `only`, no
-        other request is admitted.
+        With `only`, no other request is admitted.
         """
-        if wait_for_grammar and self._compiling:
-            self._queue_compiled([next(iter(self._compiling))])
         if self.config.enable_priority_scheduling and only is None:
             self._preempt_for_priority()
 
@@ -140,21 +127,20 @@ class Group:
             num_speculating = 0
         return ScheduledBatch(plan, sampling, partial_prefill, num_speculating, decode_slots)
 
-    def take_grammars(self) -> list[tuple[str, str]]:
-        """The grammars that have not been sent to the shards yet."""
-        grammars = self._new_grammars
-        self._new_grammars = []
-        return grammars
-
     def commit(self, batch: ScheduledBatch, result: StepResult) -> None:
         """Apply a step's result to the requests that were in it."""
         plan = batch.plan
         if result.step != plan.step:
             raise RuntimeError(f"a shard answered step {result.step} when step {plan.step} was due")
-        self._queue_compiled(result.compiled)
+        for state in self.grammars.take_compiled(result.compiled):
+            has_run = state.cached_tokens is not None
+            (self._waiting.prepend if has_run else self._waiting.append)(state)
         for index, (state, allocation) in enumerate(batch.sampling.items()):
             if state.allocation is not allocation:
                 continue  # it ended or was preempted while the step ran
+            if index in result.errors and self.grammars.isolate(state):
+                self._release(state, allocation)  # as a preemption, which ends when its own grammar is compiled
+                continue
             if index in result.errors:
                 output = state.final_output("error", result.errors[index])
             else:
@@ -261,11 +247,6 @@ class Group:
             if state.wants_logprobs or state.needs_logits_processing:
                 plan.needs_logits_processing = True
 
-    def _queue_compiled(self, request_ids: list[str]) -> None:
-        for request_id in request_ids:
-            if request_id in self._compiling:
-                self._waiting.append(self._compiling.pop(request_id))
-
     def _admit(self, plan: StepPlan, only: RequestState | None) -> _Running | None:
         """Give the first waiting request a slot and the pages for its prompt, if there is room."""
         state = only or self._waiting.first()
@@ -348,12 +329,11 @@ class Group:
     def _finish(self, state: RequestState) -> None:
         if state.allocation is not None:
             self._release(state, state.allocation)
-        elif state.id in self._compiling:
-            del self._compiling[state.id]
         elif state.id in self.suspects:
             del self.suspects[state.id]
-        else:
+        elif not self.grammars.is_waiting(state):
             self._waiting.remove(state)
+        self.grammars.release(state)
         del self.requests[state.id]
         self._with_options.discard(state)
         self._deadlines.leave(state)

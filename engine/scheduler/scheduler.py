@@ -134,21 +134,24 @@ class Scheduler:
         self._end_aborted_and_overdue()
         if self.paused or len(self._in_flight) == STEPS_IN_FLIGHT or not self._advance_trials():
             return []
-        # Only a step's result says that a grammar is compiled. So if there is no other work, admit a request whose
-        # grammar is still compiling, and let the shards wait for it.
-        wait_for_grammar = not any(group.has_work for group in self._groups)
         had_running = any(group.running for group in self._groups)
         batches = []
         for index, group in enumerate(self._groups):
             in_flight = [step.batches[index] for step in self._in_flight]
-            batches.append(group.schedule(self._steps, in_flight, wait_for_grammar, self._trial))
-        if not any(batch.decode_slots or batch.plan.segments for batch in batches):
+            batches.append(group.schedule(self._steps, in_flight, self._trial))
+        draft_length = None
+        if any(batch.decode_slots or batch.plan.segments for batch in batches):
+            draft_length = self._shape_step(batches)
+        elif not self._in_flight and any(group.grammars.any_waiting(self._trial) for group in self._groups):
+            # Only a step's result says that a grammar is compiled, and there is no other step to bring one.
+            for batch in batches:
+                batch.plan.is_poll = True
+        else:
             return []
 
-        draft_length = self._shape_step(batches)
-        if self._trial is None:  # another request's grammar could crash the engine, and the suspect would be blamed
-            for group, batch in zip(self._groups, batches, strict=True):
-                batch.plan.grammars = group.take_grammars()
+        for group, batch in zip(self._groups, batches, strict=True):
+            # During a trial, another request's grammar could crash the engine, and the suspect would be blamed.
+            group.grammars.add_to_plan(batch.plan, self._trial)
         back_to_back = any(step.draft_length == draft_length for step in self._in_flight)
         self._in_flight.append(_StepInFlight(batches, draft_length, back_to_back, self._clock(), had_running))
         self._steps += 1

@@ -53,6 +53,7 @@ class RequestState:
     wants_logprobs: bool
     prompt_logprobs: list[Logprobs] | None  # those computed so far; `None` if not wanted, or already sent
     allocation: Allocation | None = None
+    grammar_id: int | None = None  # set by its group's `GrammarTable`
     page_hashes: list[bytes] = field(default_factory=list)  # of its leading pages, computed on demand
     cached_tokens: int | None = None  # set at the first admission
     rounds: int = 0
@@ -153,7 +154,7 @@ class RequestState:
             biases=params.logit_bias,
             min_length=self.prompt_length + params.min_tokens,
             stop_tokens=list(self.stop_tokens),
-            grammar=params.grammar,
+            grammar=self.grammar_id,
             in_prompt=list(set(self.request.prompt)) if params.repetition_penalty != 1 else [],
             output=self.tokens[self.prompt_length :].tolist(),
         )

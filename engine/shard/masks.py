@@ -1,69 +1,116 @@
 """The host's part in a step that has a grammar: it follows the tokens, and masks each row while the target runs."""
 
-from concurrent.futures import Future
-from typing import Any
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 import torch
+from llguidance import LLMatcher
 
-from engine.errors import ConfigError
 from engine.protocol import LogitsParams, StepPlan
 from engine.sampling.grammar import Compiler, Matcher
 from engine.sampling.logits_processor import LogitsProcessor
 from engine.shard.results import Pending
 from engine.transfer import Download
 
+_ALLOW_ALL = -1
+_POLL_SECONDS = 0.005
+"""How long a poll waits for a compile. A request that arrives meanwhile is delayed by this much at most."""
+
+Matchers = dict[int, Matcher | str]
+"""A string says why a request has no matcher."""
+
 
 class Masks:
-    def __init__(self, compiler: Compiler, logits_processor: LogitsProcessor) -> None:
-        self.compiler, self._editor = compiler, logits_processor
-        self._matchers: dict[int, Matcher | str] = {}  # by slot; a string says why there is none
-        self._compiling: dict[str, Future[Any]] = {}  # by request id
-        self._unseen: tuple[Pending, dict[int, Matcher]] | None = None
+    """Only a group's first rank follows grammars, since its samples are broadcast to the others.
 
-    def compile(self, plan: StepPlan) -> list[str]:
-        """Start on the plan's grammars. Returns the requests whose grammars have become ready."""
-        for request_id, grammar in plan.grammars:
-            self._compiling[request_id] = self.compiler.start(grammar)
-        ready = [request_id for request_id, future in self._compiling.items() if future.done()]
-        for request_id in ready:
-            del self._compiling[request_id]
+    So ranks cannot differ over when a grammar is compiled, or over whether a mask has passed its budget.
+    """
+
+    def __init__(self, compiler: Compiler, logits_processor: LogitsProcessor, is_first_rank: bool) -> None:
+        self.compiler = compiler
+        self._logits_processor = logits_processor
+        self._is_first_rank = is_first_rank
+        self._grammars: dict[int, Future[LLMatcher]] = {}  # by the scheduler's id, until it drops them
+        self._unreported: dict[int, Future[LLMatcher]] = {}
+        self._matchers: Matchers = {}  # by slot
+        self._unconsumed: tuple[Pending, dict[int, Matcher]] | None = None  # the last step, and its matchers
+        if not is_first_rank:
+            logits_processor.table.masks.fill_(_ALLOW_ALL)
+
+    def compile(self, plan: StepPlan) -> list[int]:
+        """Start on the plan's new grammars, and let go of its dropped ones. Returns those that have become ready."""
+        if not self._is_first_rank:
+            return []
+        for grammar_id in plan.dropped_grammars:
+            self._grammars.pop(grammar_id).cancel()
+            self._unreported.pop(grammar_id, None)
+        for grammar_id, grammar in plan.grammars:
+            future = self.compiler.start(grammar)
+            self._grammars[grammar_id] = future
+            self._unreported[grammar_id] = future
+        if plan.is_poll:
+            wait(self._unreported.values(), _POLL_SECONDS, FIRST_COMPLETED)
+        ready = [grammar_id for grammar_id, future in self._unreported.items() if future.done()]
+        for grammar_id in ready:
+            del self._unreported[grammar_id]
         return ready
 
     def admit(self, slot: int, logits_params: LogitsParams | None) -> None:
         self._matchers.pop(slot, None)
-        if logits_params is not None and logits_params.grammar is not None:
-            try:
-                self._matchers[slot] = matcher = self.compiler.matcher(logits_params.grammar)
-                matcher.consume(logits_params.output)
-            except ConfigError as error:
-                self._matchers[slot] = str(error)
+        if not self._is_first_rank or logits_params is None or logits_params.grammar is None:
+            return
+        # The scheduler admits a request only once its grammar has been reported ready, so nothing waits here.
+        future = self._grammars[logits_params.grammar]
+        if error := future.exception(timeout=0):
+            self._matchers[slot] = str(error)
+        else:
+            self._matchers[slot] = Matcher(future.result(), self.compiler.eos_tokens, logits_params.output)
 
-    def of(self, plan: StepPlan) -> dict[int, Matcher | str]:
-        """The matchers of the segments that draw in this step."""
-        slots = plan.slots + [chunk.slot for chunk in plan.chunks if chunk.next_token < 0]
-        return {segment: self._matchers[slot] for segment, slot in enumerate(slots) if slot in self._matchers}
+    def of(self, plan: StepPlan) -> Matchers:
+        """The matchers of the segments that sample in this step, by segment."""
+        return {
+            index: self._matchers[segment.slot]
+            for index, segment in enumerate(plan.segments)
+            if segment.samples and segment.slot in self._matchers
+        }
 
-    def write(self, matchers: dict[int, Matcher | str], drafts: Download, draws: int) -> dict[int, str]:
-        """Returns each segment's error. Waits for the drafts, and so for the step before, but not for the target."""
+    def write(self, matchers: Matchers, drafts: Download, rows_per_segment: int) -> dict[int, str]:
+        """Compute and upload the masks. Returns the errors of the segments that failed.
+
+        Waits for the drafts, and so for the step before, but not for this step's target.
+        """
         tokens, *tree = (each.flatten().tolist() for each in drafts.wait())
-        if self._unseen is not None:
-            (pending, followers), self._unseen = self._unseen, None
-            emitted = pending.tokens()
-            for segment, follower in followers.items():
-                follower.consume(emitted[segment])
+        self._consume_last_step()
 
-        table, errors = self._editor.table.masks, {}
-        masks = torch.empty(len(matchers), draws, table.shape[1], dtype=table.dtype, pin_memory=table.is_cuda)
-        for own, (segment, matcher) in zip(masks.numpy(), matchers.items(), strict=True):
-            rows = slice(segment * draws, (segment + 1) * draws)
-            own.fill(-1)
+        table = self._logits_processor.table.masks
+        # [num_matchers, rows_per_segment, vocab_size / 32]
+        shape = (len(matchers), rows_per_segment, table.shape[1])
+        masks = torch.empty(shape, dtype=table.dtype, pin_memory=table.is_cuda)
+        chain_parents = list(range(-1, rows_per_segment - 1))
+        rows: list[int] = []
+        errors = {}
+        for own_masks, (segment, matcher) in zip(masks.numpy(), matchers.items(), strict=True):
+            first = segment * rows_per_segment
+            end = first + rows_per_segment
+            rows += range(first, end)
+            own_masks.fill(_ALLOW_ALL)
             if isinstance(matcher, Matcher):
-                matcher.fill(own, tokens[rows], tree[0][rows] if tree else [*range(-1, draws - 1)])
-            if (error := matcher if isinstance(matcher, str) else matcher.error) is not None:
+                matcher.fill(own_masks, tokens[first:end], tree[0][first:end] if tree else chain_parents)
+            error = matcher if isinstance(matcher, str) else matcher.error
+            if error is not None:
                 errors[segment] = f"the grammar failed: {error}"
-        self._editor.set_masks([each * draws + row for each in matchers for row in range(draws)], masks.flatten(0, 1))
+        self._logits_processor.set_masks(rows, masks.flatten(0, 1))
         return errors
 
-    def follow(self, matchers: dict[int, Matcher | str], pending: Pending) -> None:
-        """The step's tokens will be consumed before the next masks are written."""
-        self._unseen = pending, {segment: each for segment, each in matchers.items() if isinstance(each, Matcher)}
+    def follow(self, matchers: Matchers, pending: Pending) -> None:
+        """Remember the step, whose tokens are consumed before the next masks are written."""
+        live = {segment: matcher for segment, matcher in matchers.items() if isinstance(matcher, Matcher)}
+        self._unconsumed = (pending, live)
+
+    def _consume_last_step(self) -> None:
+        if self._unconsumed is None:
+            return
+        pending, matchers = self._unconsumed
+        self._unconsumed = None
+        emitted = pending.tokens()
+        for segment, matcher in matchers.items():
+            matcher.consume(emitted[segment])

@@ -13,23 +13,28 @@ _NOT_FINITE = "the model's logits for this request were NaN or infinite; in floa
 @dataclass(frozen=True)
 class Pending:
     step: int
-    download: Download  # `Accepted.emitted`, and then any tensors from `LogprobsComputer.compute`
+    download: Download | None
+    """`Accepted.emitted`, and then any tensors from `LogprobsComputer.compute`. A poll has none."""
     logprob_rows: dict[int, range] = field(default_factory=dict)  # by segment
     errors: dict[int, str] = field(default_factory=dict)
-    compiled: list[str] = field(default_factory=list)
+    compiled: list[int] = field(default_factory=list)
     agreement: AgreementCheck | None = None
 
     def ready(self) -> bool:
-        arrived = self.download.ready()
+        arrived = self.download is None or self.download.ready()
         if self.agreement is not None:
             self.agreement.check()
         return arrived
 
     def tokens(self) -> list[list[int]]:
+        if self.download is None:
+            return []
         counts, tokens, _ = split_emitted(self.download.wait()[0].numpy())
         return [row[:count] for count, row in zip(counts.tolist(), tokens.tolist(), strict=True)]
 
     def result(self) -> StepResult:
+        if self.download is None:
+            return StepResult(self.step, [], [], compiled=self.compiled)
         emitted, *logprob_tensors = self.download.wait()
         _, _, on_path = split_emitted(emitted.numpy())
         num_finite, *hits = on_path.sum(0).tolist()  # a root is on its path unless the logits were not finite

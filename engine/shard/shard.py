@@ -54,7 +54,7 @@ class Shard:
             self.step = startup.allocate(setup, models, plan, device)
             self.report = startup.make_report(setup, plan, device)
             compiler = Compiler(setup.target.folder, self.report.vocab_size, self.report.eos_token_ids)
-            self.masks = Masks(compiler, self.step.logits_processor)
+            self.masks = Masks(compiler, self.step.logits_processor, self.ranks.attn_tp_group.rank == 0)
         if device.type == "cuda":
             with self._timed("capture"):
                 restarting = previous is not None
@@ -87,6 +87,8 @@ class Shard:
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> Pending:
         """Queue a step on the device. On a GPU this returns at once, unless a request in the step has a grammar."""
+        if plan.is_poll:
+            return Pending(plan.step, None, compiled=self.masks.compile(plan))
         tp_group = self.ranks.tp_group
         agreement = AgreementCheck(plan, tp_group, self.device) if tp_group.size > 1 else None
         compiled = self.masks.compile(plan)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import threading
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from transformers import RepetitionPenaltyLogitsProcessor
 from engine import SamplingParams
 from engine.errors import RequestError
 from engine.protocol import Request
-from engine.sampling.grammar import Compiler
 from tests.engine.support import (
     accepted,
     assert_pool_is_whole,
@@ -177,20 +175,6 @@ def test_a_broken_grammar_fails_its_request_alone(alone, plain):
     assert "missing" in bad.error
     assert good.token_ids == alone[0].token_ids
     assert_pool_is_whole(plain)
-
-
-def test_others_run_and_are_admitted_while_a_grammar_compiles(tiny_model, monkeypatch):
-    llm, release, compile = make_llm(tiny_model), threading.Event(), Compiler._compile
-    monkeypatch.setattr(Compiler, "_compile", lambda *args: release.wait(60) and compile(*args))
-    for name in ("slow", "aborted"):
-        llm.scheduler.add(Request(name, [5], SamplingParams(grammar=LLMatcher.grammar_from_regex("ab"))))
-    llm.scheduler.add(Request("behind", [5], greedy(2000)))
-    llm.scheduler.abort("aborted")
-    seen = [output.id for _ in range(20) for output in llm.step()]
-    assert seen == ["aborted"] + ["behind"] * 20
-    release.set()
-    llm.shard.masks.compiler.start(LLMatcher.grammar_from_regex("ab")).result()
-    assert [output.finish_reason for _ in range(12) for output in llm.step() if output.id == "slow"][-1] == "stop"
 
 
 @pytest.mark.parametrize(

@@ -52,9 +52,17 @@ class ScriptedShard:
         self.page_size, self.chance, self.rng = page_size, chance, random.Random(0)
         self.states, self.save_points = {}, {}  # a recurrent state is all the tokens that went into it
         self.cells, self.tables, self.lengths, self.last, self.speculates = {}, {}, {}, {}, {}
+        self.grammars = {}  # those that it holds, by id
+        self.compiling = set()
+        self.slow_grammars = set()  # a compile of one of these goes on until it is taken out
 
     def run(self, plan):
+        for grammar_id in plan.dropped_grammars:
+            del self.grammars[grammar_id]
+            self.compiling.discard(grammar_id)
         for each in plan.admissions:
+            if each.logits_params and each.logits_params.grammar is not None:
+                assert each.logits_params.grammar in self.grammars.keys() - self.compiling, "it would have to wait"
             self.tables[each.slot], self.lengths[each.slot] = {}, each.length
             self.speculates[each.slot], self.save_points[each.slot] = each.speculate, each.save_points
             self.states[each.slot] = self.states[each.saved_state] if self.recurrent and each.length else []
@@ -68,7 +76,11 @@ class ScriptedShard:
             drawn.append([self._feed(slot, [self.last[slot]]) for _ in range(1 + accepted)])
             hits = [count + (index < accepted) for index, count in enumerate(hits)]
         drawn += [[self._feed(chunk.slot, chunk.tokens, chunk.next_token)] for chunk in plan.chunks]
-        return StepResult(plan.step, drawn, hits)
+        self.grammars.update(plan.grammars)
+        self.compiling.update(grammar_id for grammar_id, _ in plan.grammars)
+        compiled = [each for each in sorted(self.compiling) if self.grammars[each] not in self.slow_grammars]
+        self.compiling.difference_update(compiled)
+        return StepResult(plan.step, drawn, hits, compiled=compiled)
 
     def _cell(self, slot, position):
         return self.tables[slot][position // self.page_size], position % self.page_size
