@@ -48,7 +48,7 @@ class Quantization:
     """The first that holds a module gives its format."""
     ignored: Modules = Modules()
     """What the config says it leaves in 16 bits. Configs get this wrong, so the tensors decide where they are known."""
-    index: frozenset[str] = field(default=frozenset(), repr=False)
+    index: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
     """The names in the safetensors index, if there is one."""
     online: bool = False
     """Whether the checkpoint is in 16 bits, and its linear layers are quantised as they load."""
