@@ -21,7 +21,7 @@ from raydeploy.api.dialects.defaults import read_sampling_defaults
 from raydeploy.api.http.listener import open_port
 from raydeploy.cluster.logs import Warnings
 from raydeploy.embedded import Terminated, count_gpus, embedded_ray, ignore_signals, interrupt_on_signals
-from raydeploy.settings import API_KEY_VARIABLE, ListenConfig, ServeConfig, find_api_key, settle
+from raydeploy.settings import API_KEY_VARIABLE, ListenConfig, ServeConfig, find_admin_key, find_api_key, settle
 
 APP_NAME = "outrider"
 _DRAIN_POLL_S = 0.2
@@ -53,7 +53,9 @@ def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) 
         deployment = replace(deployment, generation_config=folder_name)
     config = check_chat_settings(absolute_folders(config))
     key = find_api_key(listen.api_key)
-    listen = replace(listen, api_key=None)  # Ray stores the replicas' arguments, so the key must not be among them
+    admin_key = find_admin_key(listen.admin_api_key)
+    # Ray stores the replicas' arguments, so the keys must not be among them.
+    listen = replace(listen, api_key=None, admin_api_key=None)
     if listen.address is None:
         open_port(listen).close()
     _say(f"Checking {names[0]}")
@@ -82,7 +84,7 @@ def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) 
                 raise ConfigError(shortage)
             _say(f"Waiting for the cluster to grow: {shortage}")
         _say(f"Loading the model on {config.device}")
-        engines = _deploy(config, deployment, listen, key)
+        engines = _deploy(config, deployment, listen, key, admin_key)
         _relay(warnings)
         _say(_describe(engines))
         example = _example(listen.url, chats, keyed=key is not None)
@@ -180,7 +182,9 @@ def _ask_api_replicas(method: str, *arguments: object) -> list[Any]:
         return [error]
 
 
-def _deploy(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig, key: str | None) -> list[Any]:
+def _deploy(
+    config: EngineConfig, deployment: ServeConfig, listen: ListenConfig, key: str | None, admin_key: str | None
+) -> list[Any]:
     from ray import serve
 
     from raydeploy.app import bind
@@ -194,7 +198,7 @@ def _deploy(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig,
             http_options={"host": listen.host, "port": listen.port},
             logging_config={"enable_access_log": False},
         )
-        api = serve.run(bind(config, deployment, listen if direct else None, key), name=APP_NAME)
+        api = serve.run(bind(config, deployment, listen if direct else None, key, admin_key), name=APP_NAME)
     except Exception as error:
         if listen.address is None and "bind" in str(error).lower():
             open_port(listen).close()

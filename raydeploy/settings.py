@@ -126,6 +126,9 @@ class ListenConfig(Settings):
     api_key: str | None = setting(
         None, f"Key that clients must send as a bearer token. Default: ${API_KEY_VARIABLE}, else none is needed."
     )
+    admin_api_key: str | None = setting(
+        None, f"Key for pausing and weight updates. Default: ${ADMIN_KEY_VARIABLE}, else those routes are off."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
