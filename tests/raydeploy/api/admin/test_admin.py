@@ -85,13 +85,16 @@ def tuned(tiny_model, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="class")
+def server(tiny_model, tiny_draft):
+    flags = ("--api-key", KEY, "--speculative-draft-model-path", tiny_draft, "--watchdog-timeout", 4)
+    with start(tiny_model, *flags, standby=True) as running:
+        running.http.headers["Authorization"] = f"Bearer {KEY}"
+        yield running.ready()
+
+
 class TestOneEngine:
-    @pytest.fixture(scope="class")
-    def server(self, tiny_model, tiny_draft):
-        flags = ("--api-key", KEY, "--speculative-draft-model-path", tiny_draft, "--watchdog-timeout", 4)
-        with start(tiny_model, *flags, standby=True) as running:
-            running.http.headers["Authorization"] = f"Bearer {KEY}"
-            yield running.ready()
+    """These share a server, and each leaves it as the next expects it."""
 
     def test_only_the_admin_key_opens_the_admin_routes_and_it_opens_no_others(self, server):
         def status(route, key, method="POST"):
@@ -187,8 +190,10 @@ class TestOneEngine:
         update(server.http, folder).raise_for_status()
         first = complete(server.http)
         fine_tune(tiny_model, folder, seed=2)
-        stream = Stream(server.http, 2400, n=6)
+        stream = Stream(server.http, n=2)
+        admin(server.http, "/pause_generation", mode="in_place").raise_for_status()  # so that it cannot finish first
         update(server.http, folder, abort_all_requests=True).raise_for_status()
+        admin(server.http, "/continue_generation").raise_for_status()
         stream.finish()
         assert set(stream.reasons) == {"abort"}
         assert complete(server.http) == text_of(folder, SHORT) != first
