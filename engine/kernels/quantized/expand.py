@@ -13,6 +13,7 @@ from engine.integers import next_power_of_2
 from engine.kernels.backend import Value, tl, triton
 from engine.kernels.quantized.four_bit import FourBitWeight
 from engine.kernels.quantized.fp8 import Fp8Weight, has_fp8_arithmetic
+from engine.kernels.quantized.pairs import BF16_SHORTFALL, place_pair, scale_pairs, stretch
 from engine.kernels.quantized.tiles import prefetch, weight_rows
 
 QuantizedWeight = Fp8Weight | FourBitWeight
@@ -25,17 +26,6 @@ _SCALE_KINDS = {
     torch.float8_e8m0fnu: "e8m0",
 }
 
-# ($2 * $3 + $4) * $5 on pairs of 16-bit floats. Adding -0 stands in for a packed multiplication, which sm_80 lacks.
-_SCALE_PTX = """{
-    .reg .b32 value, minus_zero;
-    mov.b32 minus_zero, 0x80008000;
-    fma.rn.PAIR value, $2, $3, $4;
-    fma.rn.PAIR value, value, $5, minus_zero;
-    mov.b32 {$0, $1}, value;
-}"""
-_BF16_SCALE_PTX = tl.constexpr(_SCALE_PTX.replace("PAIR", "bf16x2"))
-_FP16_SCALE_PTX = tl.constexpr(_SCALE_PTX.replace("PAIR", "f16x2"))
-
 
 class Operands(NamedTuple):
     """A packed weight as a kernel's arguments."""
@@ -45,6 +35,8 @@ class Operands(NamedTuple):
     zeros: Tensor | None
     row_scales: Tensor | None
     constants: dict[str, Any]
+    """CODE and SCALE name their types. GROUP is 0 for a whole row. NATIVE allows the GPU's own instructions for the
+    format: converting E4M3, or the packed arithmetic of `pairs.py`."""
 
 
 def expands_in_tiles(weight: QuantizedWeight) -> bool:
@@ -89,14 +81,6 @@ def _to_float(bits: Value, KIND: tl.constexpr) -> Value:
 
 
 @triton.jit
-def _repeat(table: Value, WIDTH: tl.constexpr) -> Value:
-    """Stretch [rows, groups] to [rows, WIDTH]."""
-    ROWS: tl.constexpr = table.shape[0]
-    GROUPS: tl.constexpr = table.shape[1]
-    return table[:, :, None].broadcast_to(ROWS, GROUPS, WIDTH // GROUPS).reshape(ROWS, WIDTH)
-
-
-@triton.jit
 def _load_table(
     table: Value, strips: Value, start: Value, K: Value,
     BITS: tl.constexpr, GROUP: tl.constexpr, BK: tl.constexpr, EVEN_K: tl.constexpr,
@@ -122,48 +106,13 @@ def _load_table(
 
 
 @triton.jit
-def _twice(value: Value, DTYPE: tl.constexpr) -> Value:
-    """An int32 that holds `value` as a 16-bit float in both halves."""
-    PTX: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, $1;" if tl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32 $0, $1, $1;"
-    return tl.inline_asm_elementwise(PTX, "=r,f", [value], dtype=tl.int32, is_pure=True, pack=1)
-
-
-@triton.jit
-def _scale_pairs(
-    pairs: Value, zeros: Value, scales: Value, CODE: tl.constexpr, DTYPE: tl.constexpr
-) -> tuple[Value, Value]:
-    """Expand the codes in bits 0-3 and 16-19 of `pairs`, both at once, with packed 16-bit arithmetic.
-
-    A code's bits are placed in a float, one exact multiply-add makes that the code's value, and a second scales it.
-    """
-    BF16: tl.constexpr = tl.bfloat16 == DTYPE
-    WIDTH: tl.constexpr = pairs.shape[1]
-    if CODE == "int4":
-        # In the lowest mantissa bits of 128 (1024 in float16), a code adds itself.
-        BASE: tl.constexpr = 0x43004300 if BF16 else 0x64006400
-        bits = tl.inline_asm_elementwise(
-            "lop3.b32 $0, $1, 0x000f000f, $2, 0xea;", "=r,r,r", [pairs, tl.full(pairs.shape, BASE, tl.int32)],
-            dtype=tl.int32, is_pure=True, pack=1,
-        )  # fmt: skip
-        factor = tl.full(pairs.shape, 0x3F803F80 if BF16 else 0x3C003C00, tl.int32)  # 1
-        MINUS_BASE: tl.constexpr = BASE - 0x7FFF8000  # both sign bits set
-        if zeros is None:
-            addend = tl.full(pairs.shape, MINUS_BASE + 0x00080008, tl.int32)
-        else:
-            addend = _repeat((zeros & 0xFF) * 0x10001 + MINUS_BASE, WIDTH)
-    else:
-        if BF16:  # noqa: SIM108
-            # One multiplication copies the code to the sign's place and to the exponent's.
-            bits = ((pairs & 0x000F000F) * 0x1040) & -0x7E3F7E40  # 0x81C081C0
-        else:
-            bits = ((pairs & 0x00080008) << 12) | ((pairs & 0x00070007) << 9)
-        factor = tl.full(pairs.shape, 0x7E807E80 if BF16 else 0x74007400, tl.int32)  # 2**126 or 2**14
-        addend = tl.full(pairs.shape, -0x7FFF8000, tl.int32)  # -0
-    even, odd = tl.inline_asm_elementwise(
-        _BF16_SCALE_PTX if BF16 else _FP16_SCALE_PTX, "=h,=h,r,r,r,r", [bits, factor, addend, _repeat(scales, WIDTH)],
-        dtype=(tl.int16, tl.int16), is_pure=True, pack=1,
-    )  # fmt: skip
-    return even.to(DTYPE, bitcast=True), odd.to(DTYPE, bitcast=True)
+def _in_input_order(first: Value, second: Value, third: Value, fourth: Value) -> Value:
+    """[rows, inputs / 2] from the four pairs of each of [strips, words]. `four_bit.py` describes the order."""
+    STRIPS: tl.constexpr = first.shape[0]
+    FRAGMENTS: tl.constexpr = first.shape[1] // 128
+    # [strip, fragment, lane_row, lane_column, word, half, pair]
+    pairs = tl.join(tl.join(first, third), tl.join(second, fourth)).reshape(STRIPS, FRAGMENTS, 8, 4, 2, 2, 4)
+    return pairs.permute(0, 5, 2, 1, 4, 6, 3).reshape(STRIPS * 16, FRAGMENTS * 32)
 
 
 @triton.jit
@@ -172,8 +121,6 @@ def _expand_four_bit(
     CODE: tl.constexpr, SCALE: tl.constexpr, GROUP: tl.constexpr, NATIVE: tl.constexpr, DTYPE: tl.constexpr,
     BK: tl.constexpr, EVEN_K: tl.constexpr,
 ) -> Value:  # fmt: skip
-    STRIPS: tl.constexpr = strips.shape[0]
-    ROWS: tl.constexpr = STRIPS * 16
     strip_words = tl.cdiv(K, 64) * 128
     word = start * 2 + tl.arange(0, BK * 2)[None, :]
     pointers = words + strips[:, None] * strip_words + word
@@ -181,29 +128,28 @@ def _expand_four_bit(
         packed = tl.load(pointers, eviction_policy="evict_first")
     else:
         packed = tl.load(pointers, mask=word < strip_words, other=0, eviction_policy="evict_first")
-    pairs = tl.join(tl.join(packed, packed >> 8), tl.join(packed >> 4, packed >> 12))
-    # From (strip, fragment, lane_row, lane_column, word, half, pair) to rows by pairs of inputs; see four_bit.py.
-    pairs = pairs.reshape(STRIPS, BK // 64, 8, 4, 2, 2, 4).permute(0, 5, 2, 1, 4, 6, 3).reshape(ROWS, BK // 2)
 
     SCALE_BITS: tl.constexpr = 32 if SCALE == "float32" else 8 if SCALE == "e4m3" or SCALE == "e8m0" else 16
-    scale_bits = _load_table(scales, strips, start, K, SCALE_BITS, GROUP, BK, EVEN_K)
-    zero_points = None if zeros is None else _load_table(zeros, strips, start, K, 8, GROUP, BK, EVEN_K)
+    factors = _to_float(_load_table(scales, strips, start, K, SCALE_BITS, GROUP, BK, EVEN_K), SCALE)
+    zero_points = None if zeros is None else _load_table(zeros, strips, start, K, 8, GROUP, BK, EVEN_K) & 0xFF
     if NATIVE:
-        if (SCALE == "bfloat16" and tl.bfloat16 == DTYPE) or (SCALE == "float16" and tl.float16 == DTYPE):
-            scale_pairs = (scale_bits & 0xFFFF) * 0x10001
-        else:
-            scale_pairs = _twice(_to_float(scale_bits, SCALE), DTYPE)
-        even, odd = _scale_pairs(pairs, zero_points, scale_pairs, CODE, DTYPE)
-        tile = tl.join(even, odd).reshape(ROWS, BK)
+        pairs = _in_input_order(
+            place_pair(packed, 0, CODE, DTYPE),
+            place_pair(packed, 1, CODE, DTYPE),
+            place_pair(packed, 2, CODE, DTYPE),
+            place_pair(packed, 3, CODE, DTYPE),
+        )
+        tile = scale_pairs(pairs, factors, zero_points, CODE, DTYPE)
     else:
-        codes = tl.join(pairs, pairs >> 16).reshape(ROWS, BK) & 15
+        pairs = _in_input_order(packed, packed >> 4, packed >> 8, packed >> 12)
+        codes = tl.join(pairs, pairs >> 16).reshape(pairs.shape[0], BK) & 15
         if CODE == "e2m1":
             values = _to_float(codes, CODE)
         elif zeros is None:
             values = (codes - 8).to(tl.float32)
         else:
-            values = (codes - _repeat(zero_points & 0xFF, BK)).to(tl.float32)
-        tile = (values * _repeat(_to_float(scale_bits, SCALE), BK)).to(DTYPE)
+            values = (codes - stretch(zero_points, BK)).to(tl.float32)
+        tile = (values * stretch(factors, BK)).to(DTYPE)
     return tile
 
 
@@ -225,7 +171,7 @@ def _expand_fp8(
         factors = tl.load(scales + scale_rows[:, None])
     if SCALE == "e8m0":
         factors = _to_float(factors.to(tl.int32), SCALE)
-    return (values * _repeat(factors, BK)).to(DTYPE)
+    return (values * stretch(factors, BK)).to(DTYPE)
 
 
 @triton.jit
@@ -234,7 +180,7 @@ def expand_tile(
     CODE: tl.constexpr, SCALE: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, NATIVE: tl.constexpr,
     DTYPE: tl.constexpr, GATED: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, EVEN_K: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """[BN, BK] of the weight, from input `start`, without its row scales. A GROUP of 0 is a whole row."""
+    """[BN, BK] of the weight, from input `start`. Its row scales and `make_up` are still to be applied."""
     height = 2 * N if GATED else N
     if CODE == "e4m3":
         n = weight_rows(tile, N, BN, GATED)
@@ -244,6 +190,14 @@ def expand_tile(
     else:
         strips = expert * tl.cdiv(height, 16) + weight_rows(tile, tl.cdiv(N, 16), BN // 16, GATED)
         values = _expand_four_bit(codes, scales, zeros, strips, start, K, CODE, SCALE, GROUP, NATIVE, DTYPE, BK, EVEN_K)
+    return values
+
+
+@triton.jit
+def make_up(values: Value, CODE: tl.constexpr, NATIVE: tl.constexpr, DTYPE: tl.constexpr) -> Value:
+    """Apply the constant factor that `expand_tile` left out, to float32 weights or their sums."""
+    if CODE != "e4m3" and NATIVE and tl.bfloat16 == DTYPE:
+        values *= BF16_SHORTFALL
     return values
 
 

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from engine.integers import ceil_div
-from engine.kernels.backend import launch, twins
-from engine.kernels.gemm.experts import Routes, _combine, fused_experts_triton
+from engine.kernels.backend import twins
+from engine.kernels.gemm.experts import Routes, combine_triton, fused_experts_triton
 from engine.kernels.quantized.expand import QuantizedWeight
 from engine.kernels.quantized.linear import quantized_linear_torch
 from engine.kernels.quantized.product import kernel_family, multiply
@@ -41,9 +40,10 @@ def quantized_experts_triton(
     if gate_up_family is None or down_family is None:
         expanded = [weight.dequantize().to(x.dtype) for weight in (gate_up, down)]
         return fused_experts_triton(x, routes, expanded[0], expanded[1], residual)
-    pairs_per_expert = ceil_div(routes.topk_weights.numel(), len(routes.counts))
-    gate_up_tiling = expert_tiling(gate_up_family, pairs_per_expert, gate_up.shape[2], gated=True)
-    down_tiling = expert_tiling(down_family, pairs_per_expert, down.shape[2], gated=False)
+    pairs = routes.topk_weights.numel()
+    experts = len(routes.counts)
+    gate_up_tiling = expert_tiling(gate_up_family, pairs, experts, gate_up.shape[2], gated=True)
+    down_tiling = expert_tiling(down_family, pairs, experts, down.shape[2], gated=False)
     return quantized_experts_tiled(gate_up_tiling, down_tiling, x, routes, gate_up, down, residual)
 
 
@@ -62,12 +62,7 @@ def quantized_experts_tiled(
     multiply(gate_up_tiling, x, gate_up, inner, routes=routes)
     results = x.new_empty(rows * choices, width)
     multiply(down_tiling, inner, down, results, routes=routes)
-    out = torch.empty_like(x) if residual is None else residual
-    launch(
-        _combine, (rows, ceil_div(width, 1024)), results, routes.topk_weights, out,
-        N=width, CHOICES=choices, ADD=residual is not None, BLOCK=1024,
-    )  # fmt: skip
-    return out
+    return combine_triton(results, routes, residual)
 
 
 quantized_experts = twins(quantized_experts_torch, quantized_experts_triton)

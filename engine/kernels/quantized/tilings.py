@@ -15,6 +15,9 @@ TABLE = Path(__file__).with_suffix(".json")
 Family = Literal["fp8", "fp8-weight-only", "int4", "fp4", "float32"]
 """Products that are tiled alike. "fp8" has FP8 activations, and "float32" has float32 ones with any weight."""
 
+SHARED_MEMORY = 227 * 1024
+"""The bytes that the programs on one of Hopper's processors share."""
+
 _LEAST_SPLIT_INPUTS = 512
 _MOST_SPLITS = 8
 
@@ -46,6 +49,19 @@ class Tiling(NamedTuple):
     release: int = Release.AT_START
 
 
+def shared_bytes(family: Family, tiling: Tiling) -> int:
+    """About how much shared memory a program's pipeline takes, with the family's usual scales."""
+    weights = tiling.outputs * tiling.inputs
+    activations = tiling.rows * tiling.inputs
+    if family == "fp8":
+        scales = (tiling.outputs + tiling.rows) * tiling.inputs // 32
+        stage = weights + activations * (2 if tiling.fuse_quantize else 1) + scales
+        return stage * (tiling.stages if tiling.slices == 1 else tiling.stages - 1)
+    weight_bits = {"int4": 4.125, "fp4": 4.5}.get(family, 8.25)
+    activation_buffers = tiling.stages if tiling.slices == 1 else tiling.stages - 1
+    return int(weights * weight_bits / 8) * (tiling.stages - 1) + 2 * activations * activation_buffers
+
+
 @functools.cache
 def _measured() -> list[dict[str, Any]]:
     return json.loads(TABLE.read_text())
@@ -53,14 +69,19 @@ def _measured() -> list[dict[str, Any]]:
 
 @functools.cache
 def linear_tiling(family: Family, rows: int, outputs: int, inputs: int, gated: bool, use_cublas: bool) -> Tiling | None:
-    """The tiling for `[rows, inputs] @ [outputs, inputs].T`, or `None` where cuBLAS is faster and `use_cublas`.
-
-    On Hopper it is adapted from the nearest measured shape, at the least measured row count that holds `rows`.
-    """
+    """The tiling for `[rows, inputs] @ [outputs, inputs].T`, or `None` where cuBLAS is faster and `use_cublas`."""
     if family == "float32" or not is_hopper():
         return None if use_cublas and rows > 64 else _portable_tiling(family, rows)
     if family == "fp8-weight-only":
         return _weight_only_fp8_tiling(rows, outputs, inputs, use_cublas)
+    tiling = measured_tiling(family, rows, outputs, inputs, gated)
+    if tiling is None and not use_cublas:
+        return _fitted(family, Tiling(128, 64, 128, 4, 3, tma=True), inputs)
+    return tiling
+
+
+def measured_tiling(family: Family, rows: int, outputs: int, inputs: int, gated: bool) -> Tiling | None:
+    """Adapted from the nearest measured shape, at the least measured row count that holds `rows`."""
 
     def distance(entry: dict[str, Any]) -> tuple[bool, float]:
         log_ratio = abs(math.log(entry["outputs"] / outputs)) + abs(math.log(entry["inputs"] / inputs))
@@ -70,7 +91,7 @@ def linear_tiling(family: Family, rows: int, outputs: int, inputs: int, gated: b
     nearest = min((entry for entry in kin if entry["gated"] == gated), key=distance)
     values = next((values for most, values in nearest["by_rows"].items() if rows <= int(most)), None)
     if values is None:
-        return None if use_cublas else _fitted(family, Tiling(128, 64, 128, 4, 3, tma=True), inputs)
+        return None
     tiling = Tiling(*values)
     if (outputs, inputs) != (nearest["outputs"], nearest["inputs"]):
         # Keep the number of programs about the same.
@@ -78,14 +99,25 @@ def linear_tiling(family: Family, rows: int, outputs: int, inputs: int, gated: b
     return _fitted(family, tiling, inputs)
 
 
-def expert_tiling(family: Family, pairs_per_expert: int, inputs: int, gated: bool) -> Tiling:
-    """Tiles about as tall as an expert's share of the rows, so that its weights are read once."""
-    rows = min(max(next_power_of_2(2 * pairs_per_expert), 16), 128)
+def expert_tiling(family: Family, pairs: int, experts: int, inputs: int, gated: bool) -> Tiling:
+    """Tiles about twice as tall as an expert's average share of the pairs, so that its weights are read once."""
+    share = ceil_div(pairs, experts)
+    rows = max(next_power_of_2(2 * share), 16)
     if family == "float32" or not is_hopper():
         return _portable_tiling(family, rows)
-    if rows <= 32:
-        return Tiling(rows, 128, 128, 4, 3)
-    return Tiling(64, 128, 128 if family == "fp8" else 64, 4, 3)
+    if pairs <= 24:  # so few experts are read that only narrow tiles fill the GPU
+        tiling = Tiling(16, 64, 256, 4, 4)
+    elif family == "fp8" and gated and share <= 2:
+        tiling = Tiling(8, 32, 256, 2, 4, slices=2)
+    elif rows <= 32:
+        tiling = Tiling(rows, 128, 128, 4, 4 if gated and family in ("int4", "fp4") else 3)
+    elif family == "fp8":
+        tiling = Tiling(64, 128, 128, 4, 4)
+    elif gated and share >= 128:
+        tiling = Tiling(128, 128, 64, 8, 3)
+    else:
+        tiling = Tiling(64, 128, 64, 4, 4)
+    return _fitted(family, tiling, inputs)
 
 
 def _portable_tiling(family: Family, rows: int) -> Tiling:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from engine.integers import ceil_div
 from engine.kernels.backend import Value, await_product, follow, launch, tl, triton
-from engine.kernels.quantized.expand import QuantizedWeight, expand_tile, operands, prefetch_tile
+from engine.kernels.quantized.expand import QuantizedWeight, expand_tile, make_up, operands, prefetch_tile
 from engine.kernels.quantized.tiles import find_expert, let_next_start, wait_for_inputs, write_tile
 
 
@@ -79,6 +79,7 @@ def weight_only_gemm(
     let_next_start(release == 1, PDL)
     if SLICES > 1:
         total = tl.sum(total, 0)
+    total = make_up(total, CODE, NATIVE, x.dtype.element_ty)
     write_tile(total, row_scales, bias, out, tile, targets, live, N, add, GATED)
 
 
@@ -97,8 +98,9 @@ def _expand(
     )  # fmt: skip
     n = tile * BN + tl.arange(0, BN)[:, None]
     k = start + tl.arange(0, BK)[None, :]
+    values = make_up(values.to(tl.float32), CODE, NATIVE, out.dtype.element_ty)
     if row_scales is not None:
-        values = values.to(tl.float32) * tl.load(row_scales + n, mask=n < N)
+        values *= tl.load(row_scales + n, mask=n < N)
     tl.store(out + n.to(tl.int64) * K + k, values, mask=(n < N) & (k < K))
 
 
