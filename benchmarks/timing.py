@@ -37,13 +37,18 @@ def microseconds(work: Callable[[], object], replays: int = 7) -> float:
 
 
 def random_step(
-    segments: int, width: int, past: int, kv_heads: int, dim: int, layers: int
+    segments: int, query_len: int, context: int, kv_heads: int, head_dim: int, layers: int, fp8: bool = False
 ) -> tuple[BatchMetadata, list[KVCache]]:
-    """Segments of `width` rows after `past` rows each, in scattered pages, and each layer's KV."""
-    pages = (past + width) // 16 + 1
-    table = torch.randperm(segments * pages, dtype=torch.int32).view(segments, pages)
-    page_tables = PageTables(torch.full((segments,), past, dtype=torch.int32), table, 16)
-    rows = build_metadata(torch.arange(segments, dtype=torch.int32), page_tables, VERIFY_KINDS, segments * width)
-    return rows, [
-        KVCache(*torch.randn(2, segments * pages, 16, kv_heads, dim, dtype=torch.bfloat16)) for _ in range(layers)
-    ]
+    """Segments of `query_len` rows after `context` tokens each, in scattered pages, and each layer's cache."""
+    pages = (context + query_len) // 16 + 1
+    page_ids = torch.randperm(segments * pages, dtype=torch.int32).view(segments, pages)
+    page_tables = PageTables(torch.full((segments,), context, dtype=torch.int32), page_ids, 16)
+    metadata = build_metadata(
+        torch.arange(segments, dtype=torch.int32), page_tables, VERIFY_KINDS, segments * query_len
+    )
+
+    def random_cache() -> KVCache:
+        planes = torch.randn(2, segments * pages, 16, kv_heads, head_dim, dtype=torch.bfloat16)
+        return KVCache(*planes.to(torch.float8_e4m3fn), torch.ones(2, kv_heads)) if fp8 else KVCache(*planes)
+
+    return metadata, [random_cache() for _ in range(layers)]

@@ -46,4 +46,5 @@ class KVPool:
     def compact(self, metadata: BatchMetadata, source_rows: Tensor) -> None:
         """After verifying a tree, move the accepted path's KV to consecutive positions."""
         for tensor in self.tensors:
-            compact_kv(tensor, metadata.slot_mapping, source_rows, metadata.query_len)
+            raw = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor  # few operations accept FP8
+            compact_kv(raw, metadata.slot_mapping, source_rows, metadata.query_len)

@@ -66,26 +66,35 @@ class AttentionTiling(NamedTuple):
     rows: int
     keys: int
     splits: int
+    """Programs that share a tile's keys."""
     warps: int
     stages: int
 
 
 @functools.cache
-def attention_tiling(streams: int, packed: int, dim: int, itemsize: int) -> AttentionTiling:
-    """`streams` is segments times KV heads. `packed` is a segment's rows times the head group, or 0 for a prefill."""
-    roomy = is_hopper() and dim * itemsize <= 256
-    wide = is_hopper() and itemsize == 2 and 128 < dim <= 256
-    if not packed:
-        if wide:
+def attention_tiling(
+    kv_streams: int, packed_rows: int, head_dim: int, itemsize: int, fp8: bool = False
+) -> AttentionTiling:
+    """`kv_streams` is segments times KV heads, and `itemsize` is that of the queries. `fp8` is for an FP8 cache.
+
+    `packed_rows` is a segment's rows times the query heads for each KV head, or 0 if segments differ in length.
+    """
+    small_head = is_hopper() and head_dim * itemsize <= 256
+    large_head = is_hopper() and itemsize == 2 and 128 < head_dim <= 256
+    if not packed_rows:
+        if large_head:
             return AttentionTiling(128, 64, 1, 8, 3)
-        return AttentionTiling(64, 64, 1, 4, 3) if roomy else AttentionTiling(32, 32, 1, 4, 2)
-    rows = min(max(next_power_of_2(packed), 16), 64 if roomy else 32)
-    # Split until each processor has several programs, which then hide each other's waits for memory.
-    # Each split writes a whole tile for the merge, so tall tiles get fewer.
-    programs = processor_count() * max(4096 // (rows * dim), 2)
-    splits = next_power_of_2(min(programs // streams, 2048 // dim) + 1) // 2 or 1
-    if not roomy:
-        return AttentionTiling(rows, 64, splits, 4, 3) if wide else AttentionTiling(rows, 32, splits, 4, 2)
-    if rows > 16 or streams <= programs:
+        return AttentionTiling(64, 64, 1, 4, 3) if small_head else AttentionTiling(32, 32, 1, 4, 2)
+    rows = min(max(next_power_of_2(packed_rows), 16), 64 if small_head else 32)
+    # Split until each SM has several programs, which then hide each other's waits for memory.
+    # Each split writes a whole tile for the merge, so tiles with many rows get fewer.
+    programs = processor_count() * max(4096 // (rows * head_dim), 2)
+    most_splits = min(programs // kv_streams, 2048 // head_dim)
+    splits = max(next_power_of_2(most_splits + 1) // 2, 1)  # rounded down to a power of two
+    if not small_head:
+        return AttentionTiling(rows, 64, splits, 4, 3) if large_head else AttentionTiling(rows, 32, splits, 4, 2)
+    if fp8 and rows == 16 and kv_streams <= programs:
+        return AttentionTiling(rows, 128, splits, 4, 5)
+    if rows > 16 or kv_streams <= programs:
         return AttentionTiling(rows, 64, splits, 4, 5)
     return AttentionTiling(rows, 64, splits, 2, 3)

@@ -9,8 +9,8 @@ from engine.kernels.attention.paged import AttentionParams, attention
 from engine.kernels.attention.rope import KVCache
 from engine.metadata import BatchMetadata
 
-_MAX_SPLITS = 32  # a fixed ceiling, as graphs need; the kernel picks the count under it
-_FASTER_ABOVE = 1024  # rows in a prefill step
+_MAX_SPLITS = 32  # CUDA graphs need a fixed limit; the kernel picks the count under it
+_MIN_PREFILL_ROWS = 1024  # FlashAttention is faster in steps with more rows than this
 
 
 def is_installed() -> bool:
@@ -18,7 +18,7 @@ def is_installed() -> bool:
 
 
 def obstacle(dtype: torch.dtype, head_dim: int) -> str | None:
-    """What FlashAttention needs and does not have here. If nothing, it has now been imported."""
+    """What FlashAttention needs and lacks here, as words for a message. If it lacks nothing, this imports it."""
     if not is_installed():
         return "the vllm package, which Outrider's `flash` extra installs"
     if dtype == torch.float32 or torch.cuda.get_device_capability()[0] != 9:
@@ -32,33 +32,35 @@ def obstacle(dtype: torch.dtype, head_dim: int) -> str | None:
     return None
 
 
-def faster_attention(queries: Tensor, rows: BatchMetadata, kv: KVCache, params: AttentionParams) -> Tensor:
+def faster_attention(queries: Tensor, metadata: BatchMetadata, kv: KVCache, params: AttentionParams) -> Tensor:
     """FlashAttention wins where arithmetic dominates, and our kernel where memory or launches do."""
-    large = rows.has_prefill and len(queries) > _FASTER_ABOVE
-    return (flash_attention if large else attention)(queries, rows, kv, params)
+    large = metadata.has_prefill and len(queries) > _MIN_PREFILL_ROWS
+    return (flash_attention if large else attention)(queries, metadata, kv, params)
 
 
-def flash_attention(queries: Tensor, rows: BatchMetadata, kv: KVCache, params: AttentionParams) -> Tensor:
-    if rows.ancestors is not None:
-        return attention(queries, rows, kv, params)  # FlashAttention has no tree mask
+def flash_attention(queries: Tensor, metadata: BatchMetadata, kv: KVCache, params: AttentionParams) -> Tensor:
+    # FlashAttention has no tree mask. With an FP8 cache it would quantise the queries too, which ours does not.
+    if metadata.ancestors is not None or kv.scales is not None:
+        return attention(queries, metadata, kv, params)
     from vllm.vllm_flash_attn import flash_attn_varlen_func
 
-    if "pages" not in rows.scratch:
-        rows.scratch["pages"] = rows.page_tables.page_ids.index_select(0, rows.slots)
-    pages, causal = rows.scratch["pages"], not rows.span
+    if "pages" not in metadata.scratch:
+        metadata.scratch["pages"] = metadata.page_tables.page_ids.index_select(0, metadata.slots)
+    pages = metadata.scratch["pages"]
+    causal = not metadata.span
     window = params.window
     return flash_attn_varlen_func(
         q=queries.view(len(queries), -1, kv.keys.shape[-1]),
         k=kv.keys,
         v=kv.values,
-        max_seqlen_q=rows.query_len or len(queries),
-        cu_seqlens_q=rows.cu_seqlens_q,
-        max_seqlen_k=pages.shape[1] * rows.page_tables.page_size,
-        seqused_k=rows.seq_lens,
+        max_seqlen_q=metadata.query_len or len(queries),
+        cu_seqlens_q=metadata.cu_seqlens_q,
+        max_seqlen_k=pages.shape[1] * metadata.page_tables.page_size,
+        seqused_k=metadata.seq_lens,
         block_table=pages,
         softmax_scale=params.softmax_scale,
         causal=causal,
         window_size=[window - 1, 0 if causal else window - 1] if window else None,
-        num_splits=_MAX_SPLITS if rows.query_len else 1,
+        num_splits=_MAX_SPLITS if metadata.query_len else 1,
         fa_version=3,
     ).flatten(1)

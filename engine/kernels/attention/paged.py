@@ -1,7 +1,8 @@
-"""Attention over paged KV, for prefill, decode and verify alike.
+"""Attention over the paged KV cache, for prefill, decode and verify alike.
 
-A tile packs the rows of one segment with the query heads that share a KV head, so a verify reads KV once, as a
-decode does. When tiles are too few to fill the GPU, each tile's keys are split over several programs and merged.
+A tile packs one segment's rows together with the query heads that share a KV head, so a verify step reads the cache
+once, as a decode step does. When there are too few tiles to fill the GPU, each tile's keys are split over several
+programs, and a second kernel merges their results.
 """
 
 import math
@@ -14,10 +15,14 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from engine.integers import ceil_div, next_power_of_2
+from engine.kernels.attention.fp8 import expand_codes, load_value_pairs
 from engine.kernels.attention.rope import KVCache
 from engine.kernels.backend import Value, follow, launch, tl, triton, twins
+from engine.kernels.e4m3 import has_fp8_arithmetic
 from engine.kernels.tilings import AttentionTiling, attention_tiling
 from engine.metadata import BatchMetadata
+
+_NO_WINDOW = 1 << 30
 
 
 class AttentionParams(NamedTuple):
@@ -28,208 +33,269 @@ class AttentionParams(NamedTuple):
 AttentionBackend = Callable[[Tensor, BatchMetadata, KVCache, AttentionParams], Tensor]
 
 
-class _Bundle(NamedTuple):
-    """Segments of similar size, padded to one shape. Padding repeats a row or a cell of the same segment."""
+class _PaddedBatch(NamedTuple):
+    """Segments of similar size, padded to one shape. Padding repeats a row or a key of the same segment."""
 
-    rows: Tensor  # [segments, width]
-    cells: Tensor  # [segments * keys]
-    mask: Tensor  # [segments, 1, width * group, keys], to add to the scores
-
-
-def _bundle(rows: BatchMetadata, window: int, group: int, dtype: torch.dtype) -> list[_Bundle]:
-    sizes, page_size, device = rows.cu_seqlens_q.diff(), rows.page_tables.page_size, rows.slots.device
-    classes = defaultdict(list)
-    for segment, (size, end) in enumerate(zip(sizes.tolist(), rows.seq_lens.tolist(), strict=True)):
-        if size:
-            classes[size.bit_length(), max(end, 128).bit_length()].append(segment)
-    bundles = []
-    for members in classes.values():
-        size, end = sizes[members, None], rows.seq_lens[members, None]
-        index = rows.cu_seqlens_q[members, None] + torch.arange(int(size.max()), device=device).minimum(size - 1)
-        keys = torch.arange(int(end.max()), device=device)
-        held = keys.minimum(end - 1)
-        cells = rows.page_tables.page_ids[rows.slots[members, None], held // page_size] * page_size + held % page_size
-        distance = rows.positions[index].repeat_interleave(group, dim=1)[:, None, :, None] - keys
-        hidden = (distance < 0) | (distance >= window) if window else distance < 0
-        if rows.span:
-            node = (keys - (end - rows.span))[:, None, None]
-            seen = node < rows.span
-            if rows.ancestors is not None:
-                bits = rows.ancestors[index].repeat_interleave(group, dim=1)[:, None, :, None]
-                seen = seen & (bits >> node.clamp(0, 63) & 1).bool()
-            hidden = hidden.where(node < 0, ~seen)
-        mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf)
-        bundles.append(_Bundle(index, cells.flatten(), mask))
-    return bundles
+    rows: Tensor  # [segments, query_len]
+    kv_indices: Tensor  # [segments * keys]: each key's place in the cache, as in `slot_mapping`
+    mask: Tensor  # [segments, 1, query_len * group, keys], to add to the scores
 
 
-def attention_torch(queries: Tensor, rows: BatchMetadata, kv: KVCache, params: AttentionParams) -> Tensor:
-    """Each row sees its request's keys up to its own position, the last `window` of them if that is set."""
-    kv_heads, dim = kv.keys.shape[2:]
-    group = queries.shape[1] // (kv_heads * dim)
-    window = params.window
-    if (window, group) not in rows.scratch:
-        rows.scratch[window, group] = _bundle(rows, window, group, queries.dtype)
-    bundles = rows.scratch[window, group]
+def _pad_segments(metadata: BatchMetadata, window: int, group: int, dtype: torch.dtype) -> list[_PaddedBatch]:
+    query_lens = metadata.cu_seqlens_q.diff()
+    page_size = metadata.page_tables.page_size
+    device = metadata.slots.device
+    by_size = defaultdict(list)
+    for segment, (query_len, seq_len) in enumerate(zip(query_lens.tolist(), metadata.seq_lens.tolist(), strict=True)):
+        if query_len:
+            by_size[query_len.bit_length(), max(seq_len, 128).bit_length()].append(segment)
 
-    def attend(bundle: _Bundle, own: Tensor) -> Tensor:
-        count, width = bundle.rows.shape
-        packed = own.view(count, width, kv_heads, -1).transpose(1, 2).reshape(count, kv_heads, -1, dim)
-        keys, values = (
-            pool.view(-1, kv_heads, dim).index_select(0, bundle.cells).view(count, -1, kv_heads, dim).transpose(1, 2)
-            for pool in kv
-        )
-        mixed = scaled_dot_product_attention(packed, keys, values, bundle.mask, scale=params.softmax_scale)
-        return mixed.view(count, kv_heads, width, group, dim).transpose(1, 2).reshape(own.shape)
+    batches = []
+    for segments in by_size.values():
+        own_query_lens = query_lens[segments, None]
+        seq_lens = metadata.seq_lens[segments, None]
+        row_offsets = torch.arange(int(own_query_lens.max()), device=device).minimum(own_query_lens - 1)
+        rows = metadata.cu_seqlens_q[segments, None] + row_offsets
+        key_positions = torch.arange(int(seq_lens.max()), device=device)
+        clamped = key_positions.minimum(seq_lens - 1)
+        pages = metadata.page_tables.page_ids[metadata.slots[segments, None], clamped // page_size]
+        kv_indices = pages * page_size + clamped % page_size
 
-    if rows.query_len and len(bundles) == 1:
-        return attend(bundles[0], queries)
+        distance = metadata.positions[rows].repeat_interleave(group, dim=1)[:, None, :, None] - key_positions
+        masked = (distance < 0) | (distance >= window) if window else distance < 0
+        if metadata.span:
+            node = (key_positions - (seq_lens - metadata.span))[:, None, None]
+            visible = node < metadata.span
+            if metadata.ancestors is not None:
+                ancestors = metadata.ancestors[rows].repeat_interleave(group, dim=1)[:, None, :, None]
+                visible = visible & (ancestors >> node.clamp(0, 63) & 1).bool()
+            masked = masked.where(node < 0, ~visible)
+        mask = torch.zeros_like(masked, dtype=dtype).masked_fill_(masked, -math.inf)
+        batches.append(_PaddedBatch(rows, kv_indices.flatten(), mask))
+    return batches
+
+
+def attention_torch(queries: Tensor, metadata: BatchMetadata, kv: KVCache, params: AttentionParams) -> Tensor:
+    """Each row attends to its request's keys up to its own position, or to the last `window` of them."""
+    kv_heads, head_dim = kv.keys.shape[2:]
+    group = queries.shape[1] // (kv_heads * head_dim)
+    if (params.window, group) not in metadata.scratch:
+        metadata.scratch[params.window, group] = _pad_segments(metadata, params.window, group, queries.dtype)
+    batches = metadata.scratch[params.window, group]
+
+    def gather(batch: _PaddedBatch, plane: int) -> Tensor:
+        """[segments, kv_heads, keys, head_dim] of the keys (plane 0) or the values (plane 1)."""
+        gathered = kv.planes()[plane].view(-1, kv_heads, head_dim).index_select(0, batch.kv_indices)
+        if kv.scales is not None:
+            gathered = (gathered.view(torch.float8_e4m3fn).float() * kv.scales[plane, :, None]).to(queries.dtype)
+        return gathered.view(len(batch.rows), -1, kv_heads, head_dim).transpose(1, 2)
+
+    def attend(batch: _PaddedBatch, own_queries: Tensor) -> Tensor:
+        segments, query_len = batch.rows.shape
+        by_head = own_queries.view(segments, query_len, kv_heads, -1).transpose(1, 2)
+        packed = by_head.reshape(segments, kv_heads, -1, head_dim)
+        keys = gather(batch, 0)
+        values = gather(batch, 1)
+        attended = scaled_dot_product_attention(packed, keys, values, batch.mask, scale=params.softmax_scale)
+        return attended.view(segments, kv_heads, query_len, group, head_dim).transpose(1, 2).reshape(own_queries.shape)
+
+    if metadata.query_len and len(batches) == 1:
+        return attend(batches[0], queries)
     out = torch.empty_like(queries)
-    for bundle in bundles:
-        out[bundle.rows] = attend(bundle, queries[bundle.rows])
+    for batch in batches:
+        out[batch.rows] = attend(batch, queries[batch.rows])
     return out
 
 
 @triton.jit(
-    do_not_specialize=["segments", "segment_tiles", "table_width", "window", "span"],
+    do_not_specialize=["segments", "tiles_per_segment", "max_pages", "window", "span"],
     do_not_specialize_on_alignment=["slots", "cu_seqlens_q"],
 )
 def _attention(
-    queries: Value, keys: Value, values: Value, out: Value, weights: Value,
-    slots: Value, cu_seqlens_q: Value, seq_lens: Value, pages: Value, positions: Value, ancestors: Value,
-    segments: Value, segment_tiles: Value, table_width: Value, window: Value, span: Value, scale: Value,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SEARCH: tl.constexpr,
-    SPAN: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
+    queries: Value, keys: Value, values: Value, kv_scales: Value, out: Value, log_sums: Value,
+    slots: Value, cu_seqlens_q: Value, seq_lens: Value, page_ids: Value, positions: Value, ancestors: Value,
+    segments: Value, tiles_per_segment: Value, max_pages: Value, window: Value, span: Value, scale: Value,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
+    BLOCK_SEGMENTS: tl.constexpr, HAS_SPAN: tl.constexpr, NATIVE_FP8: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """One program for each tile, KV head and split. BLOCK_SEGMENTS is 0 if all segments have one length."""
     follow(PDL)
-    head, tile = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
-    split, splits = tl.program_id(1), tl.num_programs(1)
-    if SEARCH > 0:
-        # Segment s owns the tiles from starts[s] * GROUP // BM + s, which leaves each one enough.
-        each = tl.arange(0, SEARCH)
-        firsts = tl.load(cu_seqlens_q + each, mask=each < segments, other=0) * GROUP // BM + each
-        segment = tl.sum(((firsts <= tile) & (each < segments)).to(tl.int32)) - 1
-        start = tl.load(cu_seqlens_q + segment)
-        tile -= start * GROUP // BM + segment
+    kv_head = tl.program_id(0) % KV_HEADS
+    tile = tl.program_id(0) // KV_HEADS
+    split = tl.program_id(1)
+    splits = tl.num_programs(1)
+    if BLOCK_SEGMENTS > 0:
+        # Segment s owns the tiles from cu_seqlens_q[s] * GROUP // BLOCK_M + s, which leaves each segment enough.
+        each = tl.arange(0, BLOCK_SEGMENTS)
+        first_tiles = tl.load(cu_seqlens_q + each, mask=each < segments, other=0) * GROUP // BLOCK_M + each
+        segment = tl.sum(((first_tiles <= tile) & (each < segments)).to(tl.int32)) - 1
+        first_row = tl.load(cu_seqlens_q + segment)
+        tile -= first_row * GROUP // BLOCK_M + segment
     else:
-        segment = tile // segment_tiles
-        start = tl.load(cu_seqlens_q + segment)
-        tile = tile % segment_tiles
-    size = tl.load(cu_seqlens_q + segment + 1) - start
-    past = tl.load(seq_lens + segment) - size
-    table = pages + tl.load(slots + segment) * table_width
-    if tile * BM >= size * GROUP:
+        segment = tile // tiles_per_segment
+        first_row = tl.load(cu_seqlens_q + segment)
+        tile = tile % tiles_per_segment
+    query_len = tl.load(cu_seqlens_q + segment + 1) - first_row
+    context_len = tl.load(seq_lens + segment) - query_len
+    page_table = page_ids + tl.load(slots + segment) * max_pages
+    if tile * BLOCK_M >= query_len * GROUP:
         return
 
-    packed = tile * BM + tl.arange(0, BM)
-    row = tl.minimum(packed // GROUP, size - 1)
-    lane = tl.arange(0, BD)
-    in_head = (lane < DIM)[None, :]
-    # [BM]: an index into rows * heads.
-    place = (start + row).to(tl.int64) * KV_HEADS * GROUP + head * GROUP + packed % GROUP
-    query = tl.load(queries + place[:, None] * DIM + lane[None, :], mask=in_head, other=0.0)
-    # All rows of the tile see the keys below `shared`, and so most blocks need no mask.
-    if SPAN:
-        position = tl.load(positions + start + row)
-        high = past + size
-        shared = high - span
+    packed = tile * BLOCK_M + tl.arange(0, BLOCK_M)
+    row = tl.minimum(packed // GROUP, query_len - 1)
+    dims = tl.arange(0, BLOCK_D)
+    in_head = (dims < HEAD_DIM)[None, :]
+    # [BLOCK_M]: an index into rows * heads.
+    query_index = (first_row + row).to(tl.int64) * KV_HEADS * GROUP + kv_head * GROUP + packed % GROUP
+    query = tl.load(queries + query_index[:, None] * HEAD_DIM + dims[None, :], mask=in_head, other=0.0)
+    if kv_scales is not None:
+        scale *= tl.load(kv_scales + kv_head)
+        if query.dtype == tl.bfloat16:
+            query = tl.clamp(query.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
+    # All rows of the tile see the keys before `unmasked_end`, so most blocks of keys need no mask.
+    if HAS_SPAN:
+        position = tl.load(positions + first_row + row)
+        end = context_len + query_len
+        unmasked_end = end - span
         if ancestors is not None:
-            bits = tl.load(ancestors + start + row)
+            ancestor_bits = tl.load(ancestors + first_row + row)
     else:
-        position = past + row
-        high = past + tl.minimum((tile * BM + BM - 1) // GROUP + 1, size)
-        shared = past + tile * BM // GROUP
-    low, last = tl.maximum(shared + 1 - window, 0) // BN * BN, high - 1
-    share = tl.cdiv(tl.cdiv(high - low, splits), BN) * BN
-    low += split * share
-    high = tl.minimum(high, low + share)
+        position = context_len + row
+        end = context_len + tl.minimum((tile * BLOCK_M + BLOCK_M - 1) // GROUP + 1, query_len)
+        unmasked_end = context_len + tile * BLOCK_M // GROUP
+    begin = tl.maximum(unmasked_end + 1 - window, 0) // BLOCK_N * BLOCK_N
+    last_position = end - 1
+    keys_per_split = tl.cdiv(tl.cdiv(end - begin, splits), BLOCK_N) * BLOCK_N
+    begin += split * keys_per_split
+    end = tl.minimum(end, begin + keys_per_split)
 
-    peak = tl.full([BM], -1e30, tl.float32)
-    mass = tl.zeros([BM], tl.float32)
-    total = tl.zeros([BM, BD], tl.float32)
-    for first in range(low, high, BN):
-        key_position = first + tl.arange(0, BN)
-        held = key_position < high
-        page = tl.load(table + key_position // PAGE, mask=held, other=0)
-        cells = ((page.to(tl.int64) * PAGE + key_position % PAGE) * KV_HEADS + head)[:, None] * DIM + lane[None, :]
-        key = tl.load(keys + cells, mask=held[:, None] & in_head, other=0.0)
-        value = tl.load(values + cells, mask=held[:, None] & in_head, other=0.0)
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        if (first + BN > shared) | (last - first >= window):
+    # An online softmax, in powers of two. With paired values, `total` holds only the even dimensions.
+    PAIRED_VALUES: tl.constexpr = kv_scales is not None and BLOCK_M < 64
+    max_score = tl.full([BLOCK_M], -1e30, tl.float32)
+    exp_sum = tl.zeros([BLOCK_M], tl.float32)
+    total = tl.zeros([BLOCK_M, BLOCK_D // 2 if PAIRED_VALUES else BLOCK_D], tl.float32)
+    odd_total = tl.zeros_like(total)
+    for block_start in range(begin, end, BLOCK_N):
+        key_position = block_start + tl.arange(0, BLOCK_N)
+        in_range = key_position < end
+        page = tl.load(page_table + key_position // PAGE_SIZE, mask=in_range, other=0)
+        kv_index = page.to(tl.int64) * PAGE_SIZE + key_position % PAGE_SIZE
+        head_starts = (kv_index * KV_HEADS + kv_head)[:, None] * HEAD_DIM
+        offsets = head_starts + dims[None, :]
+        key = tl.load(keys + offsets, mask=in_range[:, None] & in_head, other=0.0)
+        if PAIRED_VALUES:
+            value, odd_value = load_value_pairs(
+                values + head_starts, in_range, HEAD_DIM, BLOCK_D, query.dtype, NATIVE_FP8
+            )
+        else:
+            value = tl.load(values + offsets, mask=in_range[:, None] & in_head, other=0.0)
+            if kv_scales is not None:
+                value = expand_codes(value, query.dtype, NATIVE_FP8)
+        key = tl.trans(key)
+        if kv_scales is not None:
+            key = expand_codes(key, query.dtype, NATIVE_FP8)
+        scores = tl.dot(query, key, input_precision="ieee") * scale
+        if (block_start + BLOCK_N > unmasked_end) | (last_position - block_start >= window):
             distance = position[:, None] - key_position[None, :]
-            if SPAN:
-                node = (key_position - shared)[None, :]
+            if HAS_SPAN:
+                node = (key_position - unmasked_end)[None, :]
                 in_span = node < span
                 if ancestors is not None:
-                    in_span = in_span & (bits[:, None] >> (node & 63) & 1 != 0)
+                    in_span = in_span & (ancestor_bits[:, None] >> (node & 63) & 1 != 0)
                 visible = tl.where(node < 0, distance < window, in_span)
             else:
                 visible = (distance >= 0) & (distance < window)
             scores = tl.where(visible, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        decay = tl.exp2(peak - new_peak)
-        scores = tl.exp2(scores - new_peak[:, None])
-        mass = mass * decay + tl.sum(scores, 1)
-        total = tl.dot(scores.to(value.dtype), value, total * decay[:, None], input_precision="ieee")
-        peak = new_peak
+        new_max = tl.maximum(max_score, tl.max(scores, 1))
+        decay = tl.exp2(max_score - new_max)
+        weights = tl.exp2(scores - new_max[:, None])
+        exp_sum = exp_sum * decay + tl.sum(weights, 1)
+        total = tl.dot(weights.to(value.dtype), value, total * decay[:, None], input_precision="ieee")
+        if PAIRED_VALUES:
+            odd_total = tl.dot(weights.to(value.dtype), odd_value, odd_total * decay[:, None], input_precision="ieee")
+        max_score = new_max
 
-    live = packed < size * GROUP
-    mass = tl.maximum(mass, 1e-30)
-    if weights is not None:
-        place = place * splits + split
-        tl.store(weights + place, peak + tl.log2(mass), mask=live)
-    tl.store(out + place[:, None] * DIM + lane[None, :], total / mass[:, None], mask=live[:, None] & in_head)
+    if PAIRED_VALUES:
+        total = tl.interleave(total, odd_total)
+    if kv_scales is not None:
+        total *= tl.load(kv_scales + KV_HEADS + kv_head)
+    live = packed < query_len * GROUP
+    exp_sum = tl.maximum(exp_sum, 1e-30)
+    out_index = query_index
+    if log_sums is not None:
+        out_index = query_index * splits + split
+        tl.store(log_sums + out_index, max_score + tl.log2(exp_sum), mask=live)
+    targets = out + out_index[:, None] * HEAD_DIM + dims[None, :]
+    tl.store(targets, total / exp_sum[:, None], mask=live[:, None] & in_head)
 
 
-@triton.jit(do_not_specialize=["places"])
-def _merge(
-    parts: Value, weights: Value, out: Value, places: Value,
-    SPLITS: tl.constexpr, DIM: tl.constexpr, BP: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
+@triton.jit(do_not_specialize=["num_queries"])
+def _merge_splits(
+    parts: Value, log_sums: Value, out: Value, num_queries: Value,
+    SPLITS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Average each query's parts, each weighted by its split's share of the softmax."""
     follow(PDL)
-    place, lane = tl.minimum(tl.program_id(0) * BP + tl.arange(0, BP), places - 1)[:, None], tl.arange(0, BD)[None, :]
-    split = place * SPLITS + tl.arange(0, SPLITS)[None, :]
-    weight = tl.load(weights + split)
-    part = tl.load(parts + split[:, :, None] * DIM + lane[None, :, :], mask=(lane < DIM)[None, :, :])
-    weight = tl.exp2(weight - tl.max(weight, 1)[:, None])
-    tl.store(out + place * DIM + lane, tl.sum(part * weight[:, :, None], 1) / tl.sum(weight, 1)[:, None], lane < DIM)
+    query = tl.minimum(tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), num_queries - 1)[:, None]
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    index = query * SPLITS + tl.arange(0, SPLITS)[None, :]
+    log_sum = tl.load(log_sums + index)
+    part = tl.load(parts + index[:, :, None] * HEAD_DIM + dims[None, :, :], mask=(dims < HEAD_DIM)[None, :, :])
+    weight = tl.exp2(log_sum - tl.max(log_sum, 1)[:, None])
+    targets = out + query * HEAD_DIM + dims
+    tl.store(targets, tl.sum(part * weight[:, :, None], 1) / tl.sum(weight, 1)[:, None], mask=dims < HEAD_DIM)
 
 
-def attention_triton(queries: Tensor, rows: BatchMetadata, kv: KVCache, params: AttentionParams) -> Tensor:
-    kv_heads, dim = kv.keys.shape[2:]
-    packed = rows.query_len * queries.shape[1] // (kv_heads * dim)
-    tiling = attention_tiling(len(rows.slots) * kv_heads, packed, dim, queries.element_size())
-    return attention_tiled(tiling, queries, rows, kv, params)
+def attention_triton(queries: Tensor, metadata: BatchMetadata, kv: KVCache, params: AttentionParams) -> Tensor:
+    kv_heads, head_dim = kv.keys.shape[2:]
+    group = queries.shape[1] // (kv_heads * head_dim)
+    kv_streams = len(metadata.slots) * kv_heads
+    fp8 = kv.scales is not None
+    tiling = attention_tiling(kv_streams, metadata.query_len * group, head_dim, queries.element_size(), fp8)
+    return attention_tiled(tiling, queries, metadata, kv, params)
 
 
 def attention_tiled(
-    tiling: AttentionTiling, queries: Tensor, rows: BatchMetadata, kv: KVCache, params: AttentionParams
+    tiling: AttentionTiling, queries: Tensor, metadata: BatchMetadata, kv: KVCache, params: AttentionParams
 ) -> Tensor:
-    kv_heads, dim = kv.keys.shape[2:]
-    group, segments, pages = queries.shape[1] // (kv_heads * dim), len(rows.slots), rows.page_tables.page_ids
-    places, lanes = len(queries) * kv_heads * group, max(next_power_of_2(dim), 16)
-    segment_tiles = ceil_div(rows.query_len * group, tiling.rows)
-    tiles = segments * segment_tiles if rows.query_len else len(queries) * group // tiling.rows + segments
-    out = parts = torch.empty_like(queries)
-    scale = math.log2(math.e) * (params.softmax_scale or dim**-0.5)  # the kernel works in powers of 2
-    weights = None
+    kv_heads, head_dim = kv.keys.shape[2:]
+    group = queries.shape[1] // (kv_heads * head_dim)
+    segments = len(metadata.slots)
+    page_ids = metadata.page_tables.page_ids
+    num_queries = len(queries) * kv_heads * group
+    block_d = max(next_power_of_2(head_dim), 16 if kv.scales is None else 32)
+    tiles_per_segment = ceil_div(metadata.query_len * group, tiling.rows)
+    if metadata.query_len:
+        tiles = segments * tiles_per_segment
+        block_segments = 0
+    else:
+        tiles = len(queries) * group // tiling.rows + segments
+        block_segments = next_power_of_2(max(segments, len(page_ids)))
+    scale = math.log2(math.e) * (params.softmax_scale or head_dim**-0.5)  # the kernel works in powers of 2
+    native_fp8 = kv.scales is not None and queries.dtype != torch.float32 and has_fp8_arithmetic()
+
+    out = torch.empty_like(queries)
+    parts = out
+    log_sums = None
     if tiling.splits > 1:
-        parts = queries.new_empty(places, tiling.splits, dim, dtype=torch.float32)
-        weights = parts.new_empty(places, tiling.splits)
+        parts = queries.new_empty(num_queries, tiling.splits, head_dim, dtype=torch.float32)
+        log_sums = parts.new_empty(num_queries, tiling.splits)
     launch(
-        _attention, (tiles * kv_heads, tiling.splits), queries, *kv, parts, weights,
-        rows.slots, rows.cu_seqlens_q, rows.seq_lens, pages, rows.positions, rows.ancestors,
-        segments, segment_tiles, pages.shape[1], params.window or 1 << 30, rows.span, scale,
-        KV_HEADS=kv_heads, GROUP=group, DIM=dim, PAGE=rows.page_tables.page_size,
-        SEARCH=0 if rows.query_len else next_power_of_2(max(segments, len(pages))),
-        SPAN=rows.span > 0, BM=tiling.rows, BN=tiling.keys, BD=lanes,
-        num_warps=tiling.warps, num_stages=tiling.stages,
+        _attention, (tiles * kv_heads, tiling.splits), queries, *kv.planes(), kv.scales, parts, log_sums,
+        metadata.slots, metadata.cu_seqlens_q, metadata.seq_lens, page_ids, metadata.positions, metadata.ancestors,
+        segments, tiles_per_segment, page_ids.shape[1], params.window or _NO_WINDOW, metadata.span, scale,
+        KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, PAGE_SIZE=metadata.page_tables.page_size,
+        BLOCK_SEGMENTS=block_segments, HAS_SPAN=metadata.span > 0, NATIVE_FP8=native_fp8,
+        BLOCK_M=tiling.rows, BLOCK_N=tiling.keys, BLOCK_D=block_d, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
-    if weights is not None:
-        each, warps = (8, 4) if places > 512 else (1, 1)  # thousands of tiny programs take longer to start than to run
+    if log_sums is not None:
+        # Thousands of tiny programs take longer to start than to run.
+        many = num_queries > 512
+        block_m = 8 if many else 1
         launch(
-            _merge, (ceil_div(places, each),), parts, weights, out, places,
-            SPLITS=tiling.splits, DIM=dim, BP=each, BD=lanes, num_warps=warps,
+            _merge_splits, (ceil_div(num_queries, block_m),), parts, log_sums, out, num_queries,
+            SPLITS=tiling.splits, HEAD_DIM=head_dim, BLOCK_M=block_m, BLOCK_D=block_d, num_warps=4 if many else 1,
         )  # fmt: skip
     return out
 

@@ -1,4 +1,4 @@
-"""QK norm, RoPE and the KV store, in one pass over a fused QKV projection."""
+"""QK norm, RoPE and the write to the KV cache, in one pass over a fused QKV projection."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from engine.integers import next_power_of_2
 from engine.kernels.backend import Value, follow, launch, tl, triton, twins
+from engine.kernels.e4m3 import encode, encode_torch
 from engine.kernels.norm import unit_rms
 from engine.metadata import BatchMetadata
 
@@ -16,6 +17,14 @@ class KVCache(NamedTuple):
 
     keys: Tensor  # [pages, page_size, kv_heads, head_dim]
     values: Tensor
+    scales: Tensor | None = None
+    """[2, kv_heads] float32, for an FP8 cache. It holds keys divided by row 0, and values divided by row 1."""
+
+    def planes(self) -> tuple[Tensor, Tensor]:
+        """The keys and values, with FP8 codes as bytes."""
+        if self.scales is None:
+            return self.keys, self.values
+        return self.keys.view(torch.uint8), self.values.view(torch.uint8)
 
 
 def rotate(x: Tensor, angles: Tensor) -> Tensor:
@@ -26,78 +35,107 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
 
 
 def rope_store_torch(
-    qkv: Tensor, rows: BatchMetadata, table: Tensor, kv: KVCache, norms: Tensor | None, eps: float
+    qkv: Tensor, metadata: BatchMetadata, cos_sin: Tensor, kv: KVCache, norm_weights: Tensor | None, eps: float
 ) -> Tensor:
-    """Store each row's key and value in its cell and return the queries, [rows, heads * head_dim].
+    """Write each row's key and value to the cache, and return the queries, [rows, heads * head_dim].
 
-    `qkv` may be a column slice, and may hold no queries at all.
-    `table` is [positions, head_dim] float32. `norms` is [2, head_dim]: the weights of the query and key norms.
+    `qkv` may be a column slice, and may hold no queries at all. `cos_sin` is [positions, head_dim] float32.
+    `norm_weights` is [2, head_dim]: the weights of the query norm and the key norm.
     """
-    kv_heads, dim = kv.keys.shape[2:]
-    if (key := ("rope", id(table))) not in rows.scratch:
-        cos, sin = table.index_select(0, rows.positions)[:, None].unflatten(2, (2, -1)).chunk(2, dim=2)
-        rows.scratch[key] = cos, torch.cat([-sin, sin], dim=2), rows.slot_mapping.long()
-    cos, sin, cells = rows.scratch[key]
-    both, values = qkv.unflatten(1, (-1, dim)).tensor_split([-kv_heads], dim=1)
-    if norms is not None:
-        both = unit_rms(both, eps)
-        both[:, :-kv_heads] *= norms[0]
-        both[:, -kv_heads:] *= norms[1]
-    halves = both.float().unflatten(2, (2, -1))
-    both = (halves * cos).addcmul_(halves.flip(2), sin).flatten(2).to(qkv.dtype)
-    queries, keys = both.tensor_split([-kv_heads], dim=1)
-    kv.keys.view(-1, kv_heads, dim).index_copy_(0, cells, keys)
-    kv.values.view(-1, kv_heads, dim).index_copy_(0, cells, values)
+    kv_heads, head_dim = kv.keys.shape[2:]
+    scratch_key = ("rope", id(cos_sin))
+    if scratch_key not in metadata.scratch:
+        angles = cos_sin.index_select(0, metadata.positions)
+        cos, sin = angles[:, None].unflatten(2, (2, -1)).chunk(2, dim=2)
+        metadata.scratch[scratch_key] = cos, torch.cat([-sin, sin], dim=2), metadata.slot_mapping.long()
+    cos, signed_sin, slot_mapping = metadata.scratch[scratch_key]
+
+    queries_and_keys, values = qkv.unflatten(1, (-1, head_dim)).tensor_split([-kv_heads], dim=1)
+    if norm_weights is not None:
+        queries_and_keys = unit_rms(queries_and_keys, eps)
+        queries_and_keys[:, :-kv_heads] *= norm_weights[0]
+        queries_and_keys[:, -kv_heads:] *= norm_weights[1]
+    halves = queries_and_keys.float().unflatten(2, (2, -1))
+    rotated = (halves * cos).addcmul_(halves.flip(2), signed_sin).flatten(2).to(qkv.dtype)
+    queries, keys = rotated.tensor_split([-kv_heads], dim=1)
+
+    if kv.scales is not None:
+        keys = encode_torch(keys / kv.scales[0, :, None])
+        values = encode_torch(values / kv.scales[1, :, None])
+    key_plane, value_plane = kv.planes()
+    key_plane.view(-1, kv_heads, head_dim).index_copy_(0, slot_mapping, keys)
+    value_plane.view(-1, kv_heads, head_dim).index_copy_(0, slot_mapping, values)
     return queries.flatten(1).contiguous()
 
 
 @triton.jit
-def _rope_store(
-    qkv: Value, positions: Value, cells: Value, table: Value, norms: Value,
-    queries: Value, keys: Value, values: Value, stride: Value, eps: Value,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
-    MEMBERS: tl.constexpr, HALF: tl.constexpr, PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    follow(PDL)
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    source = qkv + row * stride
-    cell = (tl.load(cells + row).to(tl.int64) * KV_HEADS + head) * DIM
-    lane = tl.arange(0, HALF)[None, :]
-    angles = table + tl.load(positions + row) * DIM + lane
-    cos = tl.load(angles, mask=lane < DIM // 2, other=0.0)
-    sin = tl.load(angles + DIM // 2, mask=lane < DIM // 2, other=0.0)
-    whole = tl.arange(0, 2 * HALF)
-    value = tl.load(source + ((GROUP + 1) * KV_HEADS + head) * DIM + whole, mask=whole < DIM)
+def _to_fp8(values: Value, scale: Value, DTYPE: tl.constexpr) -> Value:
+    """The codes for `values`, which are first rounded to the model's type, as in a cache of that type."""
+    return encode(tl.div_rn(values.to(DTYPE).to(tl.float32), scale))
 
-    # The group's queries and its key turn together, as the members of one tile.
-    member = tl.arange(0, MEMBERS)[:, None]
-    is_query = member < GROUP
-    place = tl.where(is_query, head * GROUP + member, GROUP * KV_HEADS + head) * DIM
-    target = tl.where(is_query, queries + row * GROUP * KV_HEADS * DIM + place, keys + cell)
-    live = (member <= GROUP) & (lane < DIM // 2)
-    low = tl.load(source + place + lane, mask=live, other=0.0).to(tl.float32)
-    high = tl.load(source + place + DIM // 2 + lane, mask=live, other=0.0).to(tl.float32)
-    if norms is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
-        weights = norms + tl.where(is_query, 0, DIM) + lane
-        low *= scale * tl.load(weights, mask=live).to(tl.float32)
-        high *= scale * tl.load(weights + DIM // 2, mask=live).to(tl.float32)
-    tl.store(target + lane, low * cos - high * sin, mask=live)
-    tl.store(target + DIM // 2 + lane, high * cos + low * sin, mask=live)
-    tl.store(values + cell + whole, value, mask=whole < DIM)
+
+@triton.jit
+def _rope_store(
+    qkv: Value, positions: Value, slot_mapping: Value, cos_sin: Value, norm_weights: Value,
+    queries: Value, keys: Value, values: Value, kv_scales: Value, qkv_stride: Value, eps: Value,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for each row and KV head."""
+    follow(PDL)
+    row = tl.program_id(0).to(tl.int64)
+    kv_head = tl.program_id(1)
+    source = qkv + row * qkv_stride
+    cache_offset = (tl.load(slot_mapping + row).to(tl.int64) * KV_HEADS + kv_head) * HEAD_DIM
+    half_dims = tl.arange(0, BLOCK_HALF)[None, :]
+    angles = cos_sin + tl.load(positions + row) * HEAD_DIM + half_dims
+    cos = tl.load(angles, mask=half_dims < HEAD_DIM // 2, other=0.0)
+    sin = tl.load(angles + HEAD_DIM // 2, mask=half_dims < HEAD_DIM // 2, other=0.0)
+    dims = tl.arange(0, 2 * BLOCK_HALF)
+    value = tl.load(source + ((GROUP + 1) * KV_HEADS + kv_head) * HEAD_DIM + dims, mask=dims < HEAD_DIM)
+
+    # One tile holds the GROUP query heads that share this KV head, and then the key.
+    head = tl.arange(0, BLOCK_HEADS)[:, None]
+    is_query = head < GROUP
+    head_offset = tl.where(is_query, kv_head * GROUP + head, GROUP * KV_HEADS + kv_head) * HEAD_DIM
+    target = queries + row * GROUP * KV_HEADS * HEAD_DIM + head_offset
+    if kv_scales is None:
+        target = tl.where(is_query, target, keys + cache_offset)
+    live = (head <= GROUP) & (half_dims < HEAD_DIM // 2)
+    low = tl.load(source + head_offset + half_dims, mask=live, other=0.0).to(tl.float32)
+    high = tl.load(source + head_offset + HEAD_DIM // 2 + half_dims, mask=live, other=0.0).to(tl.float32)
+    if norm_weights is not None:
+        inverse_rms = tl.rsqrt(tl.sum(low * low + high * high, 1) / HEAD_DIM + eps)[:, None]
+        weights = norm_weights + tl.where(is_query, 0, HEAD_DIM) + half_dims
+        low *= inverse_rms * tl.load(weights, mask=live).to(tl.float32)
+        high *= inverse_rms * tl.load(weights + HEAD_DIM // 2, mask=live).to(tl.float32)
+    rotated_low = low * cos - high * sin
+    rotated_high = high * cos + low * sin
+
+    if kv_scales is not None:
+        DTYPE: tl.constexpr = qkv.dtype.element_ty
+        key_scale = tl.load(kv_scales + kv_head)
+        key_target = keys + cache_offset + tl.zeros_like(head) + half_dims
+        tl.store(key_target, _to_fp8(rotated_low, key_scale, DTYPE), mask=live & ~is_query)
+        tl.store(key_target + HEAD_DIM // 2, _to_fp8(rotated_high, key_scale, DTYPE), mask=live & ~is_query)
+        live &= is_query
+        value = _to_fp8(value, tl.load(kv_scales + KV_HEADS + kv_head), DTYPE)
+    tl.store(target + half_dims, rotated_low, mask=live)
+    tl.store(target + HEAD_DIM // 2 + half_dims, rotated_high, mask=live)
+    tl.store(values + cache_offset + dims, value, mask=dims < HEAD_DIM)
 
 
 def rope_store_triton(
-    qkv: Tensor, rows: BatchMetadata, table: Tensor, kv: KVCache, norms: Tensor | None, eps: float
+    qkv: Tensor, metadata: BatchMetadata, cos_sin: Tensor, kv: KVCache, norm_weights: Tensor | None, eps: float
 ) -> Tensor:
-    kv_heads, dim = kv.keys.shape[2:]
-    group = qkv.shape[1] // (kv_heads * dim) - 2
-    queries = qkv.new_empty(len(qkv), group * kv_heads * dim)
+    kv_heads, head_dim = kv.keys.shape[2:]
+    group = qkv.shape[1] // (kv_heads * head_dim) - 2
+    queries = qkv.new_empty(len(qkv), group * kv_heads * head_dim)
     launch(
-        _rope_store, (len(qkv), kv_heads), qkv, rows.positions, rows.slot_mapping, table, norms, queries, *kv,
-        qkv.stride(0), eps,
-        KV_HEADS=kv_heads, GROUP=group, DIM=dim, MEMBERS=next_power_of_2(group + 1), HALF=next_power_of_2(dim // 2),
-        num_warps=2,
+        _rope_store, (len(qkv), kv_heads), qkv, metadata.positions, metadata.slot_mapping, cos_sin, norm_weights,
+        queries, *kv.planes(), kv.scales, qkv.stride(0), eps,
+        KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim,
+        BLOCK_HEADS=next_power_of_2(group + 1), BLOCK_HALF=next_power_of_2(head_dim // 2), num_warps=2,
     )  # fmt: skip
     return queries
 

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from engine.integers import ceil_div, next_power_of_2
 from engine.kernels.backend import Value, follow, launch, tl, triton
-from engine.kernels.quantized.fp8 import ACTIVATION_GROUP, E4M3_MAX
+from engine.kernels.e4m3 import E4M3_MAX, encode
+from engine.kernels.quantized.fp8 import ACTIVATION_GROUP
 
 _LEAST_PEAK = 1e-30  # keeps a group of zeros from dividing by zero
 _KERNEL_E4M3_MAX = tl.constexpr(E4M3_MAX)
@@ -56,11 +57,8 @@ def quantize_groups(values: Value) -> tuple[Value, Value]:
     peaks = tl.maximum(tl.max(tl.abs(values), -1), _KERNEL_LEAST_PEAK)
     scales = peaks * (1 / _KERNEL_E4M3_MAX)
     codes = values * tl.expand_dims(tl.div_rn(1.0, scales), -1)
-    if _INTERPRETED:
-        # Triton's interpreter rounds to FP8 wrongly. Adding and removing a large number rounds to E4M3's spacing first.
-        power_of_two = (codes.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-        large = tl.maximum(power_of_two, 2.0**-6) * (1.5 * 2**20)
-        codes = (codes + large) - large
+    if _INTERPRETED:  # Triton's interpreter rounds to FP8 wrongly
+        return encode(codes).to(tl.float8e4nv, bitcast=True), scales
     return codes.to(tl.float8e4nv), scales
 
 

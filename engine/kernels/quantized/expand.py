@@ -11,8 +11,9 @@ from torch import Tensor
 
 from engine.integers import next_power_of_2
 from engine.kernels.backend import Value, tl, triton
+from engine.kernels.e4m3 import decode, has_fp8_arithmetic
 from engine.kernels.quantized.four_bit import FourBitWeight
-from engine.kernels.quantized.fp8 import Fp8Weight, has_fp8_arithmetic
+from engine.kernels.quantized.fp8 import Fp8Weight
 from engine.kernels.quantized.pairs import BF16_SHORTFALL, place_pair, scale_pairs, stretch
 from engine.kernels.quantized.tiles import prefetch, weight_rows
 
@@ -73,9 +74,8 @@ def _to_float(bits: Value, KIND: tl.constexpr) -> Value:
     elif KIND == "e8m0":
         value = ((bits & 0xFF) << 23).to(tl.float32, bitcast=True)
     elif KIND == "e4m3":
-        # The sign goes to the top, and the rest to the low end of the exponent. The factor corrects the bias.
-        value = (((bits << 24) >> 4) & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120  # 0x87F00000
-    else:  # E2M1, likewise
+        value = decode(bits)
+    else:  # E2M1, placed as `decode` places E4M3
         value = (((bits << 28) >> 6) & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**126  # 0x81C00000
     return value
 
@@ -162,7 +162,7 @@ def _expand_fp8(
     k = start + tl.arange(0, BK)[None, :]
     pointers = codes + rows[:, None] * K + k
     bits = tl.load(pointers) if EVEN_K else tl.load(pointers, mask=k < K, other=0)
-    values = bits.to(tl.float8e4nv, bitcast=True).to(tl.float32) if NATIVE else _to_float(bits.to(tl.int32), "e4m3")
+    values = bits.to(tl.float8e4nv, bitcast=True).to(tl.float32) if NATIVE else decode(bits)
     if GROUP:
         group = start // GROUP + tl.arange(0, max(BK // GROUP, 1))[None, :]
         places = scales + scale_rows[:, None] * (K // GROUP) + group

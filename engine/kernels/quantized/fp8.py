@@ -1,6 +1,5 @@
 """FP8 weights: E4M3 codes, with a scale for each block of rows and inputs."""
 
-import functools
 import math
 from dataclasses import dataclass, replace
 
@@ -8,17 +7,12 @@ import torch
 from torch import Tensor
 
 from engine.integers import ceil_div
+from engine.kernels.e4m3 import has_fp8_arithmetic
 
-E4M3_MAX = 448.0
 ACTIVATION_GROUP = 128
 """Inputs that share a scale when activations are quantised."""
 
 _BLOCK_ROWS = (128, 64, 32, 16)
-
-
-@functools.cache
-def has_fp8_arithmetic() -> bool:
-    return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
 
 
 @dataclass(frozen=True)

@@ -45,3 +45,14 @@ def make_kv(rows, kv_heads, dim, dtype):
 
 def random_parents(segments, nodes):
     return (torch.rand(segments, nodes) * torch.arange(nodes)).int() - (torch.arange(nodes) == 0).int()
+
+
+def without_nan(kv):
+    return KVCache(kv.keys.nan_to_num(1), kv.values.nan_to_num(1))
+
+
+def in_fp8(kv):
+    """About the same keys and values as an FP8 cache, with a different scale for each head."""
+    scales = (torch.rand(2, kv.keys.shape[2]) + 1) / 100
+    keys, values = ((plane / scale[:, None]).clamp(-448, 448) for plane, scale in zip(kv.planes(), scales, strict=True))
+    return KVCache(keys.to(torch.float8_e4m3fn), values.to(torch.float8_e4m3fn), scales)

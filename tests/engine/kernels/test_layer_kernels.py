@@ -7,12 +7,13 @@ import torch
 from engine.kernels.attention.rope import KVCache, rope_store_torch, rope_store_triton
 from engine.kernels.attention.slot_mapping import build_metadata_triton
 from engine.kernels.backend import is_hopper
+from engine.kernels.e4m3 import encode_torch
 from engine.kernels.gemm.cpu import Fp16Packed, pack, product
 from engine.kernels.gemm.linear import linear_tiled, linear_torch, linear_triton
 from engine.kernels.gemm.swiglu import swiglu_torch, swiglu_triton
 from engine.kernels.norm import rms_norm_torch, rms_norm_triton
 from engine.kernels.tilings import Tiling
-from tests.engine.kernels.cases import assert_near, ints, make_kv, make_rows
+from tests.engine.kernels.cases import assert_near, in_fp8, ints, make_kv, make_rows, without_nan
 
 
 @pytest.mark.parametrize(("sizes", "offset"), [(1, 0), (1, -1), (5, 2), ([1, 300, 0], 0)])
@@ -110,12 +111,26 @@ def test_rope_store_matches_its_twin(group, dim, normed, dtype):
     rows = make_rows([0, 30], [3, 4])
     qkv, table = torch.randn(7, 2, (group + 2) * 2 * dim, dtype=dtype)[:, 1], torch.randn(40, dim)
     norms = torch.randn(2, dim, dtype=dtype) if normed else None
-    expected = KVCache(*(pool.nan_to_num(1) for pool in make_kv(rows, 2, dim, dtype)))
-    actual = KVCache(*(pool.clone() for pool in expected))
+    expected = without_nan(make_kv(rows, 2, dim, dtype))
+    actual = KVCache(*(pool.clone() for pool in expected.planes()))
     queries = rope_store_triton(qkv, rows, table, actual, norms, 1e-6)
     assert_near(queries, rope_store_torch(qkv, rows, table, expected, norms, 1e-6), dtype)
     assert_near(actual.keys, expected.keys, dtype)
     assert torch.equal(actual.values, expected.values)
+
+
+@pytest.mark.parametrize("store", [rope_store_torch, rope_store_triton])
+@pytest.mark.parametrize(("group", "dim"), [(3, 64), (0, 80)])
+def test_an_fp8_cache_gets_the_nearest_codes_to_what_a_wide_one_gets(store, group, dim, dtype):
+    rows = make_rows([0, 30], [3, 4])
+    qkv = torch.randn(7, (group + 2) * 2 * dim, dtype=dtype) * 3  # some too large for the scales
+    cos_sin = torch.rand(40, dim)
+    wide = without_nan(make_kv(rows, 2, dim, dtype))
+    fp8 = in_fp8(wide)
+    assert_near(store(qkv, rows, cos_sin, fp8, None, 1e-6), store(qkv, rows, cos_sin, wide, None, 1e-6), dtype)
+    for codes, exact, scales in zip(fp8.planes(), wide.planes(), fp8.scales, strict=True):
+        assert (exact / scales[:, None]).abs().max() > 448
+        assert torch.equal(codes, encode_torch(exact / scales[:, None]))
 
 
 @pytest.fixture(params=["this CPU", "no 16-bit arithmetic"])

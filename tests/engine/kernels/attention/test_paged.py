@@ -8,7 +8,7 @@ from engine.kernels.attention.paged import AttentionParams, attention_tiled, att
 from engine.kernels.attention.rope import KVCache
 from engine.kernels.speculation.tree import tree_metadata_torch
 from engine.kernels.tilings import AttentionTiling
-from tests.engine.kernels.cases import assert_near, make_kv, make_rows, random_parents
+from tests.engine.kernels.cases import assert_near, in_fp8, make_kv, make_rows, random_parents, without_nan
 
 CASES = {
     "decode": ([0, 17, 200], 1, 3, 64, 16, 0),
@@ -47,6 +47,23 @@ def test_attention_matches_its_twin(case, dtype):
     assert_near(attention_triton(*arguments), attention_torch(*arguments), dtype)
 
 
+FP8_CASES = CASES if torch.cuda.is_available() else ["decode", "windowed verify", "windowed prefill", "tree"]
+
+
+@pytest.mark.parametrize("case", FP8_CASES)
+def test_attention_over_an_fp8_cache_matches_its_twin(case, dtype):
+    queries, rows, kv, params = build(case, dtype)
+    arguments = queries, rows, in_fp8(kv), params
+    assert_near(attention_triton(*arguments), attention_torch(*arguments), dtype)
+
+
+def test_the_twin_reads_an_fp8_cache_as_codes_times_scales():
+    queries, rows, kv, params = build("verify", torch.float32)
+    fp8 = in_fp8(kv)
+    expanded = KVCache(fp8.keys.float() * fp8.scales[0, :, None], fp8.values.float() * fp8.scales[1, :, None])
+    assert torch.equal(attention_torch(queries, rows, fp8, params), attention_torch(queries, rows, expanded, params))
+
+
 @pytest.mark.parametrize("splits", [1, 8])
 @pytest.mark.parametrize("case", ["windowed verify", "many rows"])
 def test_splitting_the_keys_changes_nothing(case, splits):
@@ -60,7 +77,7 @@ def test_splitting_the_keys_changes_nothing(case, splits):
 @pytest.mark.parametrize("case", CASES)
 def test_flash_attention_matches_triton(case):
     queries, rows, kv, params = build(case, torch.bfloat16)
-    arguments = queries, rows, KVCache(*(pool.nan_to_num(7) for pool in kv)), params
+    arguments = queries, rows, without_nan(kv), params
     assert_near(flash.flash_attention(*arguments), attention_triton(*arguments), torch.bfloat16)
 
 
@@ -86,7 +103,7 @@ def test_the_twin_matches_attention_worked_row_by_row(case):
     expected = []
     for row, (query, slot) in enumerate(zip(queries, rows.token_slots.tolist(), strict=True)):
         seen = torch.tensor(cells_seen(rows, row, params.window))
-        keys, values = (pool[rows.page_tables.page_ids[slot, seen // size], seen % size] for pool in kv)
+        keys, values = (pool[rows.page_tables.page_ids[slot, seen // size], seen % size] for pool in kv.planes())
         weights = (
             torch.einsum("hgd,khd->hgk", query.view(2, -1, dim), keys) * (params.softmax_scale or dim**-0.5)
         ).softmax(-1)

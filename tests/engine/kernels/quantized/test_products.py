@@ -3,14 +3,15 @@ from functools import partial
 import pytest
 import torch
 
+from engine.kernels.e4m3 import has_fp8_arithmetic
 from engine.kernels.gemm.experts import fused_experts_torch, route
 from engine.kernels.gemm.linear import linear_torch
 from engine.kernels.quantized.activations import quantize_torch, quantize_triton
 from engine.kernels.quantized.experts import quantized_experts_torch, quantized_experts_triton
-from engine.kernels.quantized.fp8 import has_fp8_arithmetic
 from engine.kernels.quantized.linear import quantized_linear_tiled, quantized_linear_torch, quantized_linear_triton
 from engine.kernels.quantized.product import quantizes_activations
 from engine.kernels.quantized.tilings import Tiling
+from engine.kernels.quantized.weight_only import expand_triton
 from tests.engine.kernels.cases import assert_near
 from tests.engine.kernels.quantized.formats import FORMATS, random_weight
 
@@ -160,6 +161,16 @@ def test_experts_match_their_twin(name, width, inner, rows, dtype):
     gate_up, _ = random_weight(FORMATS[name], 3, 2 * inner, width)
     down, _ = random_weight(FORMATS[name], 3, width, inner)
     check_experts(gate_up, down, rows, 3, dtype, add=rows == 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("w4a16", torch.bfloat16), ("mxfp4", torch.bfloat16), ("awq", torch.float16), ("mxfp8", torch.bfloat16)],
+)
+def test_kernels_expand_to_the_nearest_16_bit_value(name, dtype):
+    weight, values = random_weight(FORMATS[name], 100, 640)
+    assert torch.equal(expand_triton(weight, dtype), values.to(dtype))
 
 
 @pytest.mark.gpu
