@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.timing import microseconds, random_step
-from engine.kernels.attention.paged import attention
+from engine.kernels.attention.paged import AttentionParams, attention
 from engine.kernels.attention.rope import rope_store
 from engine.kernels.gemm.experts import Routes, fused_experts, route
 from engine.kernels.gemm.linear import linear
@@ -102,7 +102,8 @@ class DenseLayers:
             if rows > 512:
                 return prefill_attended
             metadata, caches, rope = _attention_state(rows)
-            return attention(rope_store(qkv, metadata, rope, caches[layer], None, 1e-6), metadata, caches[layer])
+            queries = rope_store(qkv, metadata, rope, caches[layer], None, 1e-6)
+            return attention(queries, metadata, caches[layer], AttentionParams())
 
         def run() -> None:
             for layer in range(LAYERS):
