@@ -35,8 +35,10 @@ from benchmarks.quantized import (
 )
 from engine.integers import ceil_div, next_power_of_2
 from engine.kernels.quantized.experts import quantized_experts_tiled, quantized_experts_torch
+from engine.kernels.quantized.fp8_gemm import fp8_gemm
 from engine.kernels.quantized.linear import quantized_linear_tiled, quantized_linear_torch
 from engine.kernels.quantized.tilings import SHARED_MEMORY, TABLE, Release, Tiling, measured_tiling, shared_bytes
+from engine.kernels.quantized.weight_only import weight_only_gemm
 
 FORMAT_OF = {"fp8": "fp8", "int4": "int4", "fp4": "nvfp4"}
 PROCESSORS = 132  # an H100's or H200's. Asking the GPU would start CUDA before the workers fork.
@@ -186,6 +188,8 @@ def usable_jobs(families: list[str], row_counts: list[int], expert_row_counts: l
         for rows in expert_row_counts:
             jobs |= {Job(family, "experts", each) for each in expert_candidates(family, rows)}
     print(f"checking {len(jobs)} candidates")
+    # Triton 3.6's cache keys depend on the order in which kernels are first hashed, so fix it for all the workers.
+    hash((weight_only_gemm, fp8_gemm))
     # Similar jobs share a kernel. Shuffled, they seldom compile it at the same time.
     shuffled = random.sample(sorted(jobs), len(jobs))
     with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("fork")) as pool:

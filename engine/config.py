@@ -79,7 +79,7 @@ class EngineConfig(Settings):
     )
     dtype: str = setting(
         "auto",
-        "Data type of the weights and the KV cache. auto is the checkpoint's 16-bit type on a GPU, float32 on a CPU.",
+        "Data type of weights and activations. auto is the checkpoint's 16-bit type on a GPU, float32 on a CPU.",
         choices=("auto", "float32", "bfloat16", "float16"),
     )
     quantization: str | None = setting(
@@ -87,6 +87,12 @@ class EngineConfig(Settings):
         "fp8 quantises a 16-bit model's linear layers as they load. A quantised checkpoint needs no flag; "
         "for one, this only checks that it has the format named.",
         choices=("fp8", "awq", "gptq", "compressed-tensors", "modelopt"),
+    )
+    kv_cache_dtype: str = setting(
+        "auto",
+        "Data type of the KV cache. auto is --dtype. fp8_e4m3 fits twice the tokens of a 16-bit cache, and uses the "
+        "checkpoint's KV scales if it has any.",
+        choices=("auto", "fp8_e4m3"),
     )
     device: str = setting(
         "auto", "Where the model runs. auto uses a GPU if there is one.", choices=("auto", "cuda", "cpu")

@@ -71,6 +71,9 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self.names
 
+    def numel(self, name: str) -> int:
+        return self._readers[name]().numel()
+
     def stored(self, name: str, *shape: int, part: Part = (), dtypes: Sequence[torch.dtype] = ()) -> Tensor:
         """The tensor on the device, in the file's own dtype. Files are mapped, so only `part` of it is read."""
         tensor = self._read(name, dtypes)

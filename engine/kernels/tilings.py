@@ -84,17 +84,21 @@ def attention_tiling(
     if not packed_rows:
         if large_head:
             return AttentionTiling(128, 64, 1, 8, 3)
-        return AttentionTiling(64, 64, 1, 4, 3) if small_head else AttentionTiling(32, 32, 1, 4, 2)
+        return AttentionTiling(64, 128 if fp8 else 64, 1, 4, 3) if small_head else AttentionTiling(32, 32, 1, 4, 2)
     rows = min(max(next_power_of_2(packed_rows), 16), 64 if small_head else 32)
     # Split until each SM has several programs, which then hide each other's waits for memory.
     # Each split writes a whole tile for the merge, so tiles with many rows get fewer.
     programs = processor_count() * max(4096 // (rows * head_dim), 2)
-    most_splits = min(programs // kv_streams, 2048 // head_dim)
-    splits = max(next_power_of_2(most_splits + 1) // 2, 1)  # rounded down to a power of two
+    max_splits = 2048 // head_dim
+    wanted_splits = min(programs // kv_streams, max_splits)
+    splits = max(next_power_of_2(wanted_splits + 1) // 2, 1)  # rounded down to a power of two
     if not small_head:
         return AttentionTiling(rows, 64, splits, 4, 3) if large_head else AttentionTiling(rows, 32, splits, 4, 2)
-    if fp8 and rows == 16 and kv_streams <= programs:
-        return AttentionTiling(rows, 128, splits, 4, 5)
+    if fp8 and rows == 16:
+        # A program has half as many bytes in flight, so it takes twice the programs, or else twice the keys.
+        if 2 * splits > max_splits:
+            return AttentionTiling(rows, 128, splits, 4, 5)
+        return AttentionTiling(rows, 64, 2 * splits if kv_streams <= programs else 1, 2, 5)
     if rows > 16 or kv_streams <= programs:
         return AttentionTiling(rows, 64, splits, 4, 5)
     return AttentionTiling(rows, 64, splits, 2, 3)

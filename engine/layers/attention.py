@@ -11,6 +11,7 @@ from engine.kernels.attention.rope import KVCache, rope_store
 from engine.kernels.recurrent.gate import gate
 from engine.layers.base import indivisible
 from engine.layers.context import BuildContext
+from engine.layers.kv_scales import read_kv_scales
 from engine.layers.linear import LinearMethod, LinearPart, LinearSpec
 from engine.layers.norm import NormSpec, RMSNorm
 from engine.layers.rotary import RopeSpec
@@ -113,6 +114,11 @@ class Attention:
         self._backend = options.attention_backend
         self._params = AttentionParams(spec.window, spec.softmax_scale)
 
+        self._kv_scales = None
+        if options.kv_dtype == torch.float8_e4m3fn:
+            own_heads = group.partition(spec.num_kv_heads)
+            self._kv_scales = read_kv_scales(context.weights, layer, spec.num_kv_heads, own_heads)
+
         self._qk_norm_weights = None  # [2, head_dim]
         self._qk_eps = 0.0
         if spec.qk_norm is not None:
@@ -122,7 +128,7 @@ class Attention:
             self._qk_eps = spec.qk_norm.eps
 
     def bind_planes(self, planes: list[Tensor]) -> None:
-        self.kv = KVCache(*planes)
+        self.kv = KVCache(planes[0], planes[1], self._kv_scales)
 
     def __call__(self, hidden: Tensor, metadata: BatchMetadata, residual: Tensor | None = None) -> Tensor:
         return self.attend(self.store_kv(hidden, metadata), metadata, residual)

@@ -29,7 +29,9 @@ def pick_attention(setup: ShardSetup) -> AttentionBackend:
     if name == "triton" or setup.device_type == "cpu":
         return attention
     head_dims = {layer.head_dim for layer in setup.target.spec.attention}
-    lacking = next(filter(None, (flash.obstacle(setup.dtype, head_dim) for head_dim in head_dims)), None)
+    lacking = next(
+        filter(None, (flash.obstacle(setup.dtype, setup.kv_dtype, head_dim) for head_dim in head_dims)), None
+    )
     if lacking is not None:
         if name == "flash":
             raise ConfigError(f"--attention-backend flash needs {lacking}; or use triton")

@@ -49,7 +49,7 @@ class ShardSetup:
 
     @property
     def kv_dtype(self) -> torch.dtype:
-        return self.dtype
+        return torch.float8_e4m3fn if self.config.kv_cache_dtype == "fp8_e4m3" else self.dtype
 
     @property
     def cache_specs(self) -> list[CacheSpec]:

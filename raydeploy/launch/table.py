@@ -8,6 +8,7 @@ from raydeploy.launch.rules import Alias, Expand, Ignore, Refuse, SameAs, rules
 
 VALUE_ALIASES: dict[str, dict[str, str | None]] = {
     "--dtype": {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"},
+    "--kv-cache-dtype": {"fp8": "fp8_e4m3"},
     "--context-length": {"-1": None, "auto": None},
     "--load-format": dict.fromkeys(("hf", "pt", "*safetensors", "runai_streamer", "instanttensor"), "auto"),
     "--quantization": {
@@ -98,11 +99,7 @@ REFUSED = [
         vllm="--quantization-config= --speculative-config.*quantization",
     ),
     *rules(
-        Refuse("the KV cache has the model's --dtype; drop the flag", ("auto",)),
-        both="--kv-cache-dtype=",
-    ),
-    *rules(
-        Refuse("the KV cache has one data type for all layers, unscaled; drop the flag", ("auto",)),
+        Refuse("every layer has --kv-cache-dtype, with the checkpoint's scales; drop the flag", ("auto",)),
         sglang="--speculative-draft-kv-cache-dtype= --prefill-kv-cache-dequant-dtype=",
         vllm="--calculate-kv-scales --kv-cache-dtype-skip-layers=... --speculative-config.kv_cache_dtype=",
     ),

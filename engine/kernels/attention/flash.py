@@ -17,12 +17,14 @@ def is_installed() -> bool:
     return importlib.util.find_spec("vllm") is not None
 
 
-def obstacle(dtype: torch.dtype, head_dim: int) -> str | None:
+def obstacle(dtype: torch.dtype, kv_dtype: torch.dtype, head_dim: int) -> str | None:
     """What FlashAttention needs and lacks here, as words for a message. If it lacks nothing, this imports it."""
     if not is_installed():
         return "the vllm package, which Outrider's `flash` extra installs"
     if dtype == torch.float32 or torch.cuda.get_device_capability()[0] != 9:
         return "a Hopper GPU and a 16-bit --dtype"
+    if kv_dtype != dtype:  # it would quantise the queries too, which our kernel does not
+        return "--kv-cache-dtype auto"
     if head_dim % 8 or head_dim > 256:
         return f"a head size that is a multiple of 8 and at most 256, not {head_dim}"
     try:
@@ -39,9 +41,8 @@ def faster_attention(queries: Tensor, metadata: BatchMetadata, kv: KVCache, para
 
 
 def flash_attention(queries: Tensor, metadata: BatchMetadata, kv: KVCache, params: AttentionParams) -> Tensor:
-    # FlashAttention has no tree mask. With an FP8 cache it would quantise the queries too, which ours does not.
-    if metadata.ancestors is not None or kv.scales is not None:
-        return attention(queries, metadata, kv, params)
+    if metadata.ancestors is not None:
+        return attention(queries, metadata, kv, params)  # FlashAttention has no tree mask
     from vllm.vllm_flash_attn import flash_attn_varlen_func
 
     if "pages" not in metadata.scratch:

@@ -54,7 +54,11 @@ def operands(weight: QuantizedWeight, dtype: torch.dtype) -> Operands:
     }
     if isinstance(weight, Fp8Weight):
         constants |= {"CODE": "e4m3", "BLOCK_ROWS": weight.block_rows, "NATIVE": has_fp8_arithmetic()}
-        scales = weight.scales if weight.scales.itemsize == 4 else weight.scales.view(torch.uint8)
+        scales = weight.scales
+        if scales.itemsize == 1:
+            # Whole words are copied ahead of their use. The tiles of 16-bit products hold at least 128 inputs.
+            in_words = scales.shape[-1] % 4 == 0 and weight.group_size <= 32 and dtype != torch.float32
+            scales = scales.view(torch.int32 if in_words else torch.uint8)
         return Operands(weight.codes.view(torch.uint8), scales, None, None, constants)
     native = dtype != torch.float32 and not triton.knobs.runtime.interpret
     constants |= {"CODE": "e2m1" if weight.e2m1 else "int4", "BLOCK_ROWS": 1, "NATIVE": native}
@@ -163,10 +167,16 @@ def _expand_fp8(
     pointers = codes + rows[:, None] * K + k
     bits = tl.load(pointers) if EVEN_K else tl.load(pointers, mask=k < K, other=0)
     values = bits.to(tl.float8e4nv, bitcast=True).to(tl.float32) if NATIVE else decode(bits)
+    IN_WORDS: tl.constexpr = scales.dtype.element_ty == tl.int32
     if GROUP:
-        group = start // GROUP + tl.arange(0, max(BK // GROUP, 1))[None, :]
-        places = scales + scale_rows[:, None] * (K // GROUP) + group
-        factors = tl.load(places) if EVEN_K else tl.load(places, mask=group < K // GROUP, other=0)
+        COVERED: tl.constexpr = 4 * GROUP if IN_WORDS else GROUP  # the inputs that one element of `scales` covers
+        tl.static_assert(BK >= COVERED or not IN_WORDS)
+        entry = start // COVERED + tl.arange(0, max(BK // COVERED, 1))[None, :]
+        places = scales + scale_rows[:, None] * (K // COVERED) + entry
+        factors = tl.load(places) if EVEN_K else tl.load(places, mask=entry < K // COVERED, other=0)
+        if IN_WORDS:
+            halves = tl.join(factors, factors >> 16)
+            factors = tl.join(halves, halves >> 8).reshape(rows.shape[0], BK // GROUP)
     else:
         factors = tl.load(scales + scale_rows[:, None])
     if SCALE == "e8m0":

@@ -113,6 +113,8 @@ def expert_tiling(family: Family, pairs: int, experts: int, inputs: int, gated: 
         tiling = Tiling(rows, 128, 128, 4, 4 if gated and family in ("int4", "fp4") else 3)
     elif family == "fp8":
         tiling = Tiling(64, 128, 128, 4, 4)
+    elif family == "fp8-weight-only":
+        tiling = Tiling(64, 64, 128, 4, 3)
     elif gated and share >= 128:
         tiling = Tiling(128, 128, 64, 8, 3)
     else:
