@@ -13,6 +13,7 @@ from engine.models.hf_config import HfConfig
 from engine.models.spec import ModelSpec
 
 FAMILIES = (
+    "granite",
     "llama",
     "mistral",
     "mixtral",

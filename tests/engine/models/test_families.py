@@ -17,7 +17,13 @@ from tests.tiny import MIXTRAL, QWEN3_5, QWEN3_5_MOE, QWEN3_MOE, QWEN3_NEXT, sav
 
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.4, "residual_multiplier": 0.6, "logits_scaling": 2.5}
 MODELS = {
+    "granite, tied, with biases": (
+        "granite",
+        GRANITE | {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    ),
+    "granite": ("granite", GRANITE),
     "llama": ("llama", {}),
     "llama, tied, with biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
     "llama-3 rope, in shards": ("llama", {"rope_parameters": LLAMA3 | SCALED, "shard_size": "100KB"}),
