@@ -1,4 +1,4 @@
-"""What every kernel shares: the choice between twins, and dependent launch."""
+"""What every kernel shares: the choice between its torch and Triton versions, and how it is launched."""
 
 import functools
 from collections.abc import Callable
@@ -20,8 +20,8 @@ except ImportError:  # Triton is built for Linux alone; elsewhere the kernels ar
 Value: TypeAlias = tl.tensor
 """A kernel's run-time argument: a pointer or a scalar."""
 
-stand_in: ContextVar[Callable[..., None] | None] = ContextVar("stand_in", default=None)
-"""Is given the kernels in place of the device, during a rehearsal."""
+launch_hook: ContextVar[Callable[..., None] | None] = ContextVar("launch_hook", default=None)
+"""While it is set, `launch` passes each kernel and its arguments to it, and runs nothing. `precompile` sets it."""
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -32,7 +32,7 @@ def uses_triton(tensor: Any) -> bool:
 
 
 def twins(in_torch: Callable[P, R], in_triton: Callable[P, R]) -> Callable[P, R]:
-    """One function that picks a twin by the device of its first argument."""
+    """Return a function that calls `in_triton` if its first argument is on a GPU, and `in_torch` if not."""
 
     @functools.wraps(in_torch)
     def choose(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -43,28 +43,30 @@ def twins(in_torch: Callable[P, R], in_triton: Callable[P, R]) -> Callable[P, R]
 
 @functools.cache
 def is_hopper() -> bool:
-    """Whether the GPU is a Hopper or later, with dependent launch and its large shared memory."""
+    """Whether the GPU is of compute capability 9 or 10, with programmatic dependent launch and large shared memory."""
     return torch.cuda.is_available() and torch.cuda.get_device_capability()[0] in (9, 10)
 
 
 @functools.cache
 def processor_count() -> int:
+    """The GPU's number of streaming multiprocessors. Without a GPU, a small number for Triton's interpreter."""
     return torch.cuda.get_device_properties().multi_processor_count if torch.cuda.is_available() else 16
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """Launch a kernel so that it may start before the one ahead of it has ended.
+    """Launch a kernel with programmatic dependent launch (PDL), so that it may start before the previous one has ended.
 
-    Every program of such a kernel calls `follow` or `wait` before it touches anything but weights, even a program
-    with no work: the kernel after it relies on that to know that all earlier kernels are done.
+    Every program of the kernel must call `follow` or `wait` before it touches anything but weights. That includes
+    programs with no work, because the next kernel takes the end of this one to mean that all earlier ones have ended.
     """
-    run = functools.partial(instead, kernel) if (instead := stand_in.get()) else kernel[grid]
+    hook = launch_hook.get()
+    run = kernel[grid] if hook is None else functools.partial(hook, kernel)
     run(*args, PDL=is_hopper(), launch_pdl=is_hopper(), enable_fp_fusion=True, **options)
 
 
 @triton.jit
 def wait(PDL: tl.constexpr) -> None:
-    """Wait for the kernel ahead, then let the next one start."""
+    """Wait for the previous kernel to end, then let the next one start."""
     if PDL:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
@@ -72,7 +74,10 @@ def wait(PDL: tl.constexpr) -> None:
 
 @triton.jit
 def follow(PDL: tl.constexpr) -> None:
-    """As `wait`, for short kernels: the next matrix product starts fetching its weights straight away."""
+    """Let the next kernel start, then wait for the previous one.
+
+    Short kernels use this order, so that the next GEMM can start to prefetch its weights at once.
+    """
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
@@ -80,9 +85,9 @@ def follow(PDL: tl.constexpr) -> None:
 
 @triton.jit
 def prefetch_rows(rows: Value, count: Value) -> None:
-    """Pull the first `count` 16-bit elements of each of [n, 1] rows into L2.
+    """Prefetch the first `count` 16-bit elements of each row into L2. `rows` is [n, 1] pointers.
 
-    Weights do not depend on the kernel ahead, so memory can stay busy while that one drains.
+    Weights do not depend on the previous kernel, so they can be read while it is still finishing.
     """
     for start in range(0, count, 512):
         lines = rows + tl.minimum(start + tl.arange(0, 8) * 64, count - 1)[None, :]
@@ -93,10 +98,10 @@ def prefetch_rows(rows: Value, count: Value) -> None:
 
 @triton.jit
 def await_product(total: Value, HOPPER: tl.constexpr) -> Value:
-    """A use that the compiler cannot remove, which makes it finish the product here.
+    """Make the compiler wait here for an asynchronous `tl.dot`, by using its result in a way that it cannot remove.
 
-    Triton gives a tile with a second reader one buffer too few, and so would refill it while Hopper's asynchronous
-    product is still reading it.
+    When a tile has a second reader, Triton's pipeliner gives it one buffer too few. Without this wait it would refill
+    the buffer while Hopper's asynchronous matrix instruction was still reading it.
     """
     if HOPPER:
         total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], dtype=tl.float32, is_pure=False, pack=1)

@@ -151,4 +151,4 @@ class DeltaNet:
         """Run the accepted rows again, which costs less than keeping a state for every draft."""
         if metadata.has_drafts:
             qkv, ba = metadata.scratch.pop(self)
-            delta_rule(qkv, ba, self.decays, metadata, self.state, update_state=True, counts=num_kept)
+            delta_rule(qkv, ba, self.decays, metadata, self.state, update_state=True, num_kept=num_kept)

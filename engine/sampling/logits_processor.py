@@ -5,12 +5,12 @@ from torch import Tensor
 
 from engine.integers import ceil_div
 from engine.kernels.sampling.logits import (
-    EDITED,
     IN_PROMPT,
     IS_STOP,
     MASKED,
-    ONCE_OUTPUT,
-    UNTOUCHED,
+    OUTPUT_COUNT_UNIT,
+    PROCESSED,
+    UNPROCESSED,
     LogitsTable,
     process_logits,
 )
@@ -27,7 +27,7 @@ class LogitsProcessor:
         # A slot's vocabulary-sized rows are cleared when a request first needs them, so until then a CPU commits no
         # memory for them.
         self.table = LogitsTable(
-            modes=torch.full((num_slots, 2), UNTOUCHED, dtype=torch.int32, device=device),
+            modes=torch.full((num_slots, 2), UNPROCESSED, dtype=torch.int32, device=device),
             penalties=torch.zeros(num_slots, 3, device=device),
             token_counts=torch.empty(num_slots, vocab_size, dtype=torch.int32, device=device),
             biases=torch.empty(num_slots, vocab_size, device=device),
@@ -44,14 +44,14 @@ class LogitsProcessor:
         if params is None:
             if slot in self._active_slots:
                 self._active_slots.remove(slot)
-                table.modes[slot].fill_(UNTOUCHED)
+                table.modes[slot].fill_(UNPROCESSED)
             return
         self._active_slots.add(slot)
-        table.modes[slot] = upload([EDITED if params.grammar is None else MASKED, params.min_length], device)
+        table.modes[slot] = upload([PROCESSED if params.grammar is None else MASKED, params.min_length], device)
         table.penalties[slot] = upload(params.penalties, device, torch.float32)
         table.token_counts[slot].zero_()
         table.biases[slot].zero_()
-        increments = {IN_PROMPT: params.in_prompt, IS_STOP: params.stop_tokens, ONCE_OUTPUT: params.output}
+        increments = {IN_PROMPT: params.in_prompt, IS_STOP: params.stop_tokens, OUTPUT_COUNT_UNIT: params.output}
         for increment, tokens in increments.items():
             if tokens:
                 index = upload(tokens, device)
@@ -72,7 +72,7 @@ class LogitsProcessor:
             is_output &= next_tokens[:, None] == FROM_DEVICE
         token_counts = self.table.token_counts
         index = slots[:, None].long() * token_counts.shape[1] + tokens
-        token_counts.view(-1).index_add_(0, index.flatten(), is_output.flatten().int() * ONCE_OUTPUT)
+        token_counts.view(-1).index_add_(0, index.flatten(), is_output.flatten().int() * OUTPUT_COUNT_UNIT)
 
     def set_masks(self, rows: list[int], masks: Tensor) -> None:
         self.table.masks[upload(rows, self._device, torch.int64)] = masks.to(self._device, non_blocking=True)

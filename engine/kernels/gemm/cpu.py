@@ -1,7 +1,11 @@
-"""Weights in the layout that a CPU multiplies fastest.
+"""Prepacked weights for matrix products on a CPU.
 
-torch's default product repacks the weights in every call, which at a round's few rows costs more than the arithmetic.
-Reading them is most of what is left, so those that came in 16 bits stay in 16 bits, whatever the engine's dtype.
+torch's default `linear` repacks the weight in every call, and with few rows that costs more than the arithmetic. Most
+of the remaining time goes into reading the weight, so one that is exact in 16 bits is stored in 16 bits, whatever the
+engine's dtype.
+
+torch has no public way to prepack. This is the one module that calls its private `mkldnn` and `quantized` operators,
+and pyproject.toml bounds torch's version for that reason.
 """
 
 import math
@@ -14,16 +18,16 @@ from torch import Tensor
 
 from engine.kernels import backend
 
-_USUAL_ROWS = 8
-_NATIVE = {torch.bfloat16: "avx512_bf16", torch.float16: "avx512_fp16"}  # the instructions that compute in each
+_TYPICAL_NUM_ROWS = 8  # oneDNN chooses the layout for this batch size
+_NATIVE_INSTRUCTIONS = {torch.bfloat16: "avx512_bf16", torch.float16: "avx512_fp16"}
 
 
 @dataclass(frozen=True)
 class Fp16Packed:
-    """A matrix stored as float16 for FBGEMM, which computes in float32."""
+    """A weight stored as float16 for FBGEMM, which computes in float32."""
 
-    cells: torch.ScriptObject
-    scale: Tensor  # [columns] float32: what the stored columns are to be multiplied by
+    packed: torch.ScriptObject
+    scale: Tensor  # [input size] float32: the true weight is the stored one with each column multiplied by this
     dtype: torch.dtype
     device: torch.device
 
@@ -33,37 +37,49 @@ Packed: TypeAlias = Tensor | Fp16Packed
 
 def pack(weight: Tensor, scale: Tensor | None = None) -> Packed:
     """`weight * scale` in the form that `product` is fastest with. Only `product` may read the result."""
-    x86 = not backend.uses_triton(weight) and platform.machine() == "x86_64"
-    native = x86 and weight.dtype in _NATIVE and torch.cpu.get_capabilities().get(_NATIVE[weight.dtype], False)
-    if x86 and not native and (halves := _halve(weight, scale)):
-        return halves
+    on_x86 = not backend.uses_triton(weight) and platform.machine() == "x86_64"
+    is_native = on_x86 and _cpu_computes_in(weight.dtype)
+    if on_x86 and not is_native and (packed := _pack_as_fp16(weight, scale)):
+        return packed
     if scale is not None:
         weight = (weight * scale).to(weight.dtype)
-    if x86 and (native or weight.dtype == torch.float32) and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+    if on_x86 and (is_native or weight.dtype == torch.float32) and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_NUM_ROWS)
     return weight
 
 
-def _halve(weight: Tensor, scale: Tensor | None) -> Fp16Packed | None:
-    """`None` if float16 would round the weights."""
+def _cpu_computes_in(dtype: torch.dtype) -> bool:
+    """Whether `dtype` is a 16-bit type for which this CPU has instructions."""
+    return dtype in _NATIVE_INSTRUCTIONS and torch.cpu.get_capabilities().get(_NATIVE_INSTRUCTIONS[dtype], False)
+
+
+def _pack_as_fp16(weight: Tensor, scale: Tensor | None) -> Fp16Packed | None:
+    """Return `None` if FBGEMM cannot run here, or if float16 would round the weight."""
     if torch.backends.quantized.engine not in ("x86", "fbgemm") or not torch.cpu.get_capabilities().get("avx2"):
         return None
-    # With the largest just under 2**15, every bfloat16 down to 2**-32 of it is a float16. The others lose 2**-39 of it.
-    _, exponent = math.frexp(max(abs(float(end)) for end in torch.aminmax(weight)))
-    if abs(exponent) > 32:  # the inputs, which take the opposite shift, could leave float32's range
+    # Multiply by a power of two that puts the largest value just under 2**15. Then every bfloat16 value of at least
+    # 2**-32 times the largest is exact in float16, and smaller ones are off by at most 2**-39 times the largest.
+    largest = max(abs(float(extreme)) for extreme in torch.aminmax(weight))
+    _, exponent = math.frexp(largest)
+    if abs(exponent) > 32:  # the inputs are divided by the same factor, and could leave float32's range
         return None
-    shift = 2.0 ** (15 - exponent)
-    shifted = weight.float() * shift
-    if not shifted.half().float().sub_(shifted).abs_().max() <= 2**-25:
+    factor = 2.0 ** (15 - exponent)
+    scaled = weight.float() * factor
+    rounding_error = scaled.half().float().sub_(scaled).abs_().max()
+    if not rounding_error <= 2**-25:  # also true of NaN
         return None
-    columns = torch.ones(weight.shape[1], device=weight.device) if scale is None else scale.float()
-    return Fp16Packed(torch.ops.quantized.linear_prepack_fp16(shifted), columns / shift, weight.dtype, weight.device)
+    column_scale = torch.ones(weight.shape[1], device=weight.device) if scale is None else scale.float()
+    packed = torch.ops.quantized.linear_prepack_fp16(scaled)
+    return Fp16Packed(packed, column_scale / factor, weight.dtype, weight.device)
 
 
 def product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    """`x @ weight.T + bias`, whether or not `weight` is packed. `x` and the result may be float32, in any dtype."""
+    """`x @ weight.T + bias`, whether or not `weight` is packed.
+
+    `x` and the result may be float32, whatever the weight's dtype.
+    """
     if isinstance(weight, Fp16Packed):
-        out = torch.ops.quantized.linear_dynamic_fp16(x * weight.scale, weight.cells)
+        out = torch.ops.quantized.linear_dynamic_fp16(x * weight.scale, weight.packed)
         return out if bias is None else out.add_(bias)
     x = x.to(weight.dtype)
     if weight.is_mkldnn:

@@ -1,9 +1,9 @@
-"""The gated delta rule. For each row and value head, with unit q and k:
+"""The gated delta rule. For each row and value head, with q and k normalised to length 1:
 
-    S ← decay · S;   S ← S + k ⊗ rate · (v - k S);   out = q S / √(key dim)
+    S ← decay · S;   S ← S + k ⊗ beta · (v - k S);   out = q S / √(key dim)
 
-A few rows are taken one at a time. More are taken in blocks, as matrix products: the rows' updates solve one
-triangular system (Yang, Kautz and Hatamizadeh, arXiv 2412.06464).
+A short segment is computed one row at a time. A longer one is computed in chunks, as matrix products: the updates of a
+chunk's rows are the solution of one triangular system (Yang, Kautz and Hatamizadeh, arXiv 2412.06464).
 """
 
 import torch
@@ -15,9 +15,9 @@ from engine.kernels.backend import Value, follow, launch, tl, triton, twins
 from engine.kernels.recurrent.state import RecurrentState
 from engine.metadata import BatchMetadata
 
-_BLOCK = 32
-_TRITON_BLOCK = 16  # more rows would not fit the registers, with heads of 128
-_ONE_BY_ONE = 8  # so many rows cost about as much as a block
+_TORCH_CHUNK_SIZE = 32
+_TRITON_CHUNK_SIZE = 16  # with heads of 128, more rows would not fit in the registers
+_MAX_UNCHUNKED_ROWS = 8  # this many rows, one at a time, cost about as much as a chunk
 _EPS = tl.constexpr(1e-6)
 
 
@@ -25,73 +25,96 @@ def delta_rule_torch(
     qkv: Tensor,
     gates: Tensor,
     decays: Tensor,
-    rows: BatchMetadata,
-    memory: RecurrentState,
+    metadata: BatchMetadata,
+    cache: RecurrentState,
     update_state: bool,
-    counts: Tensor | None = None,
+    num_kept: Tensor | None = None,
 ) -> Tensor:
-    """[rows, value heads * value dim]. The slots' states move on only with `update_state`.
+    """Return [rows, value heads * value dim]. The slots' states are written back only with `update_state`.
 
-    `gates` may be a column slice, and holds each head's raw rate and then its raw decay. `decays` is [2, value heads]
-    float32: the decay's negative scale, and its bias. With `counts`, a round runs only so many rows of each segment.
+    `gates` is [rows, 2 * value heads], and may be a column slice: every head's raw beta, then every head's raw decay.
+    `decays` is [2, value heads] float32: `-exp(A_log)` and `dt_bias`. With `num_kept`, only that many rows of each
+    segment are run.
     """
-    (_, heads, key_dim, value_dim), sizes = memory.states.shape, rows.cu_seqlens_q.diff()
-    both, values = qkv.float().tensor_split([-heads * value_dim], dim=1)
-    both = both.unflatten(1, (2, -1, key_dim))
-    both = both * (both.square().sum(3, keepdim=True) + 1e-6).rsqrt()
-    queries, keys = both.repeat_interleave(heads // both.shape[2], dim=2).unbind(1)
-    rates, logs = gates[:, :heads].float().sigmoid(), decays[0] * softplus(gates[:, heads:].float() + decays[1])
-    parts = queries * key_dim**-0.5, keys, values.unflatten(1, (heads, -1)), rates[..., None], logs[..., None]
+    _, num_heads, key_dim, value_dim = cache.states.shape
+    qk, values = qkv.float().tensor_split([-num_heads * value_dim], dim=1)
+    qk = qk.unflatten(1, (2, -1, key_dim))
+    qk = qk * (qk.square().sum(3, keepdim=True) + 1e-6).rsqrt()
+    queries, keys = qk.repeat_interleave(num_heads // qk.shape[2], dim=2).unbind(1)
+    queries = queries * key_dim**-0.5
+    values = values.unflatten(1, (num_heads, -1))
+    betas = gates[:, :num_heads].float().sigmoid()
+    log_decays = decays[0] * softplus(gates[:, num_heads:].float() + decays[1])
+    row_inputs = (queries, keys, values, betas[..., None], log_decays[..., None])
 
-    past, real, done = rows.seq_lens - sizes, rows.slots != 0, torch.zeros_like(sizes)
-    out, states = values.new_zeros(len(qkv), heads, value_dim), memory.states[rows.slots]
-    states[(past == 0) | ~real] = 0
+    query_lens = metadata.cu_seqlens_q.diff()
+    context_lens = metadata.seq_lens - query_lens
+    is_real = metadata.slots != 0
+    num_done = torch.zeros_like(query_lens)
+    out = values.new_zeros(len(qkv), num_heads, value_dim)
+    states = cache.states[metadata.slots]
+    states[(context_lens == 0) | ~is_real] = 0
 
     def run_to(stops: Tensor) -> None:
-        while (width := min(int((left := stops - done).max()), _BLOCK)) > 0:
-            (chosen,) = (2 * left > width).nonzero().unbind(1)  # so that little of a block is padding
-            steps, count = torch.arange(width, device=qkv.device), left[chosen, None].clamp(max=width)
-            index, live = (rows.cu_seqlens_q[chosen] + done[chosen])[:, None] + steps.minimum(count - 1), steps < count
-            q, k, v, rate, log = (each[index].transpose(1, 2) for each in parts)
-            mask = live[:, None, :, None]
-            mixed, states[chosen] = _block(q, k, v, rate * mask, log * mask, states[chosen])
-            out[index[live]] = mixed.transpose(1, 2)[live]
-            done[chosen] += count[:, 0]
+        """Advance each segment, a chunk at a time, until it has run `stops[segment]` rows."""
+        while True:
+            num_left = stops - num_done
+            chunk_size = min(int(num_left.max()), _TORCH_CHUNK_SIZE)
+            if chunk_size <= 0:
+                return
+            # Segments that would fill no more than half of the chunk wait for a smaller one.
+            (segments,) = (2 * num_left > chunk_size).nonzero().unbind(1)
+            offsets = torch.arange(chunk_size, device=qkv.device)
+            num_rows = num_left[segments, None].clamp(max=chunk_size)
+            first_rows = metadata.cu_seqlens_q[segments] + num_done[segments]
+            rows = first_rows[:, None] + offsets.minimum(num_rows - 1)
+            is_row = offsets < num_rows
+            q, k, v, beta, log_decay = (tensor[rows].transpose(1, 2) for tensor in row_inputs)
+            mask = is_row[:, None, :, None]
+            chunk_out, states[segments] = _run_chunk(q, k, v, beta * mask, log_decay * mask, states[segments])
+            out[rows[is_row]] = chunk_out.transpose(1, 2)[is_row]
+            num_done[segments] += num_rows[:, 0]
 
-    for lengths, entries in memory.save_points[rows.slots].permute(1, 2, 0) if rows.has_prefill else ():
-        due = (lengths > past) & (lengths <= rows.seq_lens)
-        run_to((lengths - past).where(due, done))
-        memory.states[entries[due]] = states[due]
-    run_to(sizes if counts is None else counts)
+    if metadata.has_prefill:
+        for save_lens, save_entries in cache.save_points[metadata.slots].permute(1, 2, 0):
+            reached = (save_lens > context_lens) & (save_lens <= metadata.seq_lens)
+            run_to((save_lens - context_lens).where(reached, num_done))
+            cache.states[save_entries[reached]] = states[reached]
+    run_to(query_lens if num_kept is None else num_kept)
     if update_state:
-        memory.states[rows.slots[real]] = states[real]
+        cache.states[metadata.slots[is_real]] = states[is_real]
     return out.flatten(1).to(qkv.dtype)
 
 
-def _block(q: Tensor, k: Tensor, v: Tensor, rate: Tensor, log: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    """Rows are on the last axis but one."""
-    log = log.cumsum(-2)
-    since_start, between, last = log.exp(), (log - log.mT).clamp(max=0).exp().tril(), log[..., -1:, :]
-    errors = rate * (v - since_start * (k @ state))
-    updates = torch.linalg.solve_triangular(rate * (k @ k.mT) * between, errors, upper=False, unitriangular=True)
-    mixed = since_start * (q @ state) + ((q @ k.mT) * between) @ updates
-    return mixed, last.exp() * state + (k * (last - log).exp()).mT @ updates
+def _run_chunk(
+    q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return a chunk's outputs and the state after it. All but `state` are [segments, heads, rows, dim]."""
+    log_decay = log_decay.cumsum(-2)
+    decay_from_start = log_decay.exp()
+    decay_between = (log_decay - log_decay.mT).clamp(max=0).exp().tril()  # [..., i, j]: from row j to row i
+    total_log_decay = log_decay[..., -1:, :]
+    errors = beta * (v - decay_from_start * (k @ state))
+    updates = torch.linalg.solve_triangular(beta * (k @ k.mT) * decay_between, errors, upper=False, unitriangular=True)
+    out = decay_from_start * (q @ state) + ((q @ k.mT) * decay_between) @ updates
+    decayed_keys = k * (total_log_decay - log_decay).exp()
+    return out, total_log_decay.exp() * state + decayed_keys.mT @ updates
 
 
 @triton.jit
-def _gates(gates: Value, live: Value, decays: Value, HEADS: tl.constexpr) -> tuple[Value, Value]:
-    """The rate, and the decay's logarithm. Both are 0 where a row is not live, which leaves the state as it is."""
-    rate = tl.sigmoid(tl.load(gates, mask=live, other=0.0).to(tl.float32))
-    raw = tl.load(gates + HEADS, mask=live, other=0.0).to(tl.float32) + tl.load(decays + HEADS)
-    # Softplus. The series keeps the digits that adding 1 would lose.
+def _load_gates(gates: Value, mask: Value, decays: Value, NUM_HEADS: tl.constexpr) -> tuple[Value, Value]:
+    """Return beta and the decay's logarithm. Both are 0 for a masked row, which leaves the state as it is."""
+    beta = tl.sigmoid(tl.load(gates, mask=mask, other=0.0).to(tl.float32))
+    raw = tl.load(gates + NUM_HEADS, mask=mask, other=0.0).to(tl.float32) + tl.load(decays + NUM_HEADS)
+    # softplus(raw). For a tiny argument, the series of log(1 + x) keeps the digits that adding 1 would lose.
     small = tl.exp(-tl.abs(raw))
     soft = tl.maximum(raw, 0.0) + tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
-    return tl.where(live, rate, 0.0), tl.where(live, tl.load(decays) * soft, 0.0)
+    return tl.where(mask, beta, 0.0), tl.where(mask, tl.load(decays) * soft, 0.0)
 
 
 @triton.jit
-def _in_state(wanted: Value, lane: Value, column: Value, K: tl.constexpr, V: tl.constexpr) -> Value:
-    return (lane < tl.where(wanted, K, 0))[:, None] & (column < V)[None, :]
+def _state_mask(enabled: Value, k_index: Value, v_index: Value, K: tl.constexpr, V: tl.constexpr) -> Value:
+    return (k_index < tl.where(enabled, K, 0))[:, None] & (v_index < V)[None, :]
 
 
 @triton.jit
@@ -100,130 +123,160 @@ def _inverse_norms(rows: Value) -> Value:
 
 
 @triton.jit
-def _rounded(x: Value, PRECISION: tl.constexpr) -> Value:
-    """To the nearest tf32. Tensor cores cut the last bits off, and errors that are all of one sign add up."""
+def _round_for_dot(x: Value, PRECISION: tl.constexpr) -> Value:
+    """Round to the nearest tf32. Tensor cores would truncate, and those errors all have one sign, so they add up."""
     if PRECISION == "tf32":
-        near = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-        x = tl.where(x == x, near, x)  # the carry would turn a NaN into a zero
+        rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+        x = tl.where(x == x, rounded, x)  # the carry would turn a NaN into a zero
     return x
 
 
 @triton.jit
-def _product(a: Value, b: Value, PRECISION: tl.constexpr) -> Value:
-    return tl.dot(_rounded(a, PRECISION), _rounded(b, PRECISION), input_precision=PRECISION)
+def _dot(a: Value, b: Value, PRECISION: tl.constexpr) -> Value:
+    return tl.dot(_round_for_dot(a, PRECISION), _round_for_dot(b, PRECISION), input_precision=PRECISION)
 
 
 @triton.jit
-def _inverse(lower: Value, BT: tl.constexpr, PRECISION: tl.constexpr) -> Value:
-    """Of the identity plus a strictly lower matrix, by doubling the size of the inverted diagonal blocks."""
-    apart = tl.arange(0, BT)[:, None] ^ tl.arange(0, BT)[None, :]
-    inverse = tl.where(apart == 0, 1.0, 0.0) - tl.where(apart == 1, lower, 0.0)
+def _invert_unit_lower(lower: Value, CHUNK_SIZE: tl.constexpr, PRECISION: tl.constexpr) -> Value:
+    """Invert the identity plus a strictly lower triangular matrix. Each level doubles the inverted diagonal blocks."""
+    # The highest set bit of `row ^ column` is the level at which a diagonal block first holds that element.
+    index_xor = tl.arange(0, CHUNK_SIZE)[:, None] ^ tl.arange(0, CHUNK_SIZE)[None, :]
+    inverse = tl.where(index_xor == 0, 1.0, 0.0) - tl.where(index_xor == 1, lower, 0.0)
     for level in tl.static_range(1, 6):
-        if 1 << level < BT:
-            corner = _product(inverse, tl.where(apart >> level == 1, lower, 0.0), PRECISION)
-            inverse -= _product(corner, inverse, PRECISION)
+        if 1 << level < CHUNK_SIZE:
+            corner = _dot(inverse, tl.where(index_xor >> level == 1, lower, 0.0), PRECISION)
+            inverse -= _dot(corner, inverse, PRECISION)
     return inverse
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots", "cu_seqlens_q"])
 def _delta_rule(
     qkv: Value, gates: Value, decays: Value, out: Value, states: Value, save_points: Value,
-    slots: Value, cu_seqlens_q: Value, seq_lens: Value, counts: Value, gate_stride: Value, scale: Value,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, KEEP: tl.constexpr,
-    MARKS: tl.constexpr, BT: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, PRECISION: tl.constexpr,
-    PDL: tl.constexpr,
+    slots: Value, cu_seqlens_q: Value, seq_lens: Value, num_kept: Value, gate_stride: Value, scale: Value,
+    NUM_KEY_HEADS: tl.constexpr, NUM_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    UPDATE_STATE: tl.constexpr, NUM_SAVE_POINTS: tl.constexpr, CHUNK_SIZE: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program holds some columns of one head's state. It takes `BT` rows at a time."""
+    """A program holds `BLOCK_V` columns of one head's [K, V] state, and runs one segment through them."""
     follow(PDL)
-    segment, head = tl.program_id(0), tl.program_id(1)
-    lane, column = tl.arange(0, BK), tl.program_id(2) * BV + tl.arange(0, BV)
-    slot, start = tl.load(slots + segment), tl.load(cu_seqlens_q + segment)
-    size = tl.load(cu_seqlens_q + segment + 1) - start
-    past = tl.load(seq_lens + segment) - size
-    if counts is not None:
-        size = tl.load(counts + segment)
-    states += (head * K + lane[:, None]) * V + column[None, :]
-    own = states + slot.to(tl.int64) * HEADS * K * V
-    state = tl.load(own, mask=_in_state((slot != 0) & (past > 0), lane, column, K, V), other=0.0)
+    segment = tl.program_id(0)
+    head = tl.program_id(1)
+    k_index = tl.arange(0, BLOCK_K)
+    v_index = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
+    slot = tl.load(slots + segment)
+    start = tl.load(cu_seqlens_q + segment)
+    query_len = tl.load(cu_seqlens_q + segment + 1) - start
+    context_len = tl.load(seq_lens + segment) - query_len
+    if num_kept is not None:
+        query_len = tl.load(num_kept + segment)
+    states += (head * K + k_index[:, None]) * V + v_index[None, :]
+    slot_state = states + slot.to(tl.int64) * NUM_HEADS * K * V
+    state = tl.load(slot_state, mask=_state_mask((slot != 0) & (context_len > 0), k_index, v_index, K, V), other=0.0)
 
-    CHANNELS: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
-    query_at = head // (HEADS // KEY_HEADS) * K + lane
-    key_at, value_at, out_at = KEY_HEADS * K + query_at, 2 * KEY_HEADS * K + head * V + column, head * V + column
-    if BT == 1:
-        for place in range(0, size):
-            row = (start + place).to(tl.int64)
-            rate, log = _gates(gates + row * gate_stride + head, place < size, decays + head, HEADS)
-            q = tl.load(qkv + row * CHANNELS + query_at, mask=lane < K, other=0.0).to(tl.float32)
-            k = tl.load(qkv + row * CHANNELS + key_at, mask=lane < K, other=0.0).to(tl.float32)
-            v = tl.load(qkv + row * CHANNELS + value_at, mask=column < V, other=0.0).to(tl.float32)
+    CHANNELS: tl.constexpr = 2 * NUM_KEY_HEADS * K + NUM_HEADS * V
+    q_columns = head // (NUM_HEADS // NUM_KEY_HEADS) * K + k_index
+    k_columns = NUM_KEY_HEADS * K + q_columns
+    v_columns = 2 * NUM_KEY_HEADS * K + head * V + v_index
+    out_columns = head * V + v_index
+    if CHUNK_SIZE == 1:
+        for offset in range(0, query_len):
+            row = (start + offset).to(tl.int64)
+            beta, log_decay = _load_gates(
+                gates + row * gate_stride + head, offset < query_len, decays + head, NUM_HEADS
+            )
+            q = tl.load(qkv + row * CHANNELS + q_columns, mask=k_index < K, other=0.0).to(tl.float32)
+            k = tl.load(qkv + row * CHANNELS + k_columns, mask=k_index < K, other=0.0).to(tl.float32)
+            v = tl.load(qkv + row * CHANNELS + v_columns, mask=v_index < V, other=0.0).to(tl.float32)
             k *= tl.rsqrt(tl.sum(k * k) + _EPS)
-            state *= tl.exp(log)
-            state += k[:, None] * (rate * (v - tl.sum(k[:, None] * state, 0)))[None, :]
-            mixed = tl.sum(q[:, None] * state, 0) * (scale * tl.rsqrt(tl.sum(q * q) + _EPS))
-            tl.store(out + row * HEADS * V + out_at, mixed, mask=column < V)
+            state *= tl.exp(log_decay)
+            state += k[:, None] * (beta * (v - tl.sum(k[:, None] * state, 0)))[None, :]
+            row_out = tl.sum(q[:, None] * state, 0) * (scale * tl.rsqrt(tl.sum(q * q) + _EPS))
+            tl.store(out + row * NUM_HEADS * V + out_columns, row_out, mask=v_index < V)
     else:
-        step, done = tl.arange(0, BT), size * 0
-        for mark in range(MARKS + 1):  # the rows up to each mark, and then the rest
-            cut = tl.load(save_points + (slot * MARKS + mark) * 2, mask=mark < MARKS, other=0) - past
-            entry = tl.load(save_points + (slot * MARKS + mark) * 2 + 1, mask=mark < MARKS, other=0)
-            due = (cut > 0) & (cut <= size)
-            stop = tl.where(mark < MARKS, tl.where(due, cut, done), size)
-            for first in range(done, stop, BT):
-                block, live = (start + first + step).to(tl.int64), first + step < stop
-                rates, logs = _gates(gates + block * gate_stride + head, live, decays + head, HEADS)
-                source = qkv + block[:, None] * CHANNELS
-                in_keys, in_values = live[:, None] & (lane < K)[None, :], live[:, None] & (column < V)[None, :]
-                qs = tl.load(source + query_at[None, :], mask=in_keys, other=0.0)
-                ks = tl.load(source + key_at[None, :], mask=in_keys, other=0.0)
-                vs = tl.load(source + value_at[None, :], mask=in_values, other=0.0).to(tl.float32)
-                # The large products are in the model's dtype. So norms are applied after them, and round nothing.
-                q_norms, k_norms, before = scale * _inverse_norms(qs)[:, None], _inverse_norms(ks), state.to(qs.dtype)
+        offsets = tl.arange(0, CHUNK_SIZE)
+        num_done = query_len * 0  # a run-time zero, since the loop changes it
+        for point in range(NUM_SAVE_POINTS + 1):  # the rows up to each save point, and then the rest
+            save_point = save_points + (slot * NUM_SAVE_POINTS + point) * 2
+            save_offset = tl.load(save_point, mask=point < NUM_SAVE_POINTS, other=0) - context_len
+            entry = tl.load(save_point + 1, mask=point < NUM_SAVE_POINTS, other=0)
+            reached = (save_offset > 0) & (save_offset <= query_len)
+            stop = tl.where(point < NUM_SAVE_POINTS, tl.where(reached, save_offset, num_done), query_len)
+            for first in range(num_done, stop, CHUNK_SIZE):
+                rows = (start + first + offsets).to(tl.int64)
+                is_row = first + offsets < stop
+                betas, log_decays = _load_gates(gates + rows * gate_stride + head, is_row, decays + head, NUM_HEADS)
+                qkv_rows = qkv + rows[:, None] * CHANNELS
+                k_mask = is_row[:, None] & (k_index < K)[None, :]
+                v_mask = is_row[:, None] & (v_index < V)[None, :]
+                qs = tl.load(qkv_rows + q_columns[None, :], mask=k_mask, other=0.0)
+                ks = tl.load(qkv_rows + k_columns[None, :], mask=k_mask, other=0.0)
+                vs = tl.load(qkv_rows + v_columns[None, :], mask=v_mask, other=0.0).to(tl.float32)
+                # The large products take q and k in the model's dtype. Normalising them first would round them, so
+                # their scales are applied to the results.
+                q_scales = scale * _inverse_norms(qs)[:, None]
+                k_scales = _inverse_norms(ks)
+                old_state = state.to(qs.dtype)
 
-                last, logs = tl.sum(logs), tl.cumsum(logs, 0)
-                since_start = tl.exp(logs)[:, None]
-                between = tl.exp(tl.where(step[:, None] >= step[None, :], logs[:, None] - logs[None, :], -1e30))
-                between *= k_norms[None, :]
-                overlap = (rates * k_norms)[:, None] * tl.dot(ks, tl.trans(ks), input_precision="ieee") * between
-                inverse = _inverse(tl.where(step[:, None] > step[None, :], overlap, 0.0), BT, PRECISION)
-                recalled = since_start * k_norms[:, None] * tl.dot(ks, before, input_precision="ieee")
-                updates = _product(inverse, rates[:, None] * (vs - recalled), PRECISION)
-                scores = tl.dot(qs, tl.trans(ks), input_precision="ieee") * between
-                outs = since_start * tl.dot(qs, before, input_precision="ieee") + _product(scores, updates, PRECISION)
-                tl.store(out + block[:, None] * HEADS * V + out_at[None, :], q_norms * outs, mask=in_values)
-                faded = (ks * (k_norms * tl.exp(last - logs))[:, None]).to(ks.dtype)
-                state = tl.dot(tl.trans(faded), updates.to(ks.dtype), tl.exp(last) * state, input_precision="ieee")
-            tl.store(states + entry.to(tl.int64) * HEADS * K * V, state, mask=_in_state(due, lane, column, K, V))
-            done = stop
-    if KEEP:
-        tl.store(own, state, mask=_in_state(slot != 0, lane, column, K, V))
+                total_log_decay = tl.sum(log_decays)
+                log_decays = tl.cumsum(log_decays, 0)
+                decay_from_start = tl.exp(log_decays)[:, None]
+                decay_between = tl.exp(
+                    tl.where(offsets[:, None] >= offsets[None, :], log_decays[:, None] - log_decays[None, :], -1e30)
+                )
+                decay_between *= k_scales[None, :]
+                kk = (betas * k_scales)[:, None] * tl.dot(ks, tl.trans(ks), input_precision="ieee") * decay_between
+                lower = tl.where(offsets[:, None] > offsets[None, :], kk, 0.0)
+                inverse = _invert_unit_lower(lower, CHUNK_SIZE, PRECISION)
+                predicted = decay_from_start * k_scales[:, None] * tl.dot(ks, old_state, input_precision="ieee")
+                updates = _dot(inverse, betas[:, None] * (vs - predicted), PRECISION)
+                scores = tl.dot(qs, tl.trans(ks), input_precision="ieee") * decay_between
+                outs = decay_from_start * tl.dot(qs, old_state, input_precision="ieee")
+                outs += _dot(scores, updates, PRECISION)
+                tl.store(out + rows[:, None] * NUM_HEADS * V + out_columns[None, :], q_scales * outs, mask=v_mask)
+                decayed_ks = (ks * (k_scales * tl.exp(total_log_decay - log_decays))[:, None]).to(ks.dtype)
+                state = tl.dot(
+                    tl.trans(decayed_ks), updates.to(ks.dtype), tl.exp(total_log_decay) * state, input_precision="ieee"
+                )
+            saved_state = states + entry.to(tl.int64) * NUM_HEADS * K * V
+            tl.store(saved_state, state, mask=_state_mask(reached, k_index, v_index, K, V))
+            num_done = stop
+    if UPDATE_STATE:
+        tl.store(slot_state, state, mask=_state_mask(slot != 0, k_index, v_index, K, V))
 
 
 def delta_rule_triton(
     qkv: Tensor,
     gates: Tensor,
     decays: Tensor,
-    rows: BatchMetadata,
-    memory: RecurrentState,
+    metadata: BatchMetadata,
+    cache: RecurrentState,
     update_state: bool,
-    counts: Tensor | None = None,
+    num_kept: Tensor | None = None,
 ) -> Tensor:
-    _, heads, key_dim, value_dim = memory.states.shape
-    # A commit's rows are few on average, however wide its round.
-    in_blocks = counts is None and (rows.has_prefill or not 0 < rows.query_len <= _ONE_BY_ONE)
-    # Row by row, a warp that has its columns to itself needs no barrier. A single row is bound by memory instead.
-    columns, warps = (128, 8) if in_blocks else (64, 2) if rows.query_len == 1 else (32, 1)
-    out, columns = qkv.new_empty(len(qkv), heads * value_dim), min(max(next_power_of_2(value_dim), 16), columns)
+    _, num_heads, key_dim, value_dim = cache.states.shape
+    is_short = not metadata.has_prefill and 0 < metadata.query_len <= _MAX_UNCHUNKED_ROWS
+    # Accepted rows are few on average, however long the draft was.
+    chunked = num_kept is None and not is_short
+    if chunked:
+        max_block_v = 128
+        num_warps = 8
+    elif metadata.query_len == 1:  # bound by memory
+        max_block_v = 64
+        num_warps = 2
+    else:  # a program of one warp needs no barrier between rows
+        max_block_v = 32
+        num_warps = 1
+    block_v = min(max(next_power_of_2(value_dim), 16), max_block_v)
+    out = qkv.new_empty(len(qkv), num_heads * value_dim)
     launch(
-        _delta_rule, (len(rows.slots), heads, ceil_div(value_dim, columns)),
-        qkv, gates, decays, out, memory.states, memory.save_points, rows.slots, rows.cu_seqlens_q, rows.seq_lens,
-        counts,
-        gates.stride(0), key_dim**-0.5,
-        KEY_HEADS=(qkv.shape[1] - heads * value_dim) // (2 * key_dim), HEADS=heads, K=key_dim, V=value_dim,
-        KEEP=update_state,
-        MARKS=memory.save_points.shape[1] if rows.has_prefill else 0,
-        BT=_TRITON_BLOCK if in_blocks else 1,
-        BK=max(next_power_of_2(key_dim), 16), BV=columns, PRECISION="ieee" if qkv.dtype == torch.float32 else "tf32",
-        num_warps=warps, num_stages=1,
+        _delta_rule, (len(metadata.slots), num_heads, ceil_div(value_dim, block_v)),
+        qkv, gates, decays, out, cache.states, cache.save_points,
+        metadata.slots, metadata.cu_seqlens_q, metadata.seq_lens, num_kept, gates.stride(0), key_dim**-0.5,
+        NUM_KEY_HEADS=(qkv.shape[1] - num_heads * value_dim) // (2 * key_dim), NUM_HEADS=num_heads,
+        K=key_dim, V=value_dim, UPDATE_STATE=update_state,
+        NUM_SAVE_POINTS=cache.save_points.shape[1] if metadata.has_prefill else 0,
+        CHUNK_SIZE=_TRITON_CHUNK_SIZE if chunked else 1, BLOCK_K=max(next_power_of_2(key_dim), 16), BLOCK_V=block_v,
+        PRECISION="ieee" if qkv.dtype == torch.float32 else "tf32", num_warps=num_warps, num_stages=1,
     )  # fmt: skip
     return out
 

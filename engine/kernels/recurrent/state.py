@@ -1,4 +1,4 @@
-"""What a Gated DeltaNet layer keeps of a request, in place of KV."""
+"""What a Gated DeltaNet layer keeps for each request, in place of KV."""
 
 from typing import NamedTuple
 
@@ -6,13 +6,16 @@ from torch import Tensor
 
 
 class RecurrentState(NamedTuple):
-    """One layer's. The first entries are the slots', and the rest are saved for the prefix cache.
+    """One layer's pool. The first entries belong to the slots, and the rest hold states saved for the prefix cache.
 
-    An entry is never cleared: a request of length 0 reads nothing. The pad slot neither reads nor writes (I6).
+    An entry is never cleared, because a request of length 0 does not read its entry. Pad rows belong to slot 0, whose
+    entry is neither read nor written.
     """
 
-    states: Tensor  # [entries, value heads, key dim, value dim] float32
-    inputs: Tensor  # [entries, ring, channels]: the convolution's last inputs, each at its position modulo `ring`
-    save_points: (
-        Tensor  # [slots, MARKS, 2] int32: lengths, ascending or 0, at which a prefill saves itself, and the entries
-    )
+    # [entries, value heads, key dim, value dim] float32
+    states: Tensor
+    # [entries, ring size, channels]: the convolution's latest inputs, each at its position modulo the ring size
+    conv_inputs: Tensor
+    # [slots, save points, 2] int32: a length at which a prefill saves its state, and the entry that receives it.
+    # A slot's lengths ascend, and 0 means that the save point is unused.
+    save_points: Tensor

@@ -18,11 +18,12 @@ def _mix_torch(x: Tensor) -> Tensor:
 
 def uniform_torch(seeds: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
     """Uniforms strictly inside (0, 1). `seeds` is int64, the others int32, and the three broadcast."""
-    low, high = seeds.to(torch.int32), (seeds >> 32).to(torch.int32)
+    low = seeds.to(torch.int32)
+    high = (seeds >> 32).to(torch.int32)
     inner = _mix_torch(_mix_torch(low + 0x3C6EF372) + positions)
     outer = _mix_torch(_mix_torch(high + inner) + low)
     bits = _mix_torch(_mix_torch(tokens + inner) ^ outer)
-    # 23 bits and a half are exact in float32, so nothing rounds to 1.
+    # A 23-bit integer plus 0.5 is exact in float32, so the result never rounds to 0 or 1.
     return ((bits & 0x7FFFFF).float() + 0.5) * 2.0**-23
 
 
@@ -35,7 +36,8 @@ def _mix(x: Value) -> Value:
 
 @triton.jit
 def uniform_triton(seeds: Value, positions: Value, tokens: Value) -> Value:
-    low, high = seeds.to(tl.uint32), (seeds >> 32).to(tl.uint32)
+    low = seeds.to(tl.uint32)
+    high = (seeds >> 32).to(tl.uint32)
     inner = _mix(_mix(low + 0x3C6EF372) + positions.to(tl.uint32))
     outer = _mix(_mix(high + inner) + low)
     bits = _mix(_mix(tokens.to(tl.uint32) + inner) ^ outer)

@@ -1,4 +1,4 @@
-"""The accept walk: from the root, follow the drafts that equal what the target drew. A chain is the simplest tree."""
+"""Accept drafts: starting at the root, follow the drafts that equal the target's samples. A chain is a simple tree."""
 
 from typing import NamedTuple, TypeVar
 
@@ -12,132 +12,163 @@ from engine.metadata import BatchMetadata
 
 
 class Accepted(NamedTuple):
-    """All int32. Rows are counted as they lie once each accepted path has been moved into line."""
+    """All int32. A segment's nodes are the rows that the target sampled after: its root and its drafts.
 
-    emitted: Tensor  # [segments, 1 + 2 * draws]: the path's length, the draws along it, and 1 for each row on it
-    num_kept: Tensor  # [segments]: rows that join the request; 0 for padding
+    Row numbers are those that hold after a tree's accepted path has been compacted to the segment's first nodes.
+    """
+
+    emitted: Tensor  # [segments, 1 + 2 * nodes]: read it with `split_emitted`
+    num_kept: Tensor  # [segments]: how many rows join the request; 0 for padding
     last_rows: Tensor  # [segments]: the last of those rows
-    last_tokens: Tensor  # [segments]: the token after it
-    next_tokens: Tensor  # [rows]: the token after each row, right for the kept rows
-    source_rows: Tensor  # [segments * draws]: the verified row that belongs at each drawn row
+    last_tokens: Tensor  # [segments]: the token after that row
+    next_tokens: Tensor  # [rows]: the token after each row, valid for the kept rows only
+    source_rows: Tensor  # [segments * nodes]: the row whose KV and hidden states compaction moves to each node
 
 
 Array = TypeVar("Array", Tensor, np.ndarray)
 
 
 def split_emitted(emitted: Array) -> tuple[Array, Array, Array]:
-    """Views of `Accepted.emitted`: each path's length, the tokens along it, and a 1 for each row that is on it."""
-    rows = emitted.shape[1] // 2
-    return emitted[:, 0], emitted[:, 1 : 1 + rows], emitted[:, 1 + rows :]
+    """Views of `Accepted.emitted`: each path's length, the tokens along it, and a 1 for each node that is on it."""
+    num_nodes = emitted.shape[1] // 2
+    return emitted[:, 0], emitted[:, 1 : 1 + num_nodes], emitted[:, 1 + num_nodes :]
 
 
 def accept_torch(
     tokens: Tensor,
-    drawn: Tensor,
-    rows: BatchMetadata,
+    sampled: Tensor,
+    metadata: BatchMetadata,
     speculating: Tensor,
-    given: Tensor | None = None,
-    probes: Tensor | None = None,
+    forced_tokens: Tensor | None = None,
+    nan_probes: Tensor | None = None,
 ) -> Accepted:
-    """`drawn` is [segments, draws], for each segment's last rows. `given` replaces a segment's draw unless it is -1.
+    """`tokens` is [rows]. `sampled` is [segments, nodes]: the target's sample after each of a segment's last rows.
 
-    A slot whose entry in `speculating` is 0 accepts no draft. `probes` holds a logit of each drawn row; if one on the
-    path is not finite, the path's rows are all marked 0 in `emitted`, even the root.
+    A slot whose entry in `speculating` is 0 accepts no draft. An entry of `forced_tokens` other than -1 replaces its
+    segment's sample, as a prompt's next token does after a chunk. `nan_probes` holds one logit of each node. If one on
+    the accepted path is not finite, `emitted` shows no node on the path, not even the root.
     """
-    (segments, draws), seq_lens = drawn.shape, rows.cu_seqlens_q[1:]
-    if given is not None:
-        drawn = torch.where(given[:, None] < 0, drawn, given[:, None])
-    node = torch.arange(draws, device=tokens.device)
-    window = seq_lens[:, None] - draws + node
-    # above[segment, i, j]: row j is row i or one of its ancestors
-    parents, above = (node - 1).expand(segments, -1), (node[:, None] >= node).expand(segments, -1, -1)
-    if rows.parents is not None and rows.ancestors is not None:
-        parents, above = rows.parents.long(), (rows.ancestors.view(segments, draws, 1) >> node & 1).bool()
-    wrong = (tokens[window] != drawn.gather(1, parents.clamp(min=0))) | (speculating[rows.slots, None] == 0)
-    count, last = (above.sum(2) * ~(above & (wrong & (node > 0))[:, None]).any(2)).max(1)
-    taken = above[torch.arange(segments), last]
-    path = (~taken).int().argsort(dim=1, stable=True).where(node < count[:, None], node)
-    if probes is not None:
-        taken = taken & (probes.view(segments, draws).isfinite() | ~taken).all(1, keepdim=True)
+    num_segments, num_nodes = sampled.shape
+    starts = metadata.cu_seqlens_q[:-1]
+    ends = metadata.cu_seqlens_q[1:]
+    if forced_tokens is not None:
+        sampled = torch.where(forced_tokens[:, None] < 0, sampled, forced_tokens[:, None])
+    node = torch.arange(num_nodes, device=tokens.device)
+    node_rows = ends[:, None] - num_nodes + node
+    # is_ancestor[segment, i, j]: node j is node i or one of its ancestors
+    if metadata.parents is not None and metadata.ancestors is not None:
+        parents = metadata.parents.long()
+        is_ancestor = (metadata.ancestors.view(num_segments, num_nodes, 1) >> node & 1).bool()
+    else:
+        parents = (node - 1).expand(num_segments, -1)
+        is_ancestor = (node[:, None] >= node).expand(num_segments, -1, -1)
 
-    drawn, filled, next_tokens = drawn.gather(1, path), seq_lens > rows.cu_seqlens_q[:-1], tokens.roll(-1)
-    next_tokens[window[filled]] = drawn[filled]
-    last_rows = seq_lens - draws + count.int() - 1
+    differs = tokens[node_rows] != sampled.gather(1, parents.clamp(min=0))
+    rejected = (differs | (speculating[metadata.slots, None] == 0)) & (node > 0)
+    reachable = ~(is_ancestor & rejected[:, None]).any(2)
+    path_lens, last_nodes = (is_ancestor.sum(2) * reachable).max(1)
+    on_path = is_ancestor[torch.arange(num_segments), last_nodes]
+    # The accepted nodes in order. Past the path's end, each node stays where it is.
+    path = (~on_path).int().argsort(dim=1, stable=True).where(node < path_lens[:, None], node)
+    if nan_probes is not None:
+        on_path = on_path & (nan_probes.view(num_segments, num_nodes).isfinite() | ~on_path).all(1, keepdim=True)
+
+    path_tokens = sampled.gather(1, path)
+    has_rows = ends > starts
+    next_tokens = tokens.roll(-1)
+    next_tokens[node_rows[has_rows]] = path_tokens[has_rows]
+    last_rows = ends - num_nodes + path_lens.int() - 1
     return Accepted(
-        emitted=torch.cat([count[:, None], drawn, taken], dim=1).int(),
-        num_kept=(last_rows + 1 - rows.cu_seqlens_q[:-1]).masked_fill_(rows.slots == 0, 0),
+        emitted=torch.cat([path_lens[:, None], path_tokens, on_path], dim=1).int(),
+        num_kept=(last_rows + 1 - starts).masked_fill_(metadata.slots == 0, 0),
         last_rows=last_rows,
-        last_tokens=drawn.gather(1, count[:, None] - 1)[:, 0],
+        last_tokens=path_tokens.gather(1, path_lens[:, None] - 1)[:, 0],
         next_tokens=next_tokens,
-        source_rows=window.gather(1, path).flatten().int(),
+        source_rows=node_rows.gather(1, path).flatten().int(),
     )
 
 
 @triton.jit(
-    do_not_specialize=["draws", "probe_stride"], do_not_specialize_on_alignment=["given", "slots", "cu_seqlens_q"]
+    do_not_specialize=["num_nodes", "probe_stride"],
+    do_not_specialize_on_alignment=["forced_tokens", "slots", "cu_seqlens_q"],
 )
 def _accept(
-    tokens: Value, drawn: Value, given: Value, speculating: Value, probes: Value, probe_stride: Value,
+    tokens: Value, sampled: Value, forced_tokens: Value, speculating: Value, nan_probes: Value, probe_stride: Value,
     slots: Value, cu_seqlens_q: Value, parents: Value, ancestors: Value,
     emitted: Value, num_kept: Value, last_rows: Value, last_tokens: Value, next_tokens: Value, source_rows: Value,
-    draws: Value, LANES: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    num_nodes: Value, BLOCK_NODES: tl.constexpr, BLOCK_ROWS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """One program for each segment."""
     follow(PDL)
-    segment, node = tl.program_id(0), tl.arange(0, LANES)
-    live, own, slot = node < draws, segment * draws, tl.load(slots + segment)
-    start, window = tl.load(cu_seqlens_q + segment), tl.load(cu_seqlens_q + segment + 1) - draws
+    segment = tl.program_id(0)
+    node = tl.arange(0, BLOCK_NODES)
+    is_node = node < num_nodes
+    first_node = segment * num_nodes
+    slot = tl.load(slots + segment)
+    start = tl.load(cu_seqlens_q + segment)
+    root_row = tl.load(cu_seqlens_q + segment + 1) - num_nodes
     if ancestors is not None:
-        parent = tl.load(parents + own + node, mask=live, other=0)
-        above = (tl.load(ancestors + own + node, mask=live, other=0)[:, None] >> node[None, :] & 1).to(tl.int32)
+        parent = tl.load(parents + first_node + node, mask=is_node, other=0)
+        ancestor_bits = tl.load(ancestors + first_node + node, mask=is_node, other=0)
+        is_ancestor = (ancestor_bits[:, None] >> node[None, :] & 1).to(tl.int32)
     else:
         parent = node - 1
-        above = (node[:, None] >= node[None, :]).to(tl.int32)
-    is_draft = live & (node > 0)
-    differs = tl.load(tokens + window + node, mask=is_draft) != tl.load(drawn + own + parent, mask=is_draft)
-    wrong = is_draft.to(tl.int32) * tl.where(differs, 1, 1 - tl.load(speculating + slot))
-    level = tl.sum(above, 1)
-    reached = tl.where(live & (tl.sum(above * wrong[None, :], 1) == 0), level, 0)
-    count, last = tl.max(reached, 0, return_indices=True)
-    taken = tl.sum(tl.where(node[:, None] == last, above, 0), 0)
-    path = tl.sum(tl.where((taken * level)[None, :] == node[:, None] + 1, node[None, :], 0), 1)
-    path = tl.where(node < count, path, node)
-    if probes is not None:
-        probe = tl.load(probes + (own + node).to(tl.int64) * probe_stride, mask=taken > 0, other=0.0)
-        taken *= tl.min((tl.abs(probe) < float("inf")).to(tl.int32))
+        is_ancestor = (node[:, None] >= node[None, :]).to(tl.int32)
+    is_draft = is_node & (node > 0)
+    differs = tl.load(tokens + root_row + node, mask=is_draft) != tl.load(sampled + first_node + parent, mask=is_draft)
+    rejected = is_draft.to(tl.int32) * tl.where(differs, 1, 1 - tl.load(speculating + slot))
+    level = tl.sum(is_ancestor, 1)  # 1 for the root
+    reachable_level = tl.where(is_node & (tl.sum(is_ancestor * rejected[None, :], 1) == 0), level, 0)
+    path_len, last_node = tl.max(reachable_level, 0, return_indices=True)
+    on_path = tl.sum(tl.where(node[:, None] == last_node, is_ancestor, 0), 0)
+    # path[i] is the accepted node of level i + 1. Past the path's end, each node stays where it is.
+    path = tl.sum(tl.where((on_path * level)[None, :] == node[:, None] + 1, node[None, :], 0), 1)
+    path = tl.where(node < path_len, path, node)
+    if nan_probes is not None:
+        probe = tl.load(nan_probes + (first_node + node).to(tl.int64) * probe_stride, mask=on_path > 0, other=0.0)
+        on_path *= tl.min((tl.abs(probe) < float("inf")).to(tl.int32))
 
-    chosen = tl.load(drawn + own + path, mask=live, other=0)
-    if given is not None:
-        token = tl.load(given + segment)
-        chosen = tl.where(token < 0, chosen, token)
-    emitted += segment * (1 + 2 * draws)
-    tl.store(emitted, count)
-    tl.store(emitted + 1 + node, chosen, mask=live)
-    tl.store(emitted + 1 + draws + node, taken, mask=live)
-    tl.store(num_kept + segment, tl.where(slot == 0, 0, window + count - start))
-    tl.store(last_rows + segment, window + count - 1)
-    tl.store(last_tokens + segment, tl.sum(tl.where(node == count - 1, chosen, 0)))
-    tl.store(source_rows + own + node, window + path, mask=live)
-    tl.store(next_tokens + window + node, chosen, mask=live & (window + node >= start))
-    for first in range(start, window, BLOCK):
-        row = first + tl.arange(0, BLOCK)
-        tl.store(next_tokens + row, tl.load(tokens + row + 1, mask=row < window), mask=row < window)
+    path_tokens = tl.load(sampled + first_node + path, mask=is_node, other=0)
+    if forced_tokens is not None:
+        forced = tl.load(forced_tokens + segment)
+        path_tokens = tl.where(forced < 0, path_tokens, forced)
+    emitted += segment * (1 + 2 * num_nodes)
+    tl.store(emitted, path_len)
+    tl.store(emitted + 1 + node, path_tokens, mask=is_node)
+    tl.store(emitted + 1 + num_nodes + node, on_path, mask=is_node)
+    tl.store(num_kept + segment, tl.where(slot == 0, 0, root_row + path_len - start))
+    tl.store(last_rows + segment, root_row + path_len - 1)
+    tl.store(last_tokens + segment, tl.sum(tl.where(node == path_len - 1, path_tokens, 0)))
+    tl.store(source_rows + first_node + node, root_row + path, mask=is_node)
+    tl.store(next_tokens + root_row + node, path_tokens, mask=is_node & (root_row + node >= start))
+    for first in range(start, root_row, BLOCK_ROWS):  # a prompt's rows are followed by the prompt's next token
+        row = first + tl.arange(0, BLOCK_ROWS)
+        tl.store(next_tokens + row, tl.load(tokens + row + 1, mask=row < root_row), mask=row < root_row)
 
 
 def accept_triton(
     tokens: Tensor,
-    drawn: Tensor,
-    rows: BatchMetadata,
+    sampled: Tensor,
+    metadata: BatchMetadata,
     speculating: Tensor,
-    given: Tensor | None = None,
-    probes: Tensor | None = None,
+    forced_tokens: Tensor | None = None,
+    nan_probes: Tensor | None = None,
 ) -> Accepted:
-    segments, draws = drawn.shape
-    sizes = (segments, 1 + 2 * draws), *[(segments,)] * 3, (len(tokens),), (segments * draws,)
-    out, lanes = Accepted(*(tokens.new_empty(size) for size in sizes)), max(next_power_of_2(draws), 8)
+    num_segments, num_nodes = sampled.shape
+    out = Accepted(
+        emitted=tokens.new_empty(num_segments, 1 + 2 * num_nodes),
+        num_kept=tokens.new_empty(num_segments),
+        last_rows=tokens.new_empty(num_segments),
+        last_tokens=tokens.new_empty(num_segments),
+        next_tokens=tokens.new_empty(len(tokens)),
+        source_rows=tokens.new_empty(num_segments * num_nodes),
+    )
+    probe_stride = 0 if nan_probes is None else nan_probes.stride(0)
+    block_nodes = max(next_power_of_2(num_nodes), 8)
     launch(
-        _accept, (segments,), tokens, drawn, given, speculating, probes, 0 if probes is None else probes.stride(0),
-        rows.slots, rows.cu_seqlens_q, rows.parents, rows.ancestors, *out, draws,
-        LANES=lanes, BLOCK=256, num_warps=max(lanes // 16, 1),
+        _accept, (num_segments,), tokens, sampled, forced_tokens, speculating, nan_probes, probe_stride,
+        metadata.slots, metadata.cu_seqlens_q, metadata.parents, metadata.ancestors, *out, num_nodes,
+        BLOCK_NODES=block_nodes, BLOCK_ROWS=256, num_warps=max(block_nodes // 16, 1),
     )  # fmt: skip
     return out
 

@@ -29,7 +29,7 @@ def poison(shard):
     shard.step.futures.draft_state.fill_(torch.nan)
     for layer in shard.step.target.state_pool.layers:
         layer.state.states.fill_(torch.nan)
-        layer.state.inputs.fill_(torch.nan)
+        layer.state.conv_inputs.fill_(torch.nan)
     gather = DpCommunicator.gather
 
     def gather_and_poison(exchange, x):

@@ -45,7 +45,7 @@ class Texts:
         self.expected = [self._work_out(text) for text in self.texts]
         for slot, past, text, (_, _, states) in zip(self.slots, pasts, self.texts, self.expected, strict=True):
             held = torch.arange(max(past - TAPS + 1, 0), past)
-            self.memory.inputs[slot, held % self.ring] = text[held, : self.channels]
+            self.memory.conv_inputs[slot, held % self.ring] = text[held, : self.channels]
             self.memory.states[slot] = states[past] if past else torch.nan
         self.x, self.gates = torch.cat([t[p:] for t, p in zip(self.texts, pasts, strict=True)]).tensor_split(
             [self.channels], dim=1
@@ -73,7 +73,7 @@ class Texts:
 
     def assert_holds(self, entry, request, length):
         held = torch.arange(max(length - TAPS + 1, 0), length)
-        assert torch.equal(self.memory.inputs[entry, held % self.ring], self.texts[request][held, : self.channels])
+        assert torch.equal(self.memory.conv_inputs[entry, held % self.ring], self.texts[request][held, : self.channels])
         assert_near(self.memory.states[entry].flatten(1), self.expected[request][2][length].flatten(1), self.dtype)
 
 
@@ -100,7 +100,7 @@ def test_a_round_commits_just_its_accepted_rows(causal_conv1d, delta_rule, heads
     qkv = causal_conv1d(texts.x, texts.taps, texts.rows, texts.memory)
     texts.assert_rows(qkv, 0)
     texts.assert_rows(delta_rule(qkv, texts.gates, texts.decays, texts.rows, texts.memory, update_state=False), 1)
-    delta_rule(qkv, texts.gates, texts.decays, texts.rows, texts.memory, update_state=True, counts=ints(kept))
+    delta_rule(qkv, texts.gates, texts.decays, texts.rows, texts.memory, update_state=True, num_kept=ints(kept))
     for request, slot in enumerate(texts.slots):
         texts.assert_holds(slot, request, texts.pasts[request] + kept[request])
 
@@ -114,7 +114,7 @@ def test_pad_rows_are_finite_and_touch_no_state(causal_conv1d, delta_rule, sizes
     qkv = causal_conv1d(texts.x, texts.taps, texts.rows, texts.memory)
     assert delta_rule(qkv, texts.gates, texts.decays, texts.rows, texts.memory, update_state=True).isfinite().all()
     assert texts.memory.states[0].isnan().all()
-    assert texts.memory.inputs[0].isnan().all()
+    assert texts.memory.conv_inputs[0].isnan().all()
 
 
 @pytest.mark.parametrize("eps", [None, 1e-6])

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from engine.kernels.sampling.logits import (
-    EDITED,
     MASKED,
-    UNTOUCHED,
+    PROCESSED,
+    UNPROCESSED,
     LogitsTable,
     process_logits_torch,
     process_logits_triton,
@@ -22,7 +22,7 @@ def test_edit_matches_its_twin(kind):
     if kind == "tree":
         rows = tree_metadata_torch(random_parents(4, draws), rows)
     table = LogitsTable(
-        modes=ints([[UNTOUCHED, 0], [MASKED, 33], [UNTOUCHED, 99], [EDITED, 0], [EDITED, 13]]),
+        modes=ints([[UNPROCESSED, 0], [MASKED, 33], [UNPROCESSED, 99], [PROCESSED, 0], [PROCESSED, 13]]),
         penalties=torch.rand(5, 3) + 0.5,
         token_counts=torch.randint(14, (5, COLUMNS), dtype=torch.int32),
         biases=torch.randn(5, COLUMNS),

@@ -90,7 +90,7 @@ def test_branch_matches_its_twin_when_the_rows_are_the_last_level():
     assert torch.equal(rows.ancestors, expected.ancestors)
 
 
-@pytest.mark.parametrize("lookup", [ngram_lookup_torch, ngram_lookup_triton])
+@pytest.mark.parametrize("ngram_lookup", [ngram_lookup_torch, ngram_lookup_triton])
 def test_lookup_continues_the_longest_and_then_the_latest_match(ngram_lookup):
     cases = [
         ([1, 2, 3, 4, 5, 6, 9, 2, 7, 7, 7, 1, 2], [3, 4, 5, 6]),
