@@ -51,8 +51,8 @@ def test_every_example_in_the_help_is_a_valid_command(capsys, monkeypatch):
     with pytest.raises(SystemExit, match="0"):
         cli.main(["--help"])
     examples = re.findall(r"^ +outrider (.+)$", capsys.readouterr().out, re.MULTILINE)
-    assert {example.split()[0] for example in examples} == {"serve", "chat", "train-draft", "bench"}
-    for command in ("_serve", "_chat", "_train_draft", "_bench_serve"):
+    assert {example.split()[0] for example in examples} == {"serve", "chat", "batch", "train-draft", "bench"}
+    for command in ("_serve", "_chat", "_batch", "_train_draft", "_bench_serve"):
         monkeypatch.setattr(cli, command, lambda *settings: None)
     assert [cli.main(shlex.split(example)) for example in examples] == [0] * len(examples)
 
