@@ -161,11 +161,17 @@ class Weights:
             raise ConfigError(f"the tensor {name} in {self.folder} holds NaN or infinity, so the checkpoint is damaged")
         return tensor
 
+    def _is_placeholder_bias(self, name: str) -> bool:
+        """AutoGPTQ saves a bias of zeros for each linear layer that has none."""
+        module = name.removesuffix(".bias")
+        return f"{module}.qweight" in self.names and not self._readers[name]().any()
+
     @contextmanager
     def exactly(self, prefix: str = "") -> Iterator["Weights"]:
         """Refuse the checkpoint if the `with` block leaves any tensor under `prefix` unread."""
         yield self
-        if names := sorted(name for name in self._unread if name.startswith(prefix)):
+        unread = (name for name in self._unread if name.startswith(prefix))
+        if names := sorted(name for name in unread if not self._is_placeholder_bias(name)):
             more = f" and {len(names) - 4} more" if len(names) > 4 else ""
             raise ConfigError(
                 f"the checkpoint in {self.folder} holds tensors that its architecture does not use: "

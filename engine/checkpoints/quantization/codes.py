@@ -16,6 +16,7 @@ Part = tuple[slice, ...]
 ALL = slice(None)
 
 _E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_LOOKUP_ROWS = 4096
 
 
 class TensorSource(Protocol):
@@ -68,7 +69,10 @@ class FourBitCodes(_Codes):
         """The weight in float32."""
         if self.e2m1:
             table = torch.tensor([*_E2M1_VALUES, *(-value for value in _E2M1_VALUES)], device=self.codes.device)
-            values = table[self.codes.int()]
+            values = self.codes.new_empty(self.codes.shape, dtype=torch.float32)
+            # In pieces, since an index is 8 times the size of its code: 10 GB for a large LM head.
+            for piece, codes in zip(values.split(_LOOKUP_ROWS), self.codes.split(_LOOKUP_ROWS), strict=True):
+                piece.copy_(table[codes.long()])
         elif self.zeros is None:
             values = self.codes.float().sub_(8)
         else:

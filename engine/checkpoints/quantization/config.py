@@ -107,7 +107,7 @@ def _not_converted(settings: Settings) -> Modules:
 
 
 def _read_fp8(settings: Settings) -> Quantization:
-    _require(settings, "fmt", "e4m3", default="e4m3")
+    _require(settings, "fmt", "e4m3", "float8_e4m3fn", None)
     _require(settings, "activation_scheme", "dynamic", "static", default="dynamic")
     _require(settings, "expert_dtype", None, "fp8")
     weight_format = _FP8_BY_TENSOR
@@ -156,9 +156,11 @@ def _gptq_format(settings: Settings) -> Int4Format:
 
 
 def _read_compressed_tensors(settings: Settings) -> Quantization:
-    for key in ("transform_config", "sparsity_config"):
-        if settings.get(key):
-            raise _UnsupportedError(key)
+    if settings.get("transform_config"):
+        raise _UnsupportedError("transform_config")
+    sparsity = settings.get("sparsity_config")
+    if sparsity and sparsity.get("format") != "dense":  # "dense" only notes that some stored weights are zero
+        raise _UnsupportedError("sparsity_config")
     named = []
     by_class = []  # a module that is named goes by its name, whatever the order of the groups
     for group in (settings.get("config_groups") or {}).values():

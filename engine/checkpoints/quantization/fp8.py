@@ -1,12 +1,13 @@
 """FP8 weights, with a scale for each block, row or tensor; MXFP8; and FP8 made from 16 bits while loading."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from engine.checkpoints.quantization.codes import Fp8Codes, Part, TensorSource, local_groups
+from engine.checkpoints.quantization.codes import Fp8Codes, Part, TensorSource, join, local_groups
 from engine.integers import ceil_div
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -69,11 +70,20 @@ class OnlineFp8Format(Fp8Format):
         return [name]
 
     def read(self, source: TensorSource, name: str, shape: tuple[int, ...], part: Part) -> Fp8Codes:
-        *_, out_features, in_features = shape
-        weight = source.stored(name, *shape, part=part[:-2]).float()
-        weight = pad(weight, (0, -in_features % self.group_size, 0, -out_features % self.block_rows))
-        blocks = weight.unflatten(-1, (-1, self.group_size)).unflatten(-3, (-1, self.block_rows))
-        scales = blocks.abs().amax((-3, -1), keepdim=True).clamp_(min=1e-30) / _E4M3_MAX
-        codes = (blocks / scales).clamp_(-_E4M3_MAX, _E4M3_MAX).view_as(weight).to(torch.float8_e4m3fn)
-        codes = codes[..., :out_features, :in_features][..., part[-2], part[-1]]
-        return self._local(codes, scales.squeeze((-3, -1)), shape, part)
+        if len(shape) == 2:
+            return self._quantise(source.stored(name, *shape), shape, part)
+        # One expert at a time: a large layer's experts would take tens of GB in float32.
+        experts = [
+            self._quantise(source.stored(name, *shape, part=(slice(index, index + 1),))[0], shape[1:], part[1:])
+            for index in range(shape[0])[part[0]]
+        ]
+        return cast(Fp8Codes, join(experts, torch.stack))
+
+    def _quantise(self, weight: Tensor, shape: tuple[int, ...], part: Part) -> Fp8Codes:
+        out_features, in_features = shape
+        weight = pad(weight.float(), (0, -in_features % self.group_size, 0, -out_features % self.block_rows))
+        blocks = weight.unflatten(1, (-1, self.group_size)).unflatten(0, (-1, self.block_rows))
+        scales = blocks.abs().amax((1, 3), keepdim=True).clamp_(min=1e-30) / _E4M3_MAX
+        codes = (blocks / scales).clamp_(-_E4M3_MAX, _E4M3_MAX).view_as(weight)
+        local_codes = codes[:out_features, :in_features][part].to(torch.float8_e4m3fn)
+        return self._local(local_codes, scales.squeeze((1, 3)), shape, part)

@@ -3,13 +3,15 @@
 import json
 import shutil
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from engine import EngineConfig
-from engine.checkpoints.quantization.codes import unpack_nibbles
+from engine.checkpoints.quantization import read_quantization
+from engine.checkpoints.quantization.codes import FourBitCodes, unpack_nibbles
 from engine.checkpoints.quantization.four_bit import _unpack_awq
 from engine.checkpoints.weights import Weights
 from engine.layers.linear.quantized import MixedLinear, QuantizedExperts, QuantizedLinear
@@ -207,6 +209,7 @@ def test_a_config_alone_gives_dummy_weights_of_the_size_that_was_planned(moe, tm
         (writers.compressed("int-quantized", type="int", num_bits=8, strategy="channel"), ["8-bit int"]),
         (writers.compressed("pack-quantized", **writers.INT4, actorder="group"), ["actorder 'group'"]),
         (FORMATS["w4a16"][0] | {"transform_config": {"config_groups": {"u": {}}}}, ["transform_config"]),
+        (FORMATS["w4a16"][0] | {"sparsity_config": {"format": "sparse-24-bitmask"}}, ["sparsity_config"]),
         (FORMATS["w4a16"][0] | {"config_groups": {"group_0": 7}}, ["not valid"]),
         (writers.modelopt("W4A8_AWQ"), ["quant_algo 'W4A8_AWQ'"]),
     ],
@@ -248,3 +251,49 @@ def test_a_damaged_tensor_is_refused_by_name(tiny_model, tmp_path, name, suffix,
     with refusal(words) as failure:
         make_llm(quantised)
     assert f"{UP}.{suffix}" in str(failure.value)
+
+
+def test_gptq_may_store_biases_of_zeros_for_layers_that_have_none(tiny_model, tmp_path):
+    quantised, expanded = write_format(tiny_model, tmp_path, "gptq")
+    edit_checkpoint(quantised, tensors={f"{UP}.bias": torch.zeros(96, dtype=torch.float16)})
+    assert_serves_as(make_llm(quantised), expanded)
+    edit_checkpoint(quantised, tensors={f"{UP}.bias": torch.ones(96, dtype=torch.float16)})
+    with refusal("does not use", f"{UP}.bias"):
+        make_llm(quantised)
+
+
+@pytest.mark.parametrize(
+    ("name", "extra"),
+    [
+        ("fp8 blocks, some partial", {"fmt": "float8_e4m3fn"}),
+        ("fp8 blocks, some partial", {"fmt": None}),
+        ("w4a16", {"sparsity_config": {"format": "dense", "global_sparsity": 0.14}}),
+    ],
+)
+def test_settings_that_change_nothing_on_disk_are_accepted(tmp_path, name, extra):
+    plain, with_extra = (
+        read_quantization({"quantization_config": FORMATS[name][0] | each}, tmp_path, "the model")
+        for each in ({}, extra)
+    )
+    assert with_extra == plain
+
+
+def test_stacked_experts_are_quantised_at_load_one_at_a_time(tmp_path, monkeypatch):
+    separate, stacked = (save_tiny_model(tmp_path / str(each), **QWEN3_MOE, stacked=each) for each in (False, True))
+    module = "model.layers.0.mlp.experts"
+    shape = load_file(stacked / "model.safetensors")[f"{module}.down_proj"].shape
+    columns = slice(8, 24)
+    weights = open_weights(stacked, quantization="fp8")
+    monkeypatch.setattr(weights, "stored", Mock(wraps=weights.stored))
+    codes = weights.codes(f"{module}.down_proj", *shape, part=(slice(1, 3), slice(None), columns))
+    assert [call.kwargs["part"] for call in weights.stored.call_args_list] == [(slice(1, 2),), (slice(2, 3),)]
+    for expert, weight in enumerate(codes.expand(), start=1):
+        whole = open_weights(separate, quantization="fp8").codes(f"{module}.{expert}.down_proj.weight", *shape[1:])
+        assert torch.equal(weight, whole.expand()[:, columns])
+
+
+def test_a_tall_fp4_matrix_expands_in_pieces_to_the_same_values():
+    codes = torch.randint(16, (9000, 16), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes.long() % 8]
+    expanded = FourBitCodes(codes=codes, scales=torch.full((9000, 1), 2.0), e2m1=True).expand()
+    assert torch.equal(expanded, torch.where(codes < 8, 2, -2) * magnitudes)
