@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -19,6 +19,10 @@ MAX_VERIFY_ROWS = 64
 
 class Default(int):
     """A default that the engine may lower to fit in memory. Once the user gives the same number, it may not."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> int:
+        """`dataclasses.asdict` deep-copies each field. YAML and msgspec can encode its result only with a plain int."""
+        return int(self)
 
 
 def setting(
@@ -63,9 +67,13 @@ class Settings:
                 raise ConfigError(f"{flag(each.name)} must be at least {minimum}, not {given}")
             object.__setattr__(self, each.name, value)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Settings are frozen, so they are their own copy, and a `Default` stays one."""
+        return self
+
     def as_json(self) -> dict[str, Any]:
         """The fields, as values that any JSON encoder takes."""
-        return {name: int(value) if isinstance(value, Default) else value for name, value in asdict(self).items()}
+        return asdict(self)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,14 @@
+import copy
 import math
+import pickle
+from dataclasses import asdict, replace
 
+import msgspec
 import pytest
+import yaml
 
 from engine import EngineConfig
-from engine.config import flag
+from engine.config import Default, flag
 from engine.train import TrainConfig
 from tests.engine.support import refusal
 
@@ -65,3 +70,11 @@ def test_flags_that_contradict_each_other_are_refused():
 def test_a_bad_training_setting_is_refused(fields, message):
     with refusal(message):
         TrainConfig(**{"out": "draft"} | fields)
+
+
+def test_settings_dump_as_plain_values_and_copies_remember_what_was_left_to_the_engine():
+    config = EngineConfig()
+    assert yaml.safe_load(yaml.safe_dump(asdict(config)))["max_running_requests"] == 128
+    assert EngineConfig(**msgspec.json.decode(msgspec.json.encode(asdict(config)))) == config
+    for twin in (copy.deepcopy(config), pickle.loads(pickle.dumps(config)), replace(config, page_size=8)):
+        assert isinstance(twin.max_running_requests, Default)
