@@ -23,7 +23,8 @@ def prepare(config: EngineConfig) -> Prepared:
     """
     target = preflight(config).target
     vocab_size = target.spec.vocab_size
-    eos_tokens = tuple(token for token in read_eos_tokens(target.folder) if 0 <= token < vocab_size)
+    listed = read_eos_tokens(target.folder, config.hf_overrides)
+    eos_tokens = tuple(token for token in listed if 0 <= token < vocab_size)
     compiler = Compiler(target.folder, vocab_size, eos_tokens)
     with contextlib.suppress(ConfigError):  # the first request with a grammar gets this error
         compiler.load_tokenizer()  # loading it only then would stall every stream
