@@ -10,6 +10,9 @@ from engine.cache import PagedCacheSpec, RecurrentCacheSpec
 from engine.config import EngineConfig
 from engine.errors import ConfigError
 from engine.integers import ceil_div
+from engine.kernels.quantized.linear import MAX_EXPANDED_BYTES
+from engine.layers.linear.dense import DenseMethod
+from engine.layers.moe import MoeSpec
 from engine.sampling import LogitsProcessor
 from engine.sampling.logprobs import LOGPROB_CHUNK_ROWS
 from engine.shard.setup import ShardSetup
@@ -17,6 +20,7 @@ from engine.shard.setup import ShardSetup
 _GIB = 1 << 30
 CUDA_OVERHEAD = _GIB  # the context, kernel code and graphs, which torch's allocator does not count
 _CPU_POOL_SHARE = 0.25  # a host's memory is shared with everything else on it
+_UNCOUNTED_WEIGHT_SHARE = 0.01  # norms, biases, routers, and the gaps that the allocator leaves
 _MAX_POOL_TOKENS = 1 << 22  # more would only slow the scheduler's start
 
 
@@ -57,7 +61,32 @@ def check_weights_fit(setup: ShardSetup, available: int) -> None:
     needed = setup.weight_bytes
     if needed > available:
         need = f"the weights need {needed / _GIB:.1f} GiB and {max(available, 0) / _GIB:.1f} GiB is available"
-        raise shortage(setup, need, "use a smaller model, more ranks, a 16-bit --dtype or --quantization fp8")
+        raise shortage(setup, need, _ways_to_shrink_weights(setup))
+
+
+def weights_leave_no_room(setup: ShardSetup, room: int) -> ConfigError:
+    need = f"the weights need {setup.weight_bytes / _GIB:.1f} GiB, which leaves {room / _GIB:.2f} GiB"
+    return shortage(setup, f"{need}: too little for one request", _ways_to_shrink_weights(setup))
+
+
+def _ways_to_shrink_weights(setup: ShardSetup) -> str:
+    ways = ["use a smaller model", "more ranks"]
+    if setup.dtype == torch.float32:
+        ways.append("a 16-bit --dtype")
+    if setup.target.spec.quantization is None:
+        ways.append("--quantization fp8")
+    if setup.draft is not None and setup.draft.algorithm != "ngram":
+        ways.append("--speculative-algorithm none")
+    return f"{', '.join(ways[:-1])} or {ways[-1]}"
+
+
+def load_margin(setup: ShardSetup) -> int:
+    """An allowance for what loading takes beyond `weight_bytes`, which counts only the large matrices."""
+    spec = setup.target.spec
+    head_dim = max(attention.head_dim for attention in spec.attention)
+    num_rope_tables = 2 if setup.draft else 1
+    rope_bytes = num_rope_tables * setup.max_positions * head_dim * torch.float32.itemsize
+    return rope_bytes + int(_UNCOUNTED_WEIGHT_SHARE * setup.weight_bytes)
 
 
 def plan_memory(setup: ShardSetup, available: int) -> MemoryPlan:
@@ -99,7 +128,18 @@ def _activation_bytes(setup: ShardSetup) -> int:
     retained = sampled_rows * sum(layer.mixer.retained_per_row(ranks) for layer in spec.layers)
     logit_copies = 1 if ranks.attn_tp_group.size == 1 else 3  # gathering the ranks' logits makes two more
     logit_bytes = logit_copies * sampled_rows * spec.vocab_size * torch.float32.itemsize
-    return (setup.max_step_rows * per_row + retained) * setup.dtype.itemsize + logit_bytes
+    return (setup.max_step_rows * per_row + retained) * setup.dtype.itemsize + logit_bytes + _expanded_bytes(setup)
+
+
+def _expanded_bytes(setup: ShardSetup) -> int:
+    """With many rows, a quantised product may expand its weight. This bounds the largest one, experts aside."""
+    spec = setup.target.spec
+    if spec.quantization is None:
+        return 0
+    dense = DenseMethod(setup.dtype)
+    blocks = {block for layer in spec.layers for block in (layer.mixer, layer.feed_forward)}
+    sizes = [block.weight_bytes("", setup.ranks, dense) for block in blocks if not isinstance(block, MoeSpec)]
+    return min(max(sizes), MAX_EXPANDED_BYTES)
 
 
 def _pool_pages(setup: ShardSetup, bytes_per_token: int, available: int, set_aside: int) -> int:

@@ -42,17 +42,22 @@ class _Round(NamedTuple):
 
 
 def bench_rounds(config: EngineConfig, bench: RoundsConfig) -> None:
-    largest = max(bench.batch_sizes)
-    if largest > config.max_running_requests:
-        raise ConfigError(f"a batch of {largest} needs --max-running-requests {largest} or more")
+    _check_batches_fit(bench, config.max_running_requests)
     preflight(config)  # downloads the model, which must not count as start-up time
     started = time.perf_counter()
     run_with_engine(config, lambda engine: _measure(engine, config, bench, started), bench.in_process)
 
 
+def _check_batches_fit(bench: RoundsConfig, max_running_requests: int) -> None:
+    largest = max(bench.batch_sizes)
+    if largest > max_running_requests:
+        raise ConfigError(f"a batch of {largest} needs --max-running-requests {largest} or more")
+
+
 async def _measure(engine: Engine, config: EngineConfig, bench: RoundsConfig, started: float) -> None:
     startup_s = time.perf_counter() - started
     report = engine.report
+    _check_batches_fit(bench, report.max_running_requests or config.max_running_requests)  # it may have chosen fewer
     draft = "no draft" if report.algorithm == "none" else f"{report.algorithm} with draft length {report.draft_length}"
     print(f"{config.model}: {report.device}, {report.dtype}, {draft}; started in {startup_s:.1f} s", flush=True)
     rows: list[dict[str, Any]] = []

@@ -114,3 +114,32 @@ def test_a_model_too_large_for_its_ranks_gets_the_smallest_layout_that_holds_it(
 
 def test_an_unsupported_model_is_refused_by_name(plan):
     assert "GPT2LMHeadModel" in plan({"architectures": ["GPT2LMHeadModel"]}, "--gpu-memory 80", status=1)
+
+
+def test_a_tight_dense_model_keeps_its_running_requests_which_cost_it_little(plan):
+    text = plan(DENSE, "--gpu-memory 80")
+    assert "It runs 128 requests" in text
+    assert "chose --chunked-prefill-size" in text
+    assert pool_tokens(text) >= 8192
+
+
+@pytest.mark.parametrize("flags", ["--context-length 262144", "--max-total-tokens 900000"])
+def test_a_suggested_value_still_fits_beside_the_rope_tables_and_norms(plan, flags):
+    suggested = re.search(r"It fits with (.+)", plan(HYBRID, f"--gpu-memory 80 {flags}", status=1))[1]
+    # At the full context, the target and its MTP head hold a table of 0.25 GiB each.
+    assert "KV cache" in plan(HYBRID, f"--gpu-memory 79.2 {suggested}")
+
+
+def test_weights_that_leave_no_room_are_blamed_and_only_fixes_that_apply_are_named(plan):
+    refusal = plan(DENSE, "--gpu-memory 73.05", status=1)
+    assert "the weights need 61.0 GiB, which leaves" in refusal
+    assert "--quantization fp8" in refusal
+    assert "--max-total-tokens" not in refusal
+    refusal = plan(DENSE | BLOCK_FP8, "--gpu-memory 24", status=1)
+    assert "--quantization" not in refusal
+    assert "--dtype" not in refusal
+
+
+def test_working_space_holds_one_expanded_weight_of_a_quantised_model(plan):
+    plain, quantised = (size_of("working space", plan(each, "--gpu-memory 141")) for each in (DENSE, DENSE | BLOCK_FP8))
+    assert quantised - plain >= 2 * (2 * 25600 * 5120 * 2) / GIB
