@@ -54,6 +54,7 @@ class SplitLLM(LLM):
             model=str(model), speculative_draft_model_path=draft and str(draft), **PINNED | fields
         )
         self._store, self._ids, self._pending, self.steps = open_store("127.0.0.1"), itertools.count(), deque(), []
+        self._chat_template_source = None
         self.pipes, self._processes = [], []
         for rank in range(self.config.tp_size):
             ours, theirs = _forks.Pipe()
