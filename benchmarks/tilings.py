@@ -25,8 +25,8 @@ from engine.kernels.tilings import TABLE, Tiling
 
 
 class Model(NamedTuple):
-    width: int
-    mlp_width: int
+    hidden_size: int
+    intermediate_size: int
     heads: int
     kv_heads: int
     head_dim: int
@@ -36,11 +36,11 @@ class Model(NamedTuple):
 
     def shapes(self) -> dict[str, tuple[int, int]]:
         return {
-            "qkv": ((self.heads + 2 * self.kv_heads) * self.head_dim, self.width),
-            "output": (self.width, self.heads * self.head_dim),
-            "gate_up": (2 * self.mlp_width, self.width),
-            "down": (self.width, self.mlp_width),
-            "head": (self.vocab_size, self.width),
+            "qkv": ((self.heads + 2 * self.kv_heads) * self.head_dim, self.hidden_size),
+            "output": (self.hidden_size, self.heads * self.head_dim),
+            "gate_up": (2 * self.intermediate_size, self.hidden_size),
+            "down": (self.hidden_size, self.intermediate_size),
+            "head": (self.vocab_size, self.hidden_size),
         }
 
 
@@ -56,9 +56,9 @@ OPTIONS: dict[str, dict[str, Any]] = {
 PREFETCHES = (0, 512, 1024, 2048, 4096)
 
 
-def skinny_candidates(model: Model, product: str, rows: int) -> Iterator[Tiling]:
-    outputs, depth = model.shapes()[product]
-    if outputs * depth < 1 << 22:
+def plain_candidates(model: Model, product: str, rows: int) -> Iterator[Tiling]:
+    outputs, inputs = model.shapes()[product]
+    if outputs * inputs < 1 << 22:
         for height, columns, step in itertools.product((8, 16, 32, 64), (16, 32, 64), (64, 256)):
             tile = (columns * (1 + (product == "gate_up")) + height) * step * 2
             if rows / 20 <= height <= rows and tile * 3 < 200_000:
@@ -68,31 +68,32 @@ def skinny_candidates(model: Model, product: str, rows: int) -> Iterator[Tiling]
         weights = columns * (1 + (product == "gate_up")) * step * 2
         if not 8192 <= weights <= 32768 or 2 * columns < height or (product == "head" and columns < 64):
             continue
-        depths = {min(room // (weights + height * step * 2), 8) for room in (68_000, 106_000, 200_000)}
-        for stages in depths - {0, 1, 2}:
+        stage_counts = {min(room // (weights + height * step * 2), 8) for room in (68_000, 106_000, 200_000)}
+        for stages in stage_counts - {0, 1, 2}:
             for fuse_norm in {height < 128, height < 32} if "norm_eps" in OPTIONS.get(product, {}) else {True}:
                 yield Tiling(height, columns, step, 8 if columns == 128 else 4, stages, 512, fuse_norm)
 
 
-def tall_candidates(model: Model, product: str, rows: int) -> Iterator[Tiling]:
-    (outputs, depth), halves = model.shapes()[product], 1 + (product == "gate_up")
+def tma_candidates(model: Model, product: str, rows: int) -> Iterator[Tiling]:
+    outputs, inputs = model.shapes()[product]
+    halves = 1 + (product == "gate_up")
     normed = "norm_eps" in OPTIONS.get(product, {})
     choices = {64, max(rows, 64)}, (48, 64, 96, 128), (64, 128), (1,) if normed else (1, 2, 4), {True, not normed}
     for height, columns, step, splits, fuse_norm in itertools.product(*choices):
         stages = min(225_000 // ((height + halves * columns) * step * 2), 8)
         tiling = Tiling(height, columns, step, height // 16, stages, 512, fuse_norm, True, splits)
-        if 16 < rows <= 128 and stages > 2 and tiling.fits(rows, outputs // halves, depth):
+        if 16 < rows <= 128 and stages > 2 and tiling.fits(rows, outputs // halves, inputs):
             yield tiling
 
 
 def candidates(model: Model, product: str, rows: int) -> list[Tiling]:
-    return [*skinny_candidates(model, product, rows), *tall_candidates(model, product, rows)]
+    return [*plain_candidates(model, product, rows), *tma_candidates(model, product, rows)]
 
 
 def compiles(job: tuple[str, int, Tiling]) -> bool:
-    product, depth, tiling = job
+    product, inputs, tiling = job
     x, weight, residual = (
-        torch.ones(shape, dtype=torch.bfloat16, device="cuda") for shape in ((2, depth), (64, depth), (2, 64))
+        torch.ones(shape, dtype=torch.bfloat16, device="cuda") for shape in ((2, inputs), (64, inputs), (2, 64))
     )
     try:
         linear_tiled(tiling, x, weight, **OPTIONS.get(product, {"residual": residual}))
@@ -104,12 +105,13 @@ def compiles(job: tuple[str, int, Tiling]) -> bool:
 def make_pass(model: Model, rows: int) -> Callable[[dict[str, Tiling | None], bool], None]:
     """A function that runs the layers, or the head, at the given tilings."""
     segments = max(rows // 4, 1)
-    layout, pools = random_step(segments, rows // segments, 550, model.kv_heads, model.head_dim, model.layers)
+    metadata, caches = random_step(segments, rows // segments, 550, model.kv_heads, model.head_dim, model.layers)
     weights = {
-        product: [torch.randn(shape, dtype=torch.bfloat16) * 0.01 for _ in pools[: 3 if product == "head" else None]]
+        product: [torch.randn(shape, dtype=torch.bfloat16) * 0.01 for _ in caches[: 3 if product == "head" else None]]
         for product, shape in model.shapes().items()
     }
-    start, rope = torch.randn(rows, model.width, dtype=torch.bfloat16), torch.randn(1024, model.head_dim)
+    start = torch.randn(rows, model.hidden_size, dtype=torch.bfloat16)
+    rope = torch.randn(1024, model.head_dim)
 
     def run(tilings: dict[str, Tiling | None], head: bool) -> None:
         hidden = start.clone()
@@ -119,19 +121,20 @@ def make_pass(model: Model, rows: int) -> Callable[[dict[str, Tiling | None], bo
                 tilings[product], x, weights[product][layer], **OPTIONS.get(product, {"residual": hidden})
             )
 
-        for layer, kv in enumerate(pools[: 3 if head else None]):
+        for layer, kv in enumerate(caches[: 3 if head else None]):
             if head:
                 apply("head", layer, hidden)
                 continue
-            queries = rope_store(apply("qkv", layer, hidden), layout, rope, kv, None, 1e-6)
-            apply("output", layer, attention(queries, layout, kv, AttentionParams()))
+            queries = rope_store(apply("qkv", layer, hidden), metadata, rope, kv, None, 1e-6)
+            apply("output", layer, attention(queries, metadata, kv, AttentionParams()))
             apply("down", layer, apply("gate_up", layer, hidden))
 
     return run
 
 
 def tune(model: Model, rows: int, usable: set[tuple[str, int, Tiling]]) -> dict[str, Tiling | None]:
-    run, best = make_pass(model, rows), dict.fromkeys(model.shapes())
+    run = make_pass(model, rows)
+    best = dict.fromkeys(model.shapes())
 
     def cost(product: str, tiling: Tiling | None) -> float:
         head = product == "head"
@@ -139,8 +142,8 @@ def tune(model: Model, rows: int, usable: set[tuple[str, int, Tiling]]) -> dict[
 
     before = cost("qkv", None), cost("head", None)
     shortlists = {
-        product: [each for each in candidates(model, product, rows) if (product, depth, each) in usable]
-        for product, (_, depth) in model.shapes().items()
+        product: [each for each in candidates(model, product, rows) if (product, inputs, each) in usable]
+        for product, (_, inputs) in model.shapes().items()
     }
     # A fused product gains most between fused neighbours, so the first pass takes one even where cuBLAS is ahead.
     for product, tilings in shortlists.items():
@@ -153,7 +156,7 @@ def tune(model: Model, rows: int, usable: set[tuple[str, int, Tiling]]) -> dict[
     changes = (
         f"{name} {old:.1f} -> {new:.1f} us" for name, old, new in zip(("layer", "head"), before, after, strict=True)
     )
-    print(f"width {model.width}, {rows} rows:", ", ".join(changes))
+    print(f"hidden_size {model.hidden_size}, {rows} rows:", ", ".join(changes))
     return best
 
 
@@ -164,9 +167,9 @@ def main() -> None:
     given = parser.parse_args()
     models = [MODELS[name]._replace(rows=given.rows or MODELS[name].rows) for name in given.shapes]
     jobs = {
-        (product, depth, tiling)
+        (product, inputs, tiling)
         for model in models
-        for (product, (_, depth)), rows in itertools.product(model.shapes().items(), model.rows)
+        for (product, (_, inputs)), rows in itertools.product(model.shapes().items(), model.rows)
         for tiling in candidates(model, product, rows)
     }
     print(f"compiling {len(jobs)} kernels")
@@ -174,11 +177,11 @@ def main() -> None:
         usable = set(itertools.compress(jobs, pool.map(compiles, jobs)))
 
     torch.set_default_device("cuda")
-    table = {(each["outputs"], each["depth"], each["gated"]): each for each in json.loads(TABLE.read_text())}
+    table = {(each["outputs"], each["inputs"], each["gated"]): each for each in json.loads(TABLE.read_text())}
     for model in models:
         tuned = {rows: tune(model, rows, usable) for rows in model.rows}
-        for product, (outputs, depth) in model.shapes().items():
-            shape = {"outputs": outputs, "depth": depth, "gated": product == "gate_up"}
+        for product, (outputs, inputs) in model.shapes().items():
+            shape = {"outputs": outputs, "inputs": inputs, "gated": product == "gate_up"}
             entry = table.setdefault(tuple(shape.values()), shape | {"by_rows": {}})
             by_rows = entry["by_rows"] | {str(rows): best[product] for rows, best in tuned.items()}
             entry["by_rows"] = {rows: by_rows[rows] for rows in sorted(by_rows, key=int)}

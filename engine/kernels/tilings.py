@@ -13,23 +13,25 @@ TABLE = Path(__file__).with_suffix(".json")
 
 
 class Tiling(NamedTuple):
+    """A tile of `[rows, inputs] @ [columns, inputs].T`, and how its kernel is launched."""
+
     rows: int
     columns: int
-    depth: int
+    inputs: int
     warps: int
     stages: int
     prefetch: int = 0
-    """Leading elements of each weight row to pull into L2 while the kernel ahead still runs."""
+    """Leading elements of each weight row to pull into L2 while the previous kernel still runs."""
     fuse_norm: bool = True
-    tall: bool = False
-    """For the kernel of `tall.py`, whose `columns` may be the sum of two powers of two."""
+    tma: bool = False
+    """For the kernel in `gemm/tma.py`, whose `columns` may be the sum of two powers of two."""
     splits: int = 1
-    """Programs that share the depth of a tall product."""
+    """Programs that share a TMA product's inputs (split-K)."""
 
-    def fits(self, rows: int, columns: int, depth: int) -> bool:
-        """A tall product needs aligned rows, and loses to cuBLAS unless one wave of its programs fills the GPU."""
+    def fits(self, rows: int, columns: int, inputs: int) -> bool:
+        """A TMA product needs aligned rows, and loses to cuBLAS unless one wave of its programs fills the GPU."""
         programs = ceil_div(rows, self.rows) * ceil_div(columns, self.columns) * self.splits
-        return not self.tall or (depth % 8 == 0 and 0.7 <= programs / processor_count() <= 1)
+        return not self.tma or (inputs % 8 == 0 and 0.7 <= programs / processor_count() <= 1)
 
 
 @functools.cache
@@ -38,27 +40,31 @@ def _measured() -> list[dict[str, Any]]:
 
 
 @functools.cache
-def linear_tiling(rows: int, outputs: int, depth: int, gated: bool, itemsize: int) -> Tiling | None:
-    """The tiling for `[rows, depth] @ [outputs, depth].T`, or `None` where cuBLAS is faster.
+def linear_tiling(rows: int, outputs: int, inputs: int, gated: bool, itemsize: int) -> Tiling | None:
+    """The tiling for `[rows, inputs] @ [outputs, inputs].T`, or `None` where cuBLAS is faster.
 
-    It is that of the measured shape nearest to this one, at the least measured row count that holds `rows`.
+    It comes from the nearest measured shape, at the smallest measured row count that holds `rows`.
     """
     if itemsize == 4 or not is_hopper():
         return Tiling(16, 32, 64, 4, 3) if rows <= 16 else None
 
     def distance(entry: dict[str, Any]) -> float:
-        return abs(math.log(entry["outputs"] / outputs)) + abs(math.log(entry["depth"] / depth))
+        return abs(math.log(entry["outputs"] / outputs)) + abs(math.log(entry["inputs"] / inputs))
 
     nearest = min((entry for entry in _measured() if entry["gated"] == gated), key=distance)
-    tiling = next((each and Tiling(*each) for most, each in nearest["by_rows"].items() if rows <= int(most)), None)
-    return tiling if tiling and tiling.fits(rows, outputs // (1 + gated), depth) else None
+    values = next((values for max_rows, values in nearest["by_rows"].items() if rows <= int(max_rows)), None)
+    if values is None:
+        return None
+    tiling = Tiling(*values)
+    columns = outputs // 2 if gated else outputs
+    return tiling if tiling.fits(rows, columns, inputs) else None
 
 
-def expert_tiling(pairs_an_expert: int, itemsize: int) -> Tiling:
-    """Tiles about as tall as an expert's share of the rows, so that its weights are read once."""
+def expert_tiling(pairs_per_expert: int, itemsize: int) -> Tiling:
+    """A tile holds about twice an expert's average share of the rows, so that its weights are read once."""
     if itemsize == 4 or not is_hopper():
         return Tiling(16, 32, 64, 4, 3)
-    rows = min(max(next_power_of_2(2 * pairs_an_expert), 16), 128)
+    rows = min(max(next_power_of_2(2 * pairs_per_expert), 16), 128)
     return Tiling(rows, 64, 128, 4, 4) if rows <= 32 else Tiling(rows, 128, 64, 8, 3)
 
 

@@ -1,4 +1,4 @@
-"""Where each row of a step sits: its slot, its position and its cell in the KV pool."""
+"""Where each row of a step sits: its request's slot, its position, and where its KV goes in the pool."""
 
 import torch
 from torch import Tensor
@@ -11,77 +11,82 @@ def build_metadata_torch(
     slots: Tensor,
     page_tables: PageTables,
     kinds: Kinds,
-    count: int,
+    rows: int,
     cu_seqlens_q: Tensor | None = None,
     offset: int = 0,
 ) -> BatchMetadata:
-    """Lay `count` rows after each request's `length + offset`, split at `cu_seqlens_q` or else evenly."""
-    width = 0
+    """Split `rows` rows into segments, at `cu_seqlens_q` or else evenly. Each starts at its `kv_lens + offset`."""
+    query_len = 0
     if cu_seqlens_q is None:
-        width = count // len(slots)
-        cu_seqlens_q = torch.arange(0, count + 1, width, dtype=torch.int32, device=slots.device)
-    sizes = cu_seqlens_q.diff()
-    seq_lens = page_tables.kv_lens[slots] + offset + sizes
-    token_slots = slots.repeat_interleave(sizes)
-    positions = torch.arange(count, dtype=torch.int32, device=slots.device)
-    positions += (seq_lens - cu_seqlens_q[1:]).repeat_interleave(sizes)
-    cells = (
-        page_tables.page_ids[token_slots, positions // page_tables.page_size] * page_tables.page_size
-        + positions % page_tables.page_size
+        query_len = rows // len(slots)
+        cu_seqlens_q = torch.arange(0, rows + 1, query_len, dtype=torch.int32, device=slots.device)
+    query_lens = cu_seqlens_q.diff()
+    seq_lens = page_tables.kv_lens[slots] + offset + query_lens
+    token_slots = slots.repeat_interleave(query_lens)
+    positions = torch.arange(rows, dtype=torch.int32, device=slots.device)
+    positions += (seq_lens - cu_seqlens_q[1:]).repeat_interleave(query_lens)
+    page_size = page_tables.page_size
+    slot_mapping = page_tables.page_ids[token_slots, positions // page_size] * page_size + positions % page_size
+    return BatchMetadata(
+        page_tables, kinds, query_len, slots, cu_seqlens_q, seq_lens, token_slots, positions, slot_mapping
     )
-    return BatchMetadata(page_tables, kinds, width, slots, cu_seqlens_q, seq_lens, token_slots, positions, cells)
 
 
 @triton.jit(
-    do_not_specialize=["width", "offset", "table_width"], do_not_specialize_on_alignment=["slots", "cu_seqlens_q"]
+    do_not_specialize=["query_len", "offset", "max_pages"], do_not_specialize_on_alignment=["slots", "cu_seqlens_q"]
 )
 def _build_metadata(
-    slots: Value, lengths: Value, pages: Value, cu_seqlens_q: Value, seq_lens: Value,
-    token_slots: Value, positions: Value, cells: Value, width: Value, offset: Value, table_width: Value,
-    PAGE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    slots: Value, kv_lens: Value, page_ids: Value, cu_seqlens_q: Value, seq_lens: Value, token_slots: Value,
+    positions: Value, slot_mapping: Value, query_len: Value, offset: Value, max_pages: Value,
+    PAGE_SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(PDL)
     segment = tl.program_id(0)
-    if width > 0:
-        start = segment * width
-        size = width
+    if query_len > 0:
+        start = segment * query_len
+        size = query_len
         tl.store(cu_seqlens_q + segment + 1, start + size)
         tl.store(cu_seqlens_q, 0, mask=segment == 0)
     else:
         start = tl.load(cu_seqlens_q + segment)
         size = tl.load(cu_seqlens_q + segment + 1) - start
     slot = tl.load(slots + segment)
-    past = tl.load(lengths + slot) + offset
-    tl.store(seq_lens + segment, past + size)
+    context_len = tl.load(kv_lens + slot) + offset
+    tl.store(seq_lens + segment, context_len + size)
     for first in range(0, size, BLOCK):
         row = first + tl.arange(0, BLOCK)
         live = row < size
-        position = past + row
-        page = tl.load(pages + slot * table_width + position // PAGE, mask=live)
+        position = context_len + row
+        page = tl.load(page_ids + slot * max_pages + position // PAGE_SIZE, mask=live)
         tl.store(token_slots + start + row, slot + 0 * row, mask=live)
         tl.store(positions + start + row, position, mask=live)
-        tl.store(cells + start + row, page * PAGE + position % PAGE, mask=live)
+        tl.store(slot_mapping + start + row, page * PAGE_SIZE + position % PAGE_SIZE, mask=live)
 
 
 def build_metadata_triton(
     slots: Tensor,
     page_tables: PageTables,
     kinds: Kinds,
-    count: int,
+    rows: int,
     cu_seqlens_q: Tensor | None = None,
     offset: int = 0,
 ) -> BatchMetadata:
-    width = 0
+    query_len = 0
     if cu_seqlens_q is None:
-        width, cu_seqlens_q = count // len(slots), slots.new_empty(len(slots) + 1)
+        query_len = rows // len(slots)
+        cu_seqlens_q = slots.new_empty(len(slots) + 1)
     seq_lens = torch.empty_like(slots)
-    token_slots, positions, cells = (slots.new_empty(count) for _ in range(3))
+    token_slots = slots.new_empty(rows)
+    positions = slots.new_empty(rows)
+    slot_mapping = slots.new_empty(rows)
     launch(
         _build_metadata, (len(slots),), slots, page_tables.kv_lens, page_tables.page_ids, cu_seqlens_q, seq_lens,
-        token_slots, positions, cells,
-        width, offset, page_tables.page_ids.shape[1], PAGE=page_tables.page_size, BLOCK=128,
+        token_slots, positions, slot_mapping, query_len, offset, page_tables.page_ids.shape[1],
+        PAGE_SIZE=page_tables.page_size, BLOCK=128,
     )  # fmt: skip
-    return BatchMetadata(page_tables, kinds, width, slots, cu_seqlens_q, seq_lens, token_slots, positions, cells)
+    return BatchMetadata(
+        page_tables, kinds, query_len, slots, cu_seqlens_q, seq_lens, token_slots, positions, slot_mapping
+    )
 
 
 build_metadata = twins(build_metadata_torch, build_metadata_triton)

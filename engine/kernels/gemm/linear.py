@@ -1,7 +1,7 @@
 """A matrix product with what surrounds it: RMSNorm before; bias, SwiGLU and the residual after.
 
-With few rows a product is bound by reading its weights, and one fused kernel does it all: the one here, or
-for more rows that of `tall.py`. With many, cuBLAS does the product between separate kernels.
+With few rows a product is bound by reading its weights, and one fused kernel does everything: the one here, or for
+more rows the one in `tma.py`. With many rows, cuBLAS multiplies, and separate kernels do the rest.
 """
 
 from typing import cast
@@ -30,7 +30,7 @@ def linear_torch(
     """`x @ weight.T + bias`, for contiguous `x`.
 
     `norm_eps` first scales each row of `x` to unit RMS; the norm's own weight is folded into `weight`.
-    `gated` applies SwiGLU, where `weight` holds the gate's rows and then the value's.
+    `gated` applies SwiGLU, where `weight` holds the gate's rows and then the up projection's.
     `residual` is added to in place and returned. `float_out` returns float32.
     """
     out = product(x if norm_eps is None else unit_rms(x, norm_eps), weight, bias)
@@ -47,29 +47,29 @@ def _linear(
     NORM: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, EVEN_K: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    # The tile is the transpose, [BN, BM]: Hopper's wide instruction needs 64 on the left, and only weights have that.
+    # The tile is transposed, [BN, BM]: Hopper's wgmma needs 64 rows on the left, and only the weight has that many.
     m = tl.program_id(0) * BM + tl.arange(0, BM)
     n = tl.program_id(1) * BN + tl.arange(0, BN)
     k = tl.arange(0, BK)
-    first = weight + tl.minimum(n, N - 1).to(tl.int64)[:, None] * K
-    second = first + tl.cast(N, tl.int64) * K
+    weight_rows = weight + tl.minimum(n, N - 1).to(tl.int64)[:, None] * K
+    up_rows = weight_rows + tl.cast(N, tl.int64) * K
     if PDL:
-        prefetch_rows(first, prefetch)
+        prefetch_rows(weight_rows, prefetch)
         if GATED:
-            prefetch_rows(second, prefetch)
+            prefetch_rows(up_rows, prefetch)
     wait(PDL)
 
-    inputs = x + m[:, None] * K + k[None, :]
+    x_pointers = x + m[:, None] * K + k[None, :]
     total = tl.zeros([BN, BM], tl.float32)
     up = tl.zeros([BN, BM], tl.float32)
     squares = tl.zeros([BM, BK], tl.float32)
     for start in range(0, K, BK):
         inside = tl.full([1, BK], True, tl.int1) if EVEN_K else (start + k < K)[None, :]
-        tile = tl.load(inputs + start, mask=(m < rows)[:, None] & inside, other=0.0)
-        weights = tl.load(first + start + k[None, :], mask=inside, other=0.0, eviction_policy="evict_first")
+        tile = tl.load(x_pointers + start, mask=(m < rows)[:, None] & inside, other=0.0)
+        weights = tl.load(weight_rows + start + k[None, :], mask=inside, other=0.0, eviction_policy="evict_first")
         total = tl.dot(weights, tl.trans(tile), total, input_precision="ieee")
         if GATED:
-            weights = tl.load(second + start + k[None, :], mask=inside, other=0.0, eviction_policy="evict_first")
+            weights = tl.load(up_rows + start + k[None, :], mask=inside, other=0.0, eviction_policy="evict_first")
             up = tl.dot(weights, tl.trans(tile), up, input_precision="ieee")
         if NORM:
             squares += tile.to(tl.float32) * tile.to(tl.float32)
@@ -103,7 +103,7 @@ def linear_triton(
     residual: Tensor | None = None,
     float_out: bool = False,
 ) -> Tensor:
-    weight = cast(Tensor, weight)  # only a CPU packs
+    weight = cast(Tensor, weight)  # weights are packed only on a CPU
     tiling = linear_tiling(len(x), len(weight), x.shape[1], gated, x.element_size())
     return linear_tiled(tiling, x, weight, bias, norm_eps, gated, residual, float_out)
 
@@ -120,7 +120,8 @@ def linear_tiled(
 ) -> Tensor:
     """`linear_triton` at a given tiling, or through cuBLAS for `None`."""
     if norm_eps is not None and (tiling is None or not tiling.fuse_norm or tiling.splits > 1):
-        x, norm_eps = rms_norm_triton(x, norm_eps), None
+        x = rms_norm_triton(x, norm_eps)
+        norm_eps = None
     if tiling is None:
         if residual is not None and bias is None and not gated:
             return residual.addmm_(x, weight.T)
@@ -128,18 +129,22 @@ def linear_tiled(
             return torch.mm(x, weight.T, out_dtype=torch.float32)
         out = torch.nn.functional.linear(x, weight, bias)
         out = swiglu_triton(out) if gated else out
-        return residual.add_(out) if residual is not None else out.float() if float_out else out
+        if residual is not None:
+            return residual.add_(out)
+        return out.float() if float_out else out
 
-    (rows, depth), columns = x.shape, len(weight) // (1 + gated)
-    out = residual if residual is not None else x.new_empty(rows, columns, dtype=torch.float32 if float_out else None)
-    if tiling.tall:
+    rows, inputs = x.shape
+    columns = len(weight) // (1 + gated)
+    out_dtype = torch.float32 if float_out else x.dtype
+    out = x.new_empty(rows, columns, dtype=out_dtype) if residual is None else residual
+    if tiling.tma:
         tma_gemm(tiling, x, weight, bias, norm_eps, out, add=residual is not None)
         return out
     launch(
         _linear, (ceil_div(rows, tiling.rows), ceil_div(columns, tiling.columns)),
-        x, weight, bias, out, rows, norm_eps or 0.0, columns, depth, min(tiling.prefetch, depth),
-        NORM=norm_eps is not None, GATED=gated, ADD=residual is not None, EVEN_K=depth % tiling.depth == 0,
-        BM=tiling.rows, BN=tiling.columns, BK=tiling.depth,
+        x, weight, bias, out, rows, norm_eps or 0.0, columns, inputs, min(tiling.prefetch, inputs),
+        NORM=norm_eps is not None, GATED=gated, ADD=residual is not None, EVEN_K=inputs % tiling.inputs == 0,
+        BM=tiling.rows, BN=tiling.columns, BK=tiling.inputs,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out

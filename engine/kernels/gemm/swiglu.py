@@ -8,24 +8,25 @@ from engine.kernels.backend import Value, follow, launch, tl, triton
 
 
 def swiglu_torch(x: Tensor) -> Tensor:
-    """`x` is [rows, 2 * width]: the gates, then the values."""
+    """`x` is [rows, 2 * columns]: the gate projection, then the up projection."""
     gate, up = x.chunk(2, dim=-1)
     return silu(gate) * up
 
 
 @triton.jit
-def _swiglu(x: Value, out: Value, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr) -> None:
+def _swiglu(x: Value, out: Value, COLUMNS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr) -> None:
     follow(PDL)
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    live = column < WIDTH
-    gate = tl.load(x + row * 2 * WIDTH + column, mask=live).to(tl.float32)
-    up = tl.load(x + (row * 2 + 1) * WIDTH + column, mask=live).to(tl.float32)
-    tl.store(out + row * WIDTH + column, gate * tl.sigmoid(gate) * up, mask=live)
+    live = column < COLUMNS
+    gate = tl.load(x + row * 2 * COLUMNS + column, mask=live).to(tl.float32)
+    up = tl.load(x + (row * 2 + 1) * COLUMNS + column, mask=live).to(tl.float32)
+    tl.store(out + row * COLUMNS + column, gate * tl.sigmoid(gate) * up, mask=live)
 
 
 def swiglu_triton(x: Tensor) -> Tensor:
-    width, block = x.shape[1] // 2, 2048
-    out = x.new_empty(len(x), width)
-    launch(_swiglu, (len(x), ceil_div(width, block)), x, out, WIDTH=width, BLOCK=block)
+    columns = x.shape[1] // 2
+    block = 2048
+    out = x.new_empty(len(x), columns)
+    launch(_swiglu, (len(x), ceil_div(columns, block)), x, out, COLUMNS=columns, BLOCK=block)
     return out

@@ -16,16 +16,16 @@ def quantized_experts_torch(
 ) -> Tensor:
     """Each row's weighted sum of its experts' outputs. `residual` is added to in place and returned.
 
-    `x` is already normalised, as the router saw it. `gate_up` is [experts, 2 * inner, width], and `down` is
-    [experts, width, inner]. The two may have different formats.
+    `x` is already normalised, as the router saw it. `gate_up` is [experts, 2 * inner, hidden_size], and `down` is
+    [experts, hidden_size, inner]. The two may have different formats.
     """
-    choices = routes.topk_weights.shape[1]
+    top_k = routes.topk_weights.shape[1]
     topk_weights = routes.topk_weights.flatten()
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert, count in enumerate(routes.counts.tolist()):
         if count:
             pairs = routes.pairs[expert, :count]
-            rows = pairs // choices
+            rows = pairs // top_k
             inner = quantized_linear_torch(x[rows], gate_up.expert(expert), gated=True)
             results = quantized_linear_torch(inner, down.expert(expert))
             out.index_add_(0, rows, results * topk_weights[pairs, None])
@@ -56,11 +56,11 @@ def quantized_experts_tiled(
     down: QuantizedWeight,
     residual: Tensor | None,
 ) -> Tensor:
-    rows, choices = routes.topk_weights.shape
-    width = x.shape[1]
-    inner = x.new_empty(rows * choices, down.shape[2])
+    rows, top_k = routes.topk_weights.shape
+    hidden_size = x.shape[1]
+    inner = x.new_empty(rows * top_k, down.shape[2])
     multiply(gate_up_tiling, x, gate_up, inner, routes=routes)
-    results = x.new_empty(rows * choices, width)
+    results = x.new_empty(rows * top_k, hidden_size)
     multiply(down_tiling, inner, down, results, routes=routes)
     return combine_triton(results, routes, residual)
 

@@ -100,7 +100,8 @@ def multiply(
         if norm_eps is not None or not tiling.fuse_quantize:
             x, x_scales = quantize_triton(x, norm_eps, norm_weight)
         half_outputs = tiling.outputs * columns // height
-        x_tiles = code_tiles = None
+        x_tiles = None
+        code_tiles = None
         if tiling.tma:
             halves = weight.codes.view(-1, columns, inputs)
             x_tiles = TensorDescriptor.from_tensor(x, [tiling.rows, ACTIVATION_GROUP])

@@ -19,27 +19,30 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-def make_rows(pasts, sizes, page_size=16, build_metadata=build_metadata_torch, offset=0):
-    """Segments in scattered slots and pages. `sizes` is a list, or one width for all."""
-    count, uniform = len(pasts), isinstance(sizes, int)
-    sizes = [sizes] * count if uniform else sizes
-    width = (max(pasts) + max(sizes) + 4) // page_size + 1
+def make_rows(context_lens, query_lens, page_size=16, build_metadata=build_metadata_torch, offset=0):
+    """Segments in scattered slots and pages. `query_lens` is a list, or one length for all."""
+    count = len(context_lens)
+    uniform = isinstance(query_lens, int)
+    query_lens = [query_lens] * count if uniform else query_lens
+    max_pages = (max(context_lens) + max(query_lens) + 4) // page_size + 1
     generator = torch.Generator().manual_seed(0)
-    pages = torch.randperm((count + 1) * width, generator=generator, device="cpu").view(count + 1, width)
-    page_tables = PageTables(ints([1, *reversed(pasts)]), ints(pages.tolist()), page_size)
-    cu_seqlens_q = None if uniform else ints([0, *sizes]).cumsum(0, dtype=torch.int32)
-    kinds = PREFILL_KINDS if not uniform else VERIFY_KINDS if sizes[0] > 1 else DECODE_KINDS
-    return build_metadata(ints(range(count, 0, -1)), page_tables, kinds, sum(sizes), cu_seqlens_q, offset)
+    pages = torch.randperm((count + 1) * max_pages, generator=generator, device="cpu").view(count + 1, max_pages)
+    page_tables = PageTables(ints([1, *reversed(context_lens)]), ints(pages.tolist()), page_size)
+    cu_seqlens_q = None if uniform else ints([0, *query_lens]).cumsum(0, dtype=torch.int32)
+    kinds = PREFILL_KINDS if not uniform else VERIFY_KINDS if query_lens[0] > 1 else DECODE_KINDS
+    return build_metadata(ints(range(count, 0, -1)), page_tables, kinds, sum(query_lens), cu_seqlens_q, offset)
 
 
-def make_kv(rows, kv_heads, dim, dtype):
+def make_kv(metadata, kv_heads, head_dim, dtype):
     """Random where the segments have rows, and NaN everywhere else."""
-    page_tables = rows.page_tables
-    pool = torch.full((2, page_tables.page_ids.numel(), page_tables.page_size, kv_heads, dim), torch.nan, dtype=dtype)
-    for slot, end in zip(rows.slots.tolist(), rows.seq_lens.tolist(), strict=True):
-        held = torch.arange(end)
-        pages = page_tables.page_ids[slot, held // page_tables.page_size]
-        pool[:, pages, held % page_tables.page_size] = torch.randn(2, end, kv_heads, dim, dtype=dtype)
+    page_tables = metadata.page_tables
+    pool = torch.full(
+        (2, page_tables.page_ids.numel(), page_tables.page_size, kv_heads, head_dim), torch.nan, dtype=dtype
+    )
+    for slot, end in zip(metadata.slots.tolist(), metadata.seq_lens.tolist(), strict=True):
+        positions = torch.arange(end)
+        pages = page_tables.page_ids[slot, positions // page_tables.page_size]
+        pool[:, pages, positions % page_tables.page_size] = torch.randn(2, end, kv_heads, head_dim, dtype=dtype)
     return KVCache(*pool)
 
 

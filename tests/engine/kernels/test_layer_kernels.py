@@ -18,7 +18,7 @@ from tests.engine.kernels.cases import assert_near, in_fp8, ints, make_kv, make_
 
 @pytest.mark.parametrize(("sizes", "offset"), [(1, 0), (1, -1), (5, 2), ([1, 300, 0], 0)])
 @pytest.mark.parametrize("page_size", [1, 16])
-def test_locate_matches_its_twin(sizes, offset, page_size):
+def test_build_metadata_matches_its_twin(sizes, offset, page_size):
     expected = make_rows([3, 16, 47], sizes, page_size, offset=offset)
     actual = make_rows([3, 16, 47], sizes, page_size, build_metadata_triton, offset)
     assert actual.query_len == expected.query_len
@@ -27,7 +27,9 @@ def test_locate_matches_its_twin(sizes, offset, page_size):
 
 
 def test_rms_norm_matches_its_twin(dtype):
-    x, weight, index = torch.randn(7, 200, dtype=dtype) * 30, torch.randn(200, dtype=dtype), ints([6, 0, 0, 3])
+    x = torch.randn(7, 200, dtype=dtype) * 30
+    weight = torch.randn(200, dtype=dtype)
+    index = ints([6, 0, 0, 3])
     assert_near(rms_norm_triton(x, 1e-5), rms_norm_torch(x, 1e-5), dtype)
     wide = torch.zeros(4, 2, 200, dtype=dtype)
     rms_norm_triton(x, 1e-5, weight, index, wide[:, 1])
@@ -48,9 +50,11 @@ USES = {
 }
 
 
-def check_linear(product, rows, outputs, depth, use, biased, dtype):
-    x, weight = torch.randn(rows, depth, dtype=dtype) * 3, torch.randn(outputs, depth, dtype=dtype) * depth**-0.5
-    bias, residual = torch.randn(outputs, dtype=dtype) if biased else None, torch.randn(rows, outputs, dtype=dtype)
+def check_linear(product, rows, outputs, inputs, use, biased, dtype):
+    x = torch.randn(rows, inputs, dtype=dtype) * 3
+    weight = torch.randn(outputs, inputs, dtype=dtype) * inputs**-0.5
+    bias = torch.randn(outputs, dtype=dtype) if biased else None
+    residual = torch.randn(rows, outputs, dtype=dtype)
     results = []
     for function in (product, linear_torch):
         options = USES[use] | ({"residual": residual.clone()} if use == "down" else {})
@@ -61,7 +65,7 @@ def check_linear(product, rows, outputs, depth, use, biased, dtype):
 
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize(
-    ("tiling", "rows", "depth", "biased"),
+    ("tiling", "rows", "inputs", "biased"),
     [
         (Tiling(16, 32, 64, 4, 3, 128), 21, 200, True),
         (Tiling(16, 64, 64, 4, 3, fuse_norm=False), 1, 128, False),
@@ -69,8 +73,8 @@ def check_linear(product, rows, outputs, depth, use, biased, dtype):
         (None, 21, 128, False),
     ],
 )
-def test_linear_matches_its_twin(tiling, rows, depth, biased, use, dtype):
-    check_linear(partial(linear_tiled, tiling), rows, 90, depth, use, biased, dtype)
+def test_linear_matches_its_twin(tiling, rows, inputs, biased, use, dtype):
+    check_linear(partial(linear_tiled, tiling), rows, 90, inputs, use, biased, dtype)
 
 
 @pytest.mark.skipif(torch.cuda.is_available() and not is_hopper(), reason="needs a tensor memory accelerator")
@@ -79,14 +83,14 @@ def test_linear_matches_its_twin(tiling, rows, depth, biased, use, dtype):
     ("use", "columns", "splits"),
     [*[(use, columns, 1) for use in USES for columns in (32, 48)], ("qkv", 32, 2), ("down", 48, 2), ("down", 32, 8)],
 )
-def test_a_tall_product_matches_its_twin_at_ragged_edges(use, columns, splits, biased):
-    tiling = Tiling(64, columns, 64, 4, 3, 512, tall=True, splits=splits)
+def test_a_tma_product_matches_its_twin_at_ragged_edges(use, columns, splits, biased):
+    tiling = Tiling(64, columns, 64, 4, 3, 512, tma=True, splits=splits)
     check_linear(partial(linear_tiled, tiling), 70, 170, 200, use, biased, torch.float16)
 
 
-def test_a_tall_tiling_is_lent_only_to_shapes_that_fill_one_wave(monkeypatch):
+def test_a_tma_tiling_is_used_only_for_shapes_that_fill_one_wave(monkeypatch):
     monkeypatch.setattr("engine.kernels.tilings.processor_count", lambda: 132)
-    tiling = Tiling(128, 96, 64, 8, 5, tall=True)
+    tiling = Tiling(128, 96, 64, 8, 5, tma=True)
     assert [tiling.fits(128, columns, 4096) for columns in (4096, 11008, 12288, 14336)] == [False, True, True, False]
     assert not tiling.fits(128, 12288, 4100)
 
@@ -94,27 +98,28 @@ def test_a_tall_tiling_is_lent_only_to_shapes_that_fill_one_wave(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 5, 16, 24, 64, 128, 320, 640])
 @pytest.mark.parametrize(
-    ("use", "outputs", "depth"),
+    ("use", "outputs", "inputs"),
     [
         *[("qkv", 960, 576), ("gate_up", 3072, 576), ("down", 576, 1536), ("head", 49152, 576)],
         *[("qkv", 6144, 4096), ("gate_up", 24576, 4096), ("down", 4096, 12288), ("head", 151936, 4096)],
         *[("down", 576, 576), ("down", 4096, 4096)],
     ],
 )
-def test_linear_matches_its_twin_at_the_tilings_of_real_models(rows, use, outputs, depth):
+def test_linear_matches_its_twin_at_the_tilings_of_real_models(rows, use, outputs, inputs):
     for _ in range(10):  # a race in the kernel's pipeline does not show every time
-        check_linear(linear_triton, rows, outputs, depth, use, False, torch.bfloat16)
+        check_linear(linear_triton, rows, outputs, inputs, use, False, torch.bfloat16)
 
 
 @pytest.mark.parametrize(("group", "dim", "normed"), [(3, 64, False), (4, 128, True), (1, 80, True), (0, 64, True)])
 def test_rope_store_matches_its_twin(group, dim, normed, dtype):
-    rows = make_rows([0, 30], [3, 4])
-    qkv, table = torch.randn(7, 2, (group + 2) * 2 * dim, dtype=dtype)[:, 1], torch.randn(40, dim)
+    metadata = make_rows([0, 30], [3, 4])
+    qkv = torch.randn(7, 2, (group + 2) * 2 * dim, dtype=dtype)[:, 1]
+    cos_sin = torch.randn(40, dim)
     norms = torch.randn(2, dim, dtype=dtype) if normed else None
-    expected = without_nan(make_kv(rows, 2, dim, dtype))
+    expected = without_nan(make_kv(metadata, 2, dim, dtype))
     actual = KVCache(*(pool.clone() for pool in expected.planes()))
-    queries = rope_store_triton(qkv, rows, table, actual, norms, 1e-6)
-    assert_near(queries, rope_store_torch(qkv, rows, table, expected, norms, 1e-6), dtype)
+    queries = rope_store_triton(qkv, metadata, cos_sin, actual, norms, 1e-6)
+    assert_near(queries, rope_store_torch(qkv, metadata, cos_sin, expected, norms, 1e-6), dtype)
     assert_near(actual.keys, expected.keys, dtype)
     assert torch.equal(actual.values, expected.values)
 
@@ -122,12 +127,12 @@ def test_rope_store_matches_its_twin(group, dim, normed, dtype):
 @pytest.mark.parametrize("store", [rope_store_torch, rope_store_triton])
 @pytest.mark.parametrize(("group", "dim"), [(3, 64), (0, 80)])
 def test_an_fp8_cache_gets_the_nearest_codes_to_what_a_wide_one_gets(store, group, dim, dtype):
-    rows = make_rows([0, 30], [3, 4])
+    metadata = make_rows([0, 30], [3, 4])
     qkv = torch.randn(7, (group + 2) * 2 * dim, dtype=dtype) * 3  # some too large for the scales
     cos_sin = torch.rand(40, dim)
-    wide = without_nan(make_kv(rows, 2, dim, dtype))
+    wide = without_nan(make_kv(metadata, 2, dim, dtype))
     fp8 = in_fp8(wide)
-    assert_near(store(qkv, rows, cos_sin, fp8, None, 1e-6), store(qkv, rows, cos_sin, wide, None, 1e-6), dtype)
+    assert_near(store(qkv, metadata, cos_sin, fp8, None, 1e-6), store(qkv, metadata, cos_sin, wide, None, 1e-6), dtype)
     for codes, exact, scales in zip(fp8.planes(), wide.planes(), fp8.scales, strict=True):
         assert (exact / scales[:, None]).abs().max() > 448
         assert torch.equal(codes, encode_torch(exact / scales[:, None]))
@@ -154,7 +159,8 @@ def test_packing_costs_float32_no_precision(stored, size):
     with torch.device("cpu"):
         spread = torch.logspace(-8, 0, 90)[:, None]  # wider than float16's normal numbers
         weight = (torch.randn(90, 200).sign() * (1 + torch.rand(90, 200)) * spread * size).to(stored).float()
-        x, scale = torch.randn(5, 200), torch.randn(200)
+        x = torch.randn(5, 200)
+        scale = torch.randn(200)
         packed = pack(weight, scale)
         error = product(x, packed, None) - x.double() @ (weight.double() * scale).T
     assert (error.abs() <= 1e-4 * size * spread.T).all()

@@ -31,14 +31,19 @@ CASES = {
 
 
 def build(case, dtype):
-    pasts, sizes, group, dim, page_size, window = CASES[case]
-    rows = make_rows(pasts, sizes, page_size)
+    context_lens, query_lens, group, head_dim, page_size, window = CASES[case]
+    metadata = make_rows(context_lens, query_lens, page_size)
     if "block" in case:
-        rows = replace(rows, span=sizes)
+        metadata = replace(metadata, span=query_lens)
     if "tree" in case:
-        rows = tree_metadata_torch(random_parents(len(pasts), max(sizes, 12)), rows)
-    queries = torch.randn(len(rows.slot_mapping), 2 * group * dim, dtype=dtype)
-    return queries, rows, make_kv(rows, 2, dim, dtype), AttentionParams(window, 0.1 if "scaled" in case else None)
+        metadata = tree_metadata_torch(random_parents(len(context_lens), max(query_lens, 12)), metadata)
+    queries = torch.randn(len(metadata.slot_mapping), 2 * group * head_dim, dtype=dtype)
+    return (
+        queries,
+        metadata,
+        make_kv(metadata, 2, head_dim, dtype),
+        AttentionParams(window, 0.1 if "scaled" in case else None),
+    )
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -52,16 +57,18 @@ FP8_CASES = CASES if torch.cuda.is_available() else ["decode", "windowed verify"
 
 @pytest.mark.parametrize("case", FP8_CASES)
 def test_attention_over_an_fp8_cache_matches_its_twin(case, dtype):
-    queries, rows, kv, params = build(case, dtype)
-    arguments = queries, rows, in_fp8(kv), params
+    queries, metadata, kv, params = build(case, dtype)
+    arguments = queries, metadata, in_fp8(kv), params
     assert_near(attention_triton(*arguments), attention_torch(*arguments), dtype)
 
 
 def test_the_twin_reads_an_fp8_cache_as_codes_times_scales():
-    queries, rows, kv, params = build("verify", torch.float32)
+    queries, metadata, kv, params = build("verify", torch.float32)
     fp8 = in_fp8(kv)
     expanded = KVCache(fp8.keys.float() * fp8.scales[0, :, None], fp8.values.float() * fp8.scales[1, :, None])
-    assert torch.equal(attention_torch(queries, rows, fp8, params), attention_torch(queries, rows, expanded, params))
+    assert torch.equal(
+        attention_torch(queries, metadata, fp8, params), attention_torch(queries, metadata, expanded, params)
+    )
 
 
 @pytest.mark.parametrize("splits", [1, 8])
@@ -76,21 +83,22 @@ def test_splitting_the_keys_changes_nothing(case, splits):
 @pytest.mark.skipif(not flash.is_installed(), reason="needs the flash extra")
 @pytest.mark.parametrize("case", CASES)
 def test_flash_attention_matches_triton(case):
-    queries, rows, kv, params = build(case, torch.bfloat16)
-    arguments = queries, rows, without_nan(kv), params
+    queries, metadata, kv, params = build(case, torch.bfloat16)
+    arguments = queries, metadata, without_nan(kv), params
     assert_near(flash.flash_attention(*arguments), attention_triton(*arguments), torch.bfloat16)
 
 
-def cells_seen(rows, row, window):
-    position = int(rows.positions[row])
+def positions_seen(metadata, row, window):
+    position = int(metadata.positions[row])
     first = max(position + 1 - window, 0) if window else 0
-    if not rows.span:
+    if not metadata.span:
         return list(range(first, position + 1))
-    segment, base = row // rows.query_len, int(rows.seq_lens[row // rows.query_len]) - rows.span
-    if rows.parents is None:
-        return list(range(first, base + rows.span))
-    path = [rows.span - rows.query_len + row % rows.query_len]
-    while (parent := int(rows.parents[segment, path[-1]])) >= 0:
+    segment = row // metadata.query_len
+    base = int(metadata.seq_lens[row // metadata.query_len]) - metadata.span
+    if metadata.parents is None:
+        return list(range(first, base + metadata.span))
+    path = [metadata.span - metadata.query_len + row % metadata.query_len]
+    while (parent := int(metadata.parents[segment, path[-1]])) >= 0:
         path.append(parent)
     assert position == base + len(path) - 1
     return [*range(first, base), *(base + node for node in path)]
@@ -98,14 +106,15 @@ def cells_seen(rows, row, window):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_twin_matches_attention_worked_row_by_row(case):
-    queries, rows, kv, params = build(case, torch.float32)
-    size, dim = rows.page_tables.page_size, kv.keys.shape[-1]
+    queries, metadata, kv, params = build(case, torch.float32)
+    size = metadata.page_tables.page_size
+    head_dim = kv.keys.shape[-1]
     expected = []
-    for row, (query, slot) in enumerate(zip(queries, rows.token_slots.tolist(), strict=True)):
-        seen = torch.tensor(cells_seen(rows, row, params.window))
-        keys, values = (pool[rows.page_tables.page_ids[slot, seen // size], seen % size] for pool in kv.planes())
+    for row, (query, slot) in enumerate(zip(queries, metadata.token_slots.tolist(), strict=True)):
+        seen = torch.tensor(positions_seen(metadata, row, params.window))
+        keys, values = (plane[metadata.page_tables.page_ids[slot, seen // size], seen % size] for plane in kv.planes())
         weights = (
-            torch.einsum("hgd,khd->hgk", query.view(2, -1, dim), keys) * (params.softmax_scale or dim**-0.5)
+            torch.einsum("hgd,khd->hgk", query.view(2, -1, head_dim), keys) * (params.softmax_scale or head_dim**-0.5)
         ).softmax(-1)
         expected.append(torch.einsum("hgk,khd->hgd", weights, values).flatten())
-    assert_near(attention_torch(queries, rows, kv, params), torch.stack(expected), torch.float32)
+    assert_near(attention_torch(queries, metadata, kv, params), torch.stack(expected), torch.float32)
