@@ -24,14 +24,14 @@ class SamplingTable(NamedTuple):
     """Each slot's sampling parameters. Pad rows belong to slot 0, and always sample token 0."""
 
     seeds: Tensor  # [slots] int64
-    params: Tensor  # [slots, 4] float32: temperature (0 is greedy), top-k (0 is off), top-p, min-p
+    settings: Tensor  # [slots, 4] float32: temperature (0 is greedy), top-k (0 is off), top-p, min-p
 
 
 def perturb_torch(
     logits: Tensor, table: SamplingTable, slots: Tensor, positions: Tensor, ahead: int, vocabulary: Tensor | None
 ) -> Tensor:
     """Every token's score for the sample at `position + ahead`. A greedy row's scores are its logits."""
-    temperature = table.params[slots, :1]
+    temperature = table.settings[slots, :1]
     if not temperature.any():
         return logits
     tokens = torch.arange(logits.shape[1], device=logits.device).int() if vocabulary is None else vocabulary
@@ -56,9 +56,9 @@ def sample_torch(
     vocab_size = logits.shape[1]
     tokens = torch.arange(vocab_size, dtype=torch.int32, device=logits.device) if vocabulary is None else vocabulary
     winners = logits.argmax(1)
-    random_rows = (table.params[slots, 0] > 0).nonzero()[:, 0]
+    random_rows = (table.settings[slots, 0] > 0).nonzero()[:, 0]
     if len(random_rows):
-        temperature, top_k, top_p, min_p = table.params[slots[random_rows]].T[:, :, None]
+        temperature, top_k, top_p, min_p = table.settings[slots[random_rows]].T[:, :, None]
         scaled = logits[random_rows] * (1 / temperature)
         scores = perturb_torch(
             logits[random_rows], table, slots[random_rows], positions[random_rows], ahead, vocabulary
@@ -106,14 +106,14 @@ def _load_scaled(logits: Value, column: Value, inverse_temperature: Value, VOCAB
 
 @triton.jit(do_not_specialize=["ahead"])
 def _perturb(
-    logits: Value, seeds: Value, params: Value, slots: Value, positions: Value, vocabulary: Value, out: Value,
+    logits: Value, seeds: Value, settings: Value, slots: Value, positions: Value, vocabulary: Value, out: Value,
     ahead: Value, VOCAB_SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(PDL)
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     slot = tl.load(slots + row)
-    temperature = tl.load(params + slot * 4)
+    temperature = tl.load(settings + slot * 4)
     row_logits = logits + row * VOCAB_SIZE
     scores = _load_scaled(row_logits, column, 1 / tl.where(temperature > 0, temperature, 1.0), VOCAB_SIZE)
     if temperature > 0:
@@ -136,7 +136,7 @@ def perturb_triton(
 
 @triton.jit(do_not_specialize=["ahead"], do_not_specialize_on_alignment=["slots"])
 def _reduce_blocks(
-    logits: Value, seeds: Value, params: Value, slots: Value, positions: Value, vocabulary: Value,
+    logits: Value, seeds: Value, settings: Value, slots: Value, positions: Value, vocabulary: Value,
     block_winners: Value, block_stats: Value, ahead: Value,
     VOCAB_SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -151,7 +151,7 @@ def _reduce_blocks(
     slot = tl.load(slots + row)
     if slot == 0:
         return
-    temperature = tl.load(params + slot * 4)
+    temperature = tl.load(settings + slot * 4)
     column = block * BLOCK + tl.arange(0, BLOCK)
     row_logits = logits + row.to(tl.int64) * VOCAB_SIZE
     scores = _load_scaled(row_logits, column, 1 / tl.where(temperature > 0, temperature, 1.0), VOCAB_SIZE)
@@ -203,7 +203,7 @@ def _winner_above(
 
 @triton.jit(do_not_specialize=["ahead"], do_not_specialize_on_alignment=["slots"])
 def _pick_token(
-    logits: Value, seeds: Value, params: Value, slots: Value, positions: Value, vocabulary: Value,
+    logits: Value, seeds: Value, settings: Value, slots: Value, positions: Value, vocabulary: Value,
     block_winners: Value, block_stats: Value, out: Value, ahead: Value,
     VOCAB_SIZE: tl.constexpr, NUM_BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.constexpr, FILTERED: tl.constexpr,
     BLOCK: tl.constexpr, PDL: tl.constexpr,
@@ -222,10 +222,10 @@ def _pick_token(
     winner = tl.load(block_winners + row * NUM_BLOCKS + best_block)
 
     if FILTERED:
-        temperature = tl.load(params + slot * 4)
-        top_k = tl.load(params + slot * 4 + 1)
-        top_p = tl.load(params + slot * 4 + 2)
-        min_p = tl.load(params + slot * 4 + 3)
+        temperature = tl.load(settings + slot * 4)
+        top_k = tl.load(settings + slot * 4 + 1)
+        top_p = tl.load(settings + slot * 4 + 2)
+        min_p = tl.load(settings + slot * 4 + 3)
         if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
             logits += row.to(tl.int64) * VOCAB_SIZE
             inverse_temperature = 1 / temperature
