@@ -12,20 +12,22 @@ class TrainConfig(Settings):
     model: str = setting(DEFAULT_MODEL, "Hugging Face name or folder of the target.", aliases=("model_path",))
     algorithm: str = setting("eagle3", "Draft method.", choices=("eagle3", "dflash"))
     out: str | None = setting(None, "Folder for the draft (required). The same command again resumes from it.")
-    minutes: float = setting(10.0, "Time budget over all runs. A quarter of it goes on writing conversations.")
+    minutes: float = setting(10.0, "Time budget over all runs. A quarter is spent generating conversations.")
     prompts: str | None = setting(
         None, 'File of your own user messages, to add to those the target writes: one a line, or JSONL with "prompt".'
     )
     device: str = setting("auto", "auto takes a GPU if there is one.", choices=("auto", "cuda", "cpu"))
     draft_vocab_size: int = setting(
-        32000, "Train mostly on so many of the commonest tokens. An eagle3 draft proposes no others.", minimum=2
+        32000, "How many of the most frequent tokens to train on. An eagle3 draft proposes no others.", minimum=2
     )
-    intermediate_size: int | None = setting(None, "Width of the draft's MLP. Default: the target's.", minimum=1)
+    intermediate_size: int | None = setting(
+        None, "Intermediate size of the draft's MLP. Default: the target's.", minimum=1
+    )
     num_kv_heads: int | None = setting(None, "KV heads of the draft. Default: the target's.", minimum=1)
     borrow_head: bool = setting(False, "eagle3: save no output head, for a smaller file, and use the target's.")
     num_layers: int | None = setting(None, "dflash: layers of the draft. Default: 5.", minimum=1)
-    block_size: int | None = setting(None, "dflash: rows in a block, counting the root. Default: 16.", minimum=2)
-    seed: int = setting(0, "Seed for the conversations, the first weights and the batches.", minimum=0)
+    block_size: int | None = setting(None, "dflash: tokens in a block: drafts plus one. Default: 16.", minimum=2)
+    seed: int = setting(0, "Seed for the conversations, the initial weights and the batches.", minimum=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,12 +9,13 @@ from itertools import chain
 import torch
 from tqdm import tqdm
 
+from engine.integers import ceil_div
 from engine.llm import LLM
 from engine.train.conversations import Conversation, Writer
 from engine.train.store import Store
 
 SAVE_EVERY = 120  # seconds
-_FEWEST = 8
+_MIN_CONVERSATIONS = 8
 _HELD_OUT_EVERY = 16
 _MAX_HELD_OUT = 128
 
@@ -43,25 +44,29 @@ class Corpus:
         store.save("conversations", content)
 
     def is_complete(self, seconds: float) -> bool:
-        return self.seconds >= seconds and len(self.conversations) >= _FEWEST
+        return self.seconds >= seconds and len(self.conversations) >= _MIN_CONVERSATIONS
 
     def write(self, llm: LLM, prompts: list[str], seconds: float, store: Store) -> None:
-        """Add conversations until `seconds` have gone on them, over all runs."""
+        """Add conversations until `seconds` have been spent on them, counting earlier runs."""
         writer = Writer(llm, prompts, random.Random(f"{store.config.seed} {len(self.conversations)}"))
-        began, saved = time.monotonic() - self.seconds, self.seconds
+        start = time.monotonic() - self.seconds
+        last_save = self.seconds
         with progress_bar("Writing conversations", seconds, self.seconds) as bar:
             try:
                 for conversation in writer:
                     if conversation:
                         self.conversations.append(conversation)
-                    self.seconds = time.monotonic() - began
+                    self.seconds = time.monotonic() - start
                     bar.set_postfix_str(f"{len(self.conversations)} written", refresh=False)
                     bar.update(min(self.seconds, seconds) - bar.n)
-                    if self.seconds >= seconds and len(self.conversations) + len(writer.unfinished()) >= _FEWEST:
+                    if (
+                        self.seconds >= seconds
+                        and len(self.conversations) + len(writer.unfinished()) >= _MIN_CONVERSATIONS
+                    ):
                         break
-                    if self.seconds - saved > SAVE_EVERY and self.conversations:
+                    if self.seconds - last_save > SAVE_EVERY and self.conversations:
                         self.save(store)
-                        saved = self.seconds
+                        last_save = self.seconds
             finally:
                 self.conversations += writer.unfinished()
                 bar.set_postfix_str(f"{len(self.conversations)} written", refresh=False)
@@ -69,15 +74,15 @@ class Corpus:
                     self.save(store)
 
     def split(self) -> tuple[list[Conversation], list[Conversation]]:
-        """Conversations to train on, and some to hold out whose prompts are none of theirs.
+        """Return the conversations to train on, and those to hold out. The two share no prompt.
 
-        Only prompts that were answered once are held out. A user's own are answered many times over if they are few,
-        and holding one out would cost all of its answers.
+        Only prompts that were answered once are held out. If `--prompts` has few, each is answered many times, and
+        holding one out would take all of its answers out of training.
         """
         answers = Counter(tuple(each.prompt) for each in self.conversations)
-        single = [index for index, each in enumerate(self.conversations) if answers[tuple(each.prompt)] == 1] or [0]
-        wanted = min(-(-len(self.conversations) // _HELD_OUT_EVERY), _MAX_HELD_OUT)
-        held_out = {single[number * len(single) // wanted] for number in range(wanted)}
+        unique = [index for index, each in enumerate(self.conversations) if answers[tuple(each.prompt)] == 1] or [0]
+        num_held_out = min(ceil_div(len(self.conversations), _HELD_OUT_EVERY), _MAX_HELD_OUT)
+        held_out = {unique[number * len(unique) // num_held_out] for number in range(num_held_out)}
         training = [each for index, each in enumerate(self.conversations) if index not in held_out]
         return training, [self.conversations[index] for index in sorted(held_out)]
 

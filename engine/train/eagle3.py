@@ -8,10 +8,10 @@ from engine.drafts.eagle3 import AUX_LAYERS_KEY, default_aux_layers
 from engine.kernels.attention.rope import rotate
 from engine.train.config import TrainConfig
 from engine.train.shape import ModelShape
-from engine.train.student import Export, Guesses, Student
-from engine.train.teacher import Lesson
+from engine.train.student import Export, Predictions, Student
+from engine.train.teacher import TrainingBatch
 
-_STEP_DECAY = 0.8  # a later draft counts only if the earlier ones were right
+_STEP_DECAY = 0.8  # a later draft weighs less, since it counts only if the earlier ones were right
 
 
 class Eagle3Student(Student):
@@ -23,35 +23,45 @@ class Eagle3Student(Student):
             else tuple(range(1, target.num_layers + 1))[-3:]
         )
         self.borrows_head = config.borrow_head
-        # The taps differ in size by orders of magnitude, hence a norm for each.
+        # The auxiliary hidden states differ in size by orders of magnitude, so each has its own norm.
         self.fc_norm = nn.ModuleList(self.new_norm() for _ in self.aux_layers)
         self.fc = nn.Linear(len(self.aux_layers) * target.hidden_size, target.hidden_size, bias=False)
         self.midlayer = self.new_layer(2 * target.hidden_size)
         self.midlayer["hidden_norm"] = self.new_norm()
 
-    def guess(self, lesson: Lesson) -> list[Guesses]:
+    def predict(self, batch: TrainingBatch) -> list[Predictions]:
         """Step k of row t reads token t + 1 + k and predicts the one after it.
 
-        As in serving, it sees the first step's keys up to row t, and the later steps' keys of row t alone.
+        As in serving, it attends to the first step's keys up to row t, and to the later steps' keys of row t alone.
         """
-        layer, (count, length), device = self.midlayer, lesson.tokens.shape, lesson.tokens.device
-        parts = lesson.aux_hidden.float().chunk(len(self.aux_layers), dim=-1)
+        layer = self.midlayer
+        batch_size, length = batch.tokens.shape
+        device = batch.tokens.device
+        parts = batch.aux_hidden.float().chunk(len(self.aux_layers), dim=-1)
         hidden = self.fc(torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1)).float()
-        embeddings = layer.input_layernorm(lesson.embedding[lesson.tokens].float())
-        angles, rows = self.spec.rope.table(length + DEFAULT_DRAFT_LENGTH, device), torch.arange(length, device=device)
-        visible = torch.cat([rows[:, None] >= rows, *[rows[:, None] == rows] * (DEFAULT_DRAFT_LENGTH - 1)], dim=1)
+        embeddings = layer.input_layernorm(batch.embedding[batch.tokens].float())
+        rope_table = self.spec.rope.table(length + DEFAULT_DRAFT_LENGTH, device)
+        rows = torch.arange(length, device=device)
+        causal = rows[:, None] >= rows
+        diagonal = rows[:, None] == rows
+        mask = torch.cat([causal] + [diagonal] * (DEFAULT_DRAFT_LENGTH - 1), dim=1)
 
-        keys, values, guesses = [], [], []
+        keys = []
+        values = []
+        predictions = []
         for step in range(DEFAULT_DRAFT_LENGTH):
             x = torch.cat([embeddings.roll(-1 - step, 1), layer.hidden_norm(hidden)], dim=-1)
-            query, key, value = (self.heads(layer, name, x) for name in "qkv")
-            turn = angles[step : step + length].to(query.dtype)
-            keys.append(rotate(key, turn))
+            query, key, value = (self.project_heads(layer, name, x) for name in "qkv")
+            cos_sin = rope_table[step : step + length].to(query.dtype)
+            keys.append(rotate(key, cos_sin))
             values.append(value)
-            seen = torch.cat(keys, 2), torch.cat(values, 2), visible[:, : (step + 1) * length]
-            hidden = self.finish_layer(layer, hidden, rotate(query, turn), *seen)
-            guesses.append(Guesses(self.norm(hidden), (rows + 1 + step).expand(count, -1), _STEP_DECAY**step))
-        return guesses
+            step_mask = mask[:, : (step + 1) * length]
+            hidden = self.finish_layer(
+                layer, hidden, rotate(query, cos_sin), torch.cat(keys, 2), torch.cat(values, 2), step_mask
+            )
+            target_rows = (rows + 1 + step).expand(batch_size, -1)
+            predictions.append(Predictions(self.norm(hidden), target_rows, _STEP_DECAY**step))
+        return predictions
 
     def export(self, head: Tensor, vocabulary: Tensor) -> Export:
         config = {
@@ -63,14 +73,14 @@ class Eagle3Student(Student):
             "fc_norm": True,
             # Engines disagree on what the nested ids mean, so both forms are written, each in its own convention.
             AUX_LAYERS_KEY: list(self.aux_layers),
-            "eagle_config": {"use_aux_hidden_state": True, AUX_LAYERS_KEY: [tap - 1 for tap in self.aux_layers]},
+            "eagle_config": {"use_aux_hidden_state": True, AUX_LAYERS_KEY: [layer - 1 for layer in self.aux_layers]},
         }
         if self.borrows_head:
             return Export(config, self.state_dict(), vocabulary.tolist())
         ids = torch.arange(len(head), device=vocabulary.device)
-        own = {
+        head_tensors = {
             "lm_head.weight": head[vocabulary],
             "d2t": vocabulary - ids[: len(vocabulary)],
             "t2d": torch.isin(ids, vocabulary),
         }
-        return Export(config, self.state_dict() | own)
+        return Export(config, self.state_dict() | head_tensors)

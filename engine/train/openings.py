@@ -17,7 +17,7 @@ _CODE = (
     "Make this faster:\n\n```python\ndef|Finish this function:\n\ndef|Fill in the body.\n\n```python\ndef|"
     "Implement the following:\n\nfrom typing import|Write the missing code.\n\ndef is_|def|import"
 )
-_SUMS = (
+_MATH = (
     "{name} has {n}|{name} bought {n}|{name} earns ${n}|{name} is {n} years|{name} wants to buy|{name} spends {n}|"
     "{name} and {other} have {n}|{name} has twice as many|Every day, {name}|A store sells|A farmer has {n}|"
     "A train travels|A class of {n}|A company|A recipe|A rectangle|There are {n}|If {n}|If a|How many|How much|Solve|"
@@ -27,6 +27,6 @@ _NAMES = "Ana|Ben|Chen|Dina|Emma|Farid|Grace|Hugo|Ivy|John|Kate|Leo|Maria|Nina|O
 
 
 def draw_opening(rng: random.Random) -> str:
-    (kind,) = rng.choices([_GENERAL, _CODE, _SUMS], weights=[2, 1, 1])
+    (kind,) = rng.choices([_GENERAL, _CODE, _MATH], weights=[2, 1, 1])
     name, other = rng.sample(_NAMES.split("|"), 2)
     return rng.choice(kind.split("|")).format(name=name, other=other, n=rng.randint(2, rng.choice([12, 60, 400])))

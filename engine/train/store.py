@@ -36,12 +36,14 @@ _TARGET_SIZES = {
 
 
 class Store:
-    """Every file is replaced whole, so a run may be stopped at any moment."""
+    """Every file is replaced atomically, so a run may be stopped at any moment."""
 
     def __init__(self, config: TrainConfig, target: ModelShape, prompts_digest: str | None) -> None:
-        self.config, self.folder = config, Path(config.out or "").expanduser()
+        self.config = config
+        self.folder = Path(config.out or "").expanduser()
         self._training = self.folder / "training"
-        self._manifest, self._lock = self._training / "run.json", self._training / "lock"
+        self._manifest = self._training / "run.json"
+        self._lock = self._training / "lock"
         given = asdict(config) | {"prompts": prompts_digest}
         self._settings = {name: value for name, value in given.items() if name not in _FREE_TO_CHANGE}
         self._target = {key: getattr(target, name) for key, name in _TARGET_SIZES.items()}
@@ -67,8 +69,9 @@ class Store:
             yield
 
     def _check_unused(self) -> None:
-        ours = self._training, self._lock, _partial(self._manifest)
-        if self.folder.is_file() or self._training.is_file() or any(x not in ours for x in self.folder.rglob("*")):
+        own_paths = (self._training, self._lock, _partial(self._manifest))
+        has_other_files = any(path not in own_paths for path in self.folder.rglob("*"))
+        if self.folder.is_file() or self._training.is_file() or has_other_files:
             raise ConfigError(f"--out {self.folder} already holds files that are not a training run; use a new folder")
 
     def _check_resumable(self, manifest: dict[str, Any]) -> None:
@@ -78,7 +81,7 @@ class Store:
             raise ConfigError(f"{self._manifest} is damaged: it has no settings; use a new --out")
         for name, value in settings.items():
             if self._settings.get(name) != value:
-                was = "with other --prompts" if name == "prompts" else f"with {shlex.join(_words(name, value))}"
+                was = "with other --prompts" if name == "prompts" else f"with {shlex.join(_flag_words(name, value))}"
                 was = f"without {flag(name)}" if value is None or value is False else was
                 raise ConfigError(f"the run in {self.folder} began {was}; do the same to resume, or use a new --out")
         if manifest.get("target") != self._target:
@@ -95,7 +98,7 @@ class Store:
             return torch.load(path, map_location="cpu", weights_only=True) if path.is_file() else None
         except PermissionError as error:
             raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-        except Exception:  # Read as a pickle, other bytes fail with errors of any type.
+        except Exception:  # Unpickling damaged bytes can raise an error of any type.
             raise ConfigError(f"{path} is damaged; delete it to redo that part of the run") from None
 
     def save(self, name: str, content: dict[str, Any]) -> None:
@@ -107,22 +110,23 @@ class Store:
         tensors = {name: x.bfloat16() if x.is_floating_point() else x for name, x in export.tensors.items()}
         if export.shortlist is not None:
             _write_json(self.folder / SHORTLIST_FILE, {"token_ids": export.shortlist}, indent=None)
-        # Not `save_file`, whose file only its owner can read.
+        # `save_file` is not used, because it makes a file that only its owner can read.
         content = safetensors.torch.save(tensors, {"format": "pt"})
         _replace(self.folder / "model.safetensors", lambda file: file.write(content))
         _write_json(self.folder / "config.json", export.config)
 
     def save_card(self, facts: list[str]) -> None:
-        words, defaults = ["outrider", "train-draft"], asdict(TrainConfig(out="."))
+        words = ["outrider", "train-draft"]
+        defaults = asdict(TrainConfig(out="."))
         for name, value in asdict(self.config).items():
             if name in ("model", "algorithm", "out") or value != defaults[name]:
-                words += _words(name, value)
+                words += _flag_words(name, value)
         lines = [f"# {self.config.algorithm} draft for {self.config.model}", "", "```sh", shlex.join(words), "```", ""]
         text = "\n".join(lines + [f"- {fact}" for fact in facts]) + "\n"
         _replace(self.folder / "README.md", lambda file: file.write(text.encode(errors="replace")))
 
 
-def _words(name: str, value: Any) -> list[str]:
+def _flag_words(name: str, value: Any) -> list[str]:
     return [flag(name)] if value is True else [flag(name), str(value)]
 
 
@@ -143,7 +147,7 @@ def _replace(path: Path, write: Callable[[BinaryIO], object]) -> None:
             os.fsync(file.fileno())
         os.replace(partial, path)
     except (OSError, RuntimeError) as error:
-        # When a write fails or is interrupted, torch raises an error of its own over that one.
+        # When a write fails or is interrupted, torch raises a RuntimeError whose context is the real cause.
         cause = error.__context__ if isinstance(error, RuntimeError) else error
         if isinstance(cause, KeyboardInterrupt):
             raise cause from None

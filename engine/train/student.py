@@ -11,16 +11,16 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 from engine.errors import ConfigError
 from engine.train.config import TrainConfig
 from engine.train.shape import ModelShape
-from engine.train.teacher import Lesson
+from engine.train.teacher import TrainingBatch
 
-# Not cuDNN, which plans anew for each shape, and nearly every batch has its own.
+# cuDNN is left out: it builds a plan for each new shape, and nearly every batch has a new shape.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class Guesses(NamedTuple):
-    features: Tensor  # [batch, guesses, width]: the head's input
-    rows: Tensor  # [batch, guesses]: the target's row that predicts the same token; may be past the end
-    weights: Tensor | float
+class Predictions(NamedTuple):
+    features: Tensor  # [batch, predictions, hidden_size]: the LM head's input
+    rows: Tensor  # [batch, predictions]: the target's row that predicts the same token; may be past the end
+    weights: Tensor | float  # of each prediction in the loss
 
 
 class Export(NamedTuple):
@@ -47,21 +47,24 @@ class Student(nn.Module, ABC):
         self.norm = self.new_norm()
 
     @abstractmethod
-    def guess(self, lesson: Lesson) -> list[Guesses]: ...
+    def predict(self, batch: TrainingBatch) -> list[Predictions]: ...
 
     @abstractmethod
     def export(self, head: Tensor, vocabulary: Tensor) -> Export:
-        """`head` is the target's, and `vocabulary` the commonest of its rows."""
+        """`head` is the target's LM head, and `vocabulary` holds the ids of the most frequent tokens."""
 
-    def calibrate(self, lesson: Lesson) -> None:
-        """Sees the first batch of a new run, before any update."""
+    def calibrate(self, batch: TrainingBatch) -> None:
+        """Called with the first batch of a new run, before any update."""
 
-    def new_norm(self, width: int | None = None) -> nn.RMSNorm:
-        return nn.RMSNorm(width or self.spec.hidden_size, self.spec.norm_eps)
+    def new_norm(self, size: int | None = None) -> nn.RMSNorm:
+        return nn.RMSNorm(size or self.spec.hidden_size, self.spec.norm_eps)
 
-    def new_layer(self, inputs: int) -> Any:
-        spec = self.spec
-        queries, keys, wide = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim, spec.intermediate_size
+    def new_layer(self, input_size: int) -> Any:
+        """A decoder layer whose q, k and v projections read `input_size` features."""
+        hidden_size = self.spec.hidden_size
+        intermediate_size = self.spec.intermediate_size
+        q_size = self.spec.num_heads * self.spec.head_dim
+        kv_size = self.spec.num_kv_heads * self.spec.head_dim
 
         def linears(**shapes: tuple[int, int]) -> nn.ModuleDict:
             return nn.ModuleDict({f"{name}_proj": nn.Linear(*shape, bias=False) for name, shape in shapes.items()})
@@ -69,25 +72,31 @@ class Student(nn.Module, ABC):
         parts = {
             "input_layernorm": self.new_norm(),
             "self_attn": linears(
-                q=(inputs, queries), k=(inputs, keys), v=(inputs, keys), o=(queries, spec.hidden_size)
+                q=(input_size, q_size), k=(input_size, kv_size), v=(input_size, kv_size), o=(q_size, hidden_size)
             ),
             "post_attention_layernorm": self.new_norm(),
-            "mlp": linears(gate=(spec.hidden_size, wide), up=(spec.hidden_size, wide), down=(wide, spec.hidden_size)),
+            "mlp": linears(
+                gate=(hidden_size, intermediate_size),
+                up=(hidden_size, intermediate_size),
+                down=(intermediate_size, hidden_size),
+            ),
         }
         return nn.ModuleDict(parts)
 
-    def heads(self, layer: Any, name: str, x: Tensor) -> Tensor:
-        """[batch, heads, rows, head_dim]."""
+    def project_heads(self, layer: Any, name: str, x: Tensor) -> Tensor:
+        """Apply the q, k or v projection, and return [batch, heads, rows, head_dim]."""
         return layer.self_attn[f"{name}_proj"](x).unflatten(2, (-1, self.spec.head_dim)).transpose(1, 2)
 
     def finish_layer(
-        self, layer: Any, hidden: Tensor, query: Tensor, key: Tensor, value: Tensor, visible: Tensor
+        self, layer: Any, hidden: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
     ) -> Tensor:
-        if (group := self.spec.num_heads // self.spec.num_kv_heads) > 1:
-            key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
+        """Attention, its output projection and the MLP, with their residuals."""
+        if (group_size := self.spec.num_heads // self.spec.num_kv_heads) > 1:
+            key = key.repeat_interleave(group_size, dim=1)
+            value = value.repeat_interleave(group_size, dim=1)
         with sdpa_kernel(_BACKENDS):
-            mixed = scaled_dot_product_attention(query, key, value, visible)
-        hidden = hidden + layer.self_attn.o_proj(mixed.transpose(1, 2).flatten(2))
+            attended = scaled_dot_product_attention(query, key, value, mask)
+        hidden = hidden + layer.self_attn.o_proj(attended.transpose(1, 2).flatten(2))
         x = layer.post_attention_layernorm(hidden)
         return hidden + layer.mlp.down_proj(silu(layer.mlp.gate_proj(x)) * layer.mlp.up_proj(x))
 

@@ -12,26 +12,26 @@ from torch import Tensor
 
 from engine.integers import ceil_div
 from engine.kernels.attention.slot_mapping import build_metadata
-from engine.metadata import PREFILL_KINDS, PageTables
+from engine.metadata import PREFILL_KINDS, BatchMetadata, PageTables
 from engine.models.decoder import Decoder
 from engine.train.conversations import Conversation
 
-_PAGE = 16
-# Acceptance turns on the likeliest tokens, so a small draft should spend itself on those.
+_PAGE_SIZE = 16
+# Acceptance depends mostly on the likeliest tokens, so the labels are sharpened to focus a small draft on those.
 _LABEL_TEMPERATURE = 0.7
 
 
-class Lesson(NamedTuple):
+class TrainingBatch(NamedTuple):
     tokens: Tensor  # [batch, length]
-    aux_hidden: Tensor  # [batch, length, taps * width]
-    labels: Tensor  # [batch, length, width]: the head's rows, averaged under the target's next-token distribution
+    aux_hidden: Tensor  # [batch, length, aux layers * hidden_size]
+    labels: Tensor  # [batch, length, hidden_size]: the head's rows, weighted by the target's next-token probabilities
     in_reply: Tensor  # [batch, length]: whether that next token is part of the reply
-    embedding: Tensor  # the target's table
-    head: Tensor  # some rows of the target's head
+    embedding: Tensor  # the target's embedding matrix
+    head: Tensor  # the rows of the target's LM head that this batch trains on
     head_tokens: Tensor  # their ids
 
     def loss(self, features: Tensor, rows: Tensor, weights: Tensor | float) -> Tensor:
-        """Stands in for the cross-entropy with the target's `rows`: its gradient is the same, its value is not.
+        """A surrogate for the cross-entropy with the target's `rows`. It has the same gradient, but another value.
 
         That gradient is the difference of two expected rows of the head, so no logits are kept for the backward pass.
         """
@@ -45,16 +45,17 @@ class Lesson(NamedTuple):
     def agreement(self, features: Tensor, rows: Tensor) -> float:
         """How often the likeliest token under `features` is the one that follows the row."""
         rows = rows.clamp(max=self.tokens.shape[1] - 1)
-        guessed = self.head_tokens[(features.to(self.head.dtype) @ self.head.T).argmax(-1)]
+        predicted = self.head_tokens[(features.to(self.head.dtype) @ self.head.T).argmax(-1)]
         counted = self.in_reply.gather(1, rows)
-        return float(((guessed == self.tokens.roll(-1, 1).gather(1, rows)) * counted).sum() / counted.sum())
+        return float(((predicted == self.tokens.roll(-1, 1).gather(1, rows)) * counted).sum() / counted.sum())
 
 
 def _expected_row(features: Tensor, head: Tensor) -> Tensor:
+    """The mean of the head's rows, weighted by their tokens' probabilities."""
     return (features.to(head.dtype) @ head.T).softmax(-1) @ head
 
 
-def commonest_tokens(conversations: list[Conversation], vocab_size: int, count: int) -> list[int]:
+def most_frequent_tokens(conversations: list[Conversation], vocab_size: int, count: int) -> list[int]:
     counts = Counter(chain.from_iterable(each.tokens[each.prompt_length :] for each in conversations))
     return sorted(sorted(range(vocab_size), key=lambda token: -counts[token])[:count])
 
@@ -72,39 +73,50 @@ def batches(conversations: list[Conversation], tokens: int, rng: random.Random) 
 
 class Teacher:
     def __init__(self, target: Decoder, vocabulary: list[int]) -> None:
-        self.target, self.device, self._pages = target, target.embedding.device, 0
+        self.target = target
+        self.device = target.embedding.device
+        self._num_pages = 0
         self.vocabulary = torch.tensor(vocabulary, device=self.device)
-        others = sorted(set(range(target.spec.vocab_size)) - set(vocabulary))
-        self._others = torch.tensor(others, dtype=torch.int64, device=self.device)
-        # Softmax ignores a vector added to every row, and without it the rows lose less to rounding.
-        self._centre = target.lm_head.weight[self.vocabulary].float().mean(0)
+        rare_tokens = sorted(set(range(target.spec.vocab_size)) - set(vocabulary))
+        self._rare_tokens = torch.tensor(rare_tokens, dtype=torch.int64, device=self.device)
+        # Subtracting one vector from every row of the head leaves the softmax unchanged, and reduces rounding error.
+        self._mean_row = target.lm_head.weight[self.vocabulary].float().mean(0)
 
     @torch.no_grad()
-    def teach(self, conversations: list[Conversation]) -> Lesson:
-        count, pages = len(conversations), ceil_div(max(len(each.tokens) for each in conversations), _PAGE)
-        length = pages * _PAGE
-        padded = np.zeros((2, count, length), np.int32)
+    def teach(self, conversations: list[Conversation]) -> TrainingBatch:
+        """Pad the conversations to one length, and run the target on them."""
+        batch_size = len(conversations)
+        pages_each = ceil_div(max(len(each.tokens) for each in conversations), _PAGE_SIZE)
+        length = pages_each * _PAGE_SIZE
+        padded = np.zeros((2, batch_size, length), np.int32)
         for row, each in enumerate(conversations):
             padded[0, row, : len(each.tokens)] = each.tokens
             padded[1, row, each.prompt_length - 1 : len(each.tokens) - 1] = 1
         tokens, in_reply = torch.from_numpy(padded).to(self.device)
 
-        if count * pages > self._pages:
-            self._pages = count * pages
-            self.target.kv_pool.allocate(self._pages, _PAGE)
-        numbers = torch.arange(count * pages + 1, dtype=torch.int32, device=self.device)
-        # Slot 0 is the pad rows', which reach no expert.
-        page_tables = PageTables(
-            numbers.new_zeros(1 + count), numbers[:-1].view(count, pages).repeat(2, 1)[count - 1 :], _PAGE
-        )
-        rows = build_metadata(
-            1 + numbers[:count], page_tables, PREFILL_KINDS, count * length, numbers[: count + 1] * length
-        )
-        hidden, taps = self.target(tokens.flatten(), rows)
-        # A few rare tokens in each batch keep the draft from favouring them when it is served with the whole head.
-        rare = torch.randperm(len(self._others), device=self.device)[: len(self.vocabulary) // 384 * 64]
-        head_tokens = torch.cat([self.vocabulary, self._others[rare]])
-        head = (self.target.lm_head.weight[head_tokens] - self._centre).to(hidden.dtype)
+        hidden, aux_hidden = self.target(tokens.flatten(), self._prefill_metadata(batch_size, pages_each))
+        # Each batch also trains on a sample of the rare tokens. Otherwise the draft could favour them when it is served
+        # with the target's whole head. The sample is about a sixth of the vocabulary's size, in multiples of 64.
+        num_rare = len(self.vocabulary) // 384 * 64
+        sampled_rare = self._rare_tokens[torch.randperm(len(self._rare_tokens), device=self.device)[:num_rare]]
+        head_tokens = torch.cat([self.vocabulary, sampled_rare])
+        head = (self.target.lm_head.weight[head_tokens] - self._mean_row).to(hidden.dtype)
         labels = _expected_row(self.target.lm_head.norm(hidden) / _LABEL_TEMPERATURE, head)
-        taps, labels = taps.view(count, length, -1), labels.view(count, length, -1)
-        return Lesson(tokens, taps, labels, in_reply, self.target.embedding, head, head_tokens)
+        aux_hidden = aux_hidden.view(batch_size, length, -1)
+        labels = labels.view(batch_size, length, -1)
+        return TrainingBatch(tokens, aux_hidden, labels, in_reply, self.target.embedding, head, head_tokens)
+
+    def _prefill_metadata(self, batch_size: int, pages_each: int) -> BatchMetadata:
+        """Give each conversation a slot and its own pages, and grow the KV pool if it has too few."""
+        num_pages = batch_size * pages_each
+        if num_pages > self._num_pages:
+            self._num_pages = num_pages
+            self.target.kv_pool.allocate(num_pages, _PAGE_SIZE)
+        counting = torch.arange(num_pages + 1, dtype=torch.int32, device=self.device)
+        # Slots start at 1, because the rows of slot 0 are padding and would reach no expert. Its table is never read.
+        slots = 1 + counting[:batch_size]
+        page_ids = counting[:-1].view(batch_size, pages_each)
+        page_tables = PageTables(counting.new_zeros(1 + batch_size), torch.cat([page_ids[:1], page_ids]), _PAGE_SIZE)
+        length = pages_each * _PAGE_SIZE
+        cu_seqlens_q = counting[: batch_size + 1] * length
+        return build_metadata(slots, page_tables, PREFILL_KINDS, batch_size * length, cu_seqlens_q)

@@ -31,20 +31,21 @@ from engine.train.fit import Fit
 from engine.train.shape import ModelShape
 from engine.train.store import Store
 from engine.train.student import Student
-from engine.train.teacher import Teacher, commonest_tokens
+from engine.train.teacher import Teacher, most_frequent_tokens
 
 STUDENTS = {"eagle3": Eagle3Student, "dflash": DFlashStudent}
 _WRITING_SHARE = 0.25
-_CONTEXT = 2048
-_RUNNING = {"cuda": 768, "cpu": 8}
+_MAX_CONTEXT_LENGTH = 2048
+_MAX_RUNNING_REQUESTS = {"cuda": 768, "cpu": 8}
 _TEST_TOKENS = {"cuda": 256, "cpu": 64}
-_WORTH_SERVING = 1.3  # tokens a round; below this, drafting tends to cost what it saves
+_MIN_USEFUL_TOKENS_PER_ROUND = 1.3  # below this, drafting tends to cost as much as it saves
 
 
 def train_draft(config: TrainConfig) -> float:
-    """Returns the draft's tokens a round on held-out prompts."""
+    """Return the draft's tokens per round on held-out prompts."""
     prompts = read_prompts(config.prompts) if config.prompts else []
-    device, source = pick_device(config.device), find_target(EngineConfig(model=config.model))
+    device = pick_device(config.device)
+    source = find_target(EngineConfig(model=config.model))
     if source.spec.has_recurrent_state:
         raise ConfigError(f"drafts cannot be trained for a hybrid such as {config.model}; serve it with mtp or ngram")
     torch.manual_seed(config.seed)
@@ -57,20 +58,21 @@ def train_draft(config: TrainConfig) -> float:
         model=config.model,
         device=device.type,
         dtype=dtype,
-        context_length=min(source.spec.max_positions, _CONTEXT),
-        max_running_requests=_RUNNING[device.type],
+        context_length=min(source.spec.max_positions, _MAX_CONTEXT_LENGTH),
+        max_running_requests=_MAX_RUNNING_REQUESTS[device.type],
         max_queued_requests=0,
         speculative_adaptive=False,
     )
 
     with store.claim(), _explaining_stops(store):
-        corpus, budget = Corpus.load(store), 60 * config.minutes
+        corpus = Corpus.load(store)
+        budget = 60 * config.minutes
         # Once training has begun the corpus is closed, so that held-out prompts stay held out.
         if not corpus.conversations or not (store.has("state") or corpus.is_complete(budget * _WRITING_SHARE)):
             corpus.write(LLM(engine, speculative_algorithm="none"), prompts, budget * _WRITING_SHARE, store)
             _release_memory()
         training, held_out = corpus.split()
-        # On a slow machine even the fewest conversations outlast their share.
+        # On a slow machine the minimum of conversations can overrun its share. Training still gets half of the budget.
         seconds = max(budget - corpus.seconds, budget / 2)
         steps = _train(student, source, store, training, seconds, getattr(torch, dtype), device)
         del student
@@ -102,24 +104,26 @@ def _explaining_stops(store: Store) -> Iterator[None]:
 def _measure(
     engine: EngineConfig, store: Store, steps: int, training: list[Conversation], held_out: list[Conversation]
 ) -> float:
-    """Serve the saved draft, and write what it gains on its card."""
+    """Serve the saved draft, measure its tokens per round, and write its model card."""
     llm = LLM(engine, speculative_draft_model_path=str(store.folder), max_running_requests=len(held_out))
     params = SamplingParams(temperature=0, max_tokens=_TEST_TOKENS[engine.device])
     completions = llm.generate([each.prompt for each in held_out], params)
-    gain = 1 + sum(each.accepted_drafts for each in completions) / max(sum(each.rounds for each in completions), 1)
+    num_accepted = sum(completion.accepted_drafts for completion in completions)
+    num_rounds = sum(completion.rounds for completion in completions)
+    tokens_per_round = 1 + num_accepted / max(num_rounds, 1)
     facts = [
         f"Trained for {steps:,} steps on {len(training):,} conversations ({sum(len(c.tokens) for c in training):,} "
         f"tokens) whose replies the target wrote. Device: {llm.shard.report.device}.",
-        f"{gain:.2f} tokens a round at depth {llm.shard.report.draft_length}, greedy, "
+        f"{tokens_per_round:.2f} tokens a round at draft length {llm.shard.report.draft_length}, greedy, "
         f"on {len(held_out)} held-out prompts.",
     ]
     store.save_card(facts)
     serve = ["outrider", "serve", "--model", engine.model, "--speculative-draft-model-path", str(store.folder)]
     print(*facts, f"Serve it with: {shlex.join(serve)}", sep="\n")
-    if gain < _WORTH_SERVING:
+    if tokens_per_round < _MIN_USEFUL_TOKENS_PER_ROUND:
         where = ", on a GPU if you can" if engine.device == "cpu" else ""
         print(f"This draft is too weak to save time. Train it for more --minutes{where}.")
-    return gain
+    return tokens_per_round
 
 
 def _train(
@@ -132,14 +136,15 @@ def _train(
     device: torch.device,
 ) -> int:
     """Train and save the draft. Returns the steps taken over all runs."""
-    spec, saved = source.spec, store.load("state")
-    options = BuildOptions(device=device, dtype=dtype, kv_dtype=dtype, max_positions=_CONTEXT)
+    spec = source.spec
+    saved = store.load("state")
+    options = BuildOptions(device=device, dtype=dtype, kv_dtype=dtype, max_positions=_MAX_CONTEXT_LENGTH)
     with Weights(source.folder, dtype, device, spec.quantization).exactly() as weights:
         target = Decoder(spec, BuildContext(weights, options), student.aux_layers)
     vocabulary = (
         saved["vocabulary"]
         if saved
-        else commonest_tokens(conversations, spec.vocab_size, store.config.draft_vocab_size)
+        else most_frequent_tokens(conversations, spec.vocab_size, store.config.draft_vocab_size)
     )
     teacher = Teacher(target, vocabulary)
     student.to(device).norm.weight.data.copy_(target.lm_head.norm.weight)

@@ -9,7 +9,7 @@ from engine.models import find_target
 from engine.train import TrainConfig
 from engine.train.shape import ModelShape
 from engine.train.store import Store
-from engine.train.teacher import Lesson
+from engine.train.teacher import TrainingBatch
 from engine.train.trainer import STUDENTS
 from tests.engine.drafts.recording import record_rounds
 from tests.engine.support import load_oracle, make_llm, random_prompts, taps_in
@@ -17,9 +17,9 @@ from tests.engine.support import load_oracle, make_llm, random_prompts, taps_in
 VOCABULARY = torch.arange(3, 259)[torch.arange(256) % 5 > 0]
 
 
-def lesson_of(oracle, student, tokens):
+def batch_of(oracle, student, tokens):
     taps = taps_in(oracle, tokens, student.aux_layers)
-    return Lesson(torch.tensor([tokens]), taps, None, None, oracle.model.embed_tokens.weight, None, None)
+    return TrainingBatch(torch.tensor([tokens]), taps, None, None, oracle.model.embed_tokens.weight, None, None)
 
 
 def serve_random_student(model, folder, oracle, **fields):
@@ -42,10 +42,10 @@ def test_served_eagle3_logits_equal_the_unrolled_training_pass(tiny_model, tmp_p
     student, llm = serve_random_student(tiny_model, tmp_path, oracle, borrow_head=borrow_head)
     head = load_file(tmp_path / "model.safetensors").get("lm_head.weight", oracle.lm_head.weight[VOCABULARY]).float()
     for text, logits, drafts in record_rounds(llm, *random_prompts(23)):
-        guesses = student.guess(lesson_of(oracle, student, text + drafts))
-        expected = torch.stack([each.features[0, len(text) - 2] for each in guesses]) @ head.T
+        predictions = student.predict(batch_of(oracle, student, text + drafts))
+        expected = torch.stack([each.features[0, len(text) - 2] for each in predictions]) @ head.T
         torch.testing.assert_close(logits, expected, atol=2e-3, rtol=0)
-        assert [int(each.rows[0, len(text) - 2]) for each in guesses] == [len(text) - 1 + n for n in range(4)]
+        assert [int(each.rows[0, len(text) - 2]) for each in predictions] == [len(text) - 1 + n for n in range(4)]
 
 
 @torch.no_grad()
@@ -54,17 +54,17 @@ def test_served_dflash_logits_equal_the_training_pass_over_many_blocks(tiny_mode
     sizes = {"num_layers": 2, "block_size": 4, "num_kv_heads": 4}
     student, llm = serve_random_student(tiny_model, tmp_path, oracle, algorithm="dflash", **sizes)
     texts, logits, _ = zip(*record_rounds(llm, *random_prompts(23)), strict=True)
-    features = student(lesson_of(oracle, student, texts[-1]), torch.tensor([[len(text) - 1 for text in texts]]))
+    features = student(batch_of(oracle, student, texts[-1]), torch.tensor([[len(text) - 1 for text in texts]]))
     torch.testing.assert_close(torch.stack(logits), oracle.lm_head(features[0, :, 1:]), atol=2e-3, rtol=0)
 
 
-def test_the_stand_in_loss_has_the_gradient_of_cross_entropy():
+def test_the_surrogate_loss_has_the_gradient_of_cross_entropy():
     torch.manual_seed(0)
     head, target = torch.randn(30, 8), torch.randn(2, 5, 30).softmax(-1)
     in_reply, rows = torch.tensor([[0, 1, 1, 1, 0], [1, 1, 0, 0, 0]]), torch.tensor([[1, 3, 9], [0, 1, 2]])
-    lesson, features = Lesson(in_reply, None, target @ head, in_reply, None, head, None), torch.randn(2, 3, 8)
+    batch, features = TrainingBatch(in_reply, None, target @ head, in_reply, None, head, None), torch.randn(2, 3, 8)
     features.requires_grad_()
     counted = [(0, 0, 1), (0, 1, 3), (1, 0, 0), (1, 1, 1)]
     entropy = sum(-0.5 * target[b, row] @ (head @ features[b, n]).log_softmax(0) for b, n, row in counted)
-    gradients = [torch.autograd.grad(loss, features)[0] for loss in (lesson.loss(features, rows, 0.5), entropy)]
+    gradients = [torch.autograd.grad(loss, features)[0] for loss in (batch.loss(features, rows, 0.5), entropy)]
     torch.testing.assert_close(*gradients)

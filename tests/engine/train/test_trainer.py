@@ -187,8 +187,8 @@ def test_a_run_that_diverges_does_not_save_over_its_last_good_state(train, out, 
     before, teach = files_in(out), Teacher.teach
 
     def spoil(*args):
-        lesson = teach(*args)
-        return lesson._replace(aux_hidden=lesson.aux_hidden * torch.inf)
+        batch = teach(*args)
+        return batch._replace(aux_hidden=batch.aux_hidden * torch.inf)
 
     monkeypatch.setattr(Teacher, "teach", spoil)
     with refusal("training diverged"):
