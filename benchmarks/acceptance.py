@@ -1,8 +1,8 @@
-"""Tokens a round for each draft method on the default model.
+"""Tokens per round for each draft method on the default model.
 
     python -m benchmarks.acceptance PROMPT_FILE ...
 
-Each prompt is one user turn, answered with at most 256 tokens at a pinned depth.
+Each prompt is one user turn, answered with at most 256 tokens at a fixed draft length.
 """
 
 import gc
@@ -16,13 +16,13 @@ from engine.text import read_prompts
 
 METHODS: dict[str, dict[str, Any]] = {
     "eagle3, chain of 4": {"speculative_algorithm": "eagle3"},
-    "eagle3, tree 4 deep, 16 rows": {"speculative_algorithm": "eagle3", "speculative_eagle_topk": 4},
+    "eagle3, tree of 4 levels, 16 rows": {"speculative_algorithm": "eagle3", "speculative_eagle_topk": 4},
     "dflash, 7 drafts": {"speculative_algorithm": "dflash"},
     "ngram, 7 drafts": {"speculative_algorithm": "ngram"},
 }
 
 
-def tokens_a_round(llm: LLM, prompts: list[str], temperature: float) -> float:
+def tokens_per_round(llm: LLM, prompts: list[str], temperature: float) -> float:
     chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
     params = [SamplingParams(temperature=temperature, max_tokens=256, seed=seed) for seed in range(len(chats))]
     completions = llm.generate(chats, params)
@@ -30,13 +30,13 @@ def tokens_a_round(llm: LLM, prompts: list[str], temperature: float) -> float:
 
 
 def main(files: list[str]) -> None:
-    sets = {Path(file).stem: read_prompts(file) for file in files}
+    prompt_sets = {Path(file).stem: read_prompts(file) for file in files}
     for method, fields in METHODS.items():
         llm = LLM(speculative_adaptive=False, max_running_requests=48, max_total_tokens=32768, **fields)
         for temperature in (0, 1):
-            topk_weights = {name: tokens_a_round(llm, prompts, temperature) for name, prompts in sets.items()}
-            topk_weights["mean"] = statistics.mean(topk_weights.values())
-            figures = ", ".join(f"{name} {gain:.2f}" for name, gain in topk_weights.items())
+            results = {name: tokens_per_round(llm, prompts, temperature) for name, prompts in prompt_sets.items()}
+            results["mean"] = statistics.mean(results.values())
+            figures = ", ".join(f"{name} {result:.2f}" for name, result in results.items())
             print(f"{method}, temperature {temperature}: {figures}", flush=True)
         del llm
         gc.collect()

@@ -2,7 +2,7 @@
 
     python -m benchmarks.timeline [--batch-sizes N ...] [the model and draft flags of `outrider serve`]
 
-Kernels overlap under dependent launch, so each is charged the time by which it ends after the one before.
+Kernels overlap under dependent launch, so each is charged only for the time after the previous one has ended.
 """
 
 import argparse
@@ -17,7 +17,8 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 from engine import LLM, EngineConfig, SamplingParams
 from engine.config import Settings, setting
 from engine.protocol import Request
-from raydeploy.settings import add_flags, pick
+from raydeploy.launch import add_flags
+from raydeploy.settings import pick
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,11 +30,12 @@ class TimelineConfig(Settings):
 
 
 def trace(llm: LLM, batch: int, bench: TimelineConfig) -> list[tuple[float, float, str]]:
-    """The end, the start and the name of all that the device did during some rounds, in microseconds."""
-    params, vocabulary = SamplingParams(temperature=0, max_tokens=None, ignore_eos=True), llm.shard.report.vocab_size
+    """The end time, start time and name of each operation on the device during some rounds. Times are in µs."""
+    params = SamplingParams(temperature=0, max_tokens=None, ignore_eos=True)
+    vocab_size = llm.shard.report.vocab_size
     waiting = set(map(str, range(batch)))
     for name in waiting:
-        llm.scheduler.add(Request(name, random.Random(name).choices(range(vocabulary), k=bench.prompt_tokens), params))
+        llm.scheduler.add(Request(name, random.Random(name).choices(range(vocab_size), k=bench.prompt_tokens), params))
     while waiting:
         waiting -= {output.id for output in llm.step()}
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
@@ -46,18 +48,20 @@ def trace(llm: LLM, batch: int, bench: TimelineConfig) -> list[tuple[float, floa
         llm.step()
     events = (event for event in profiler.events() if event.device_type == DeviceType.CUDA)
     spans = sorted((event.time_range.end, event.time_range.start, event.name) for event in events)
-    # Starting the profiler drains the device, so the first rounds are left out. Each round accepts once.
-    marks = [index for index, (_, _, name) in enumerate(spans) if name.startswith("_accept")]
-    return spans[marks[-1 - bench.rounds] : marks[-1] + 1]
+    # Starting the profiler drains the device, so the first rounds are left out. Each round runs `_accept` once.
+    round_ends = [index for index, (_, _, name) in enumerate(spans) if name.startswith("_accept")]
+    return spans[round_ends[-1 - bench.rounds] : round_ends[-1] + 1]
 
 
 def report(llm: LLM, batch: int, bench: TimelineConfig) -> None:
-    spans, charged, idle = trace(llm, batch, bench), Counter[str](), 0.0
-    for (before, _, _), (end, start, name) in pairwise(spans):
-        idle += max(start - before, 0)
-        charged[name] += round(1000 * (end - max(start, before)))
-    whole = spans[-1][0] - spans[0][0]
-    print(f"batch {batch}: {whole / bench.rounds / 1000:.3f} ms a round, idle for {idle / whole:.1%}")
+    spans = trace(llm, batch, bench)
+    charged = Counter[str]()
+    idle = 0.0
+    for (previous_end, _, _), (end, start, name) in pairwise(spans):
+        idle += max(start - previous_end, 0)
+        charged[name] += round(1000 * (end - max(start, previous_end)))
+    total_time = spans[-1][0] - spans[0][0]
+    print(f"batch {batch}: {total_time / bench.rounds / 1000:.3f} ms per round, idle for {idle / total_time:.1%}")
     for name, nanoseconds in charged.most_common(bench.kernels):
         print(f"  {nanoseconds / bench.rounds / 1e6:7.3f} ms  {name[:70]}", flush=True)
 
@@ -67,7 +71,8 @@ def main() -> None:
     add_flags(parser, EngineConfig, "model and engine")
     add_flags(parser, TimelineConfig, "benchmark")
     given = vars(parser.parse_args())
-    llm, bench = LLM(pick(EngineConfig, given)), pick(TimelineConfig, given)
+    llm = LLM(pick(EngineConfig, given))
+    bench = pick(TimelineConfig, given)
     for batch in bench.batch_sizes:
         report(llm, batch, bench)
     free, total = torch.cuda.mem_get_info()

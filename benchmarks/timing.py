@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from itertools import pairwise
 
 import torch
 
@@ -21,19 +22,21 @@ def _capture_state() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
 
 def microseconds(work: Callable[[], object], replays: int = 7) -> float:
     """The median time of `work` as a CUDA graph."""
-    (stream, keeper), graph = _capture_state(), torch.cuda.CUDAGraph()
+    stream, keeper = _capture_state()
+    graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         work()
         graph.capture_begin(keeper.pool())
         work()
         graph.capture_end()
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
-        for mark in marks:
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+        for event in events:
             graph.replay()
-            mark.record()
+            event.record()
     stream.synchronize()
-    return 1000 * sorted(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))[replays // 2]
+    milliseconds = sorted(start.elapsed_time(end) for start, end in pairwise(events))
+    return 1000 * milliseconds[replays // 2]
 
 
 def random_step(
