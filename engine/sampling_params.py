@@ -15,9 +15,9 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     """How one request chooses its tokens and when it ends."""
 
     max_tokens: int | None = None
-    """`None` runs to the end of the context. 0 only reads the prompt."""
+    """`None` runs to the end of the context. 0 prefills the prompt and generates nothing."""
     min_tokens: int = 0
-    """No stop token is drawn before so many others, unless a grammar allows nothing else."""
+    """No stop token is sampled until the output has this many tokens, unless a grammar allows nothing else."""
     temperature: float = 1.0
     """0 is greedy."""
     top_k: int = 0
@@ -26,20 +26,20 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     min_p: float = 0.0
     seed: int | None = None
     frequency_penalty: float = 0.0
-    """Taken from a token's logit for each time that it is in the output."""
+    """Subtracted from a token's logit once for each time that it is in the output."""
     presence_penalty: float = 0.0
-    """Taken once from the logit of each token in the output."""
+    """Subtracted once from the logit of each token in the output."""
     repetition_penalty: float = 1.0
     """Divides the positive logits, and multiplies the negative ones, of the tokens in the prompt or the output."""
     logit_bias: dict[int, float] = {}
     grammar: str | None = None
     """An llguidance grammar that the output must follow."""
     logprobs: int | None = None
-    """Report each output token's log-probability, and so many of the likeliest tokens at its place."""
+    """Report each output token's log-probability, and this many of the likeliest tokens at its position."""
     prompt_logprobs: int | None = None
     """The same for the prompt's tokens."""
     stop: tuple[str, ...] = ()
-    """Matched where the tokens become text, which then aborts the request; the scheduler never reads it."""
+    """Stop strings. The detokenizer matches them and aborts the request; the scheduler never reads them."""
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
@@ -49,20 +49,21 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     spaces_between_special_tokens: bool = True
     """False drops any space that the tokenizer's decoder puts before such a token. Most put none."""
     speculate: bool = True
-    """False takes one token a round, whatever the draft proposes."""
+    """False generates one token per round, whatever the draft proposes."""
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):
             msgspec.structs.force_setattr(self, "stop", (self.stop,))
-        for each in _SAMPLING_FIELDS:
+        for field in _SAMPLING_FIELDS:
             try:
-                msgspec.structs.force_setattr(self, each.name, msgspec.convert(getattr(self, each.name), each.type))
+                msgspec.structs.force_setattr(self, field.name, msgspec.convert(getattr(self, field.name), field.type))
             except msgspec.ValidationError as error:
-                raise RequestError(f"{each.name} has the wrong type: {error}", each.name) from None
-        most, bias = 2**30 if self.max_tokens is None else min(self.max_tokens, 2**30), self.logit_bias
+                raise RequestError(f"{field.name} has the wrong type: {error}", field.name) from None
+        max_min_tokens = 2**30 if self.max_tokens is None else min(self.max_tokens, 2**30)
+        bias = self.logit_bias
         for name, valid, expected in (
             ("max_tokens", self.max_tokens is None or 0 <= self.max_tokens < 2**63, "0 or more, and below 2**63"),
-            ("min_tokens", 0 <= self.min_tokens <= most, "between 0 and max_tokens"),
+            ("min_tokens", 0 <= self.min_tokens <= max_min_tokens, "between 0 and max_tokens"),
             ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
             ("top_k", -1 <= self.top_k < 2**31, "a count below 2**31, or 0 or -1 for no limit"),
             ("top_p", 0 <= self.top_p <= 1, "between 0 and 1"),

@@ -51,7 +51,7 @@ def bind(
     """With `listen`, the API replicas take HTTP on that port themselves, and need no proxy."""
     config, deployment = settle(check_chat_settings(config), deployment)
     capacity = config.capacity
-    most_engines = deployment.max_engines or deployment.min_engines
+    max_engines = deployment.max_engines or deployment.min_engines
     engine_target = _SCALE_AT * config.max_running_requests
     common: dict[str, Any] = {
         "graceful_shutdown_timeout_s": DRAIN_S,
@@ -69,7 +69,7 @@ def bind(
         placement_group_strategy="PACK",
         request_router_config=RequestRouterConfig(**_ROUTING),
         max_ongoing_requests=capacity + _HEADROOM,
-        **_scaling(deployment, deployment.min_engines, most_engines, engine_target, policy=_ENGINE_POLICY),
+        **_scaling(deployment, deployment.min_engines, max_engines, engine_target, policy=_ENGINE_POLICY),
         **common,
     )
     api = serve.deployment(
@@ -77,7 +77,7 @@ def bind(
         name=API,
         ray_actor_options={"num_cpus": API_CPUS, "runtime_env": {"env_vars": _ONE_LOOP}},
         max_surge_percent=100,  # they need no GPU, so there is always room for new ones before the old ones go
-        max_ongoing_requests=2 * most_engines * (capacity + _HEADROOM),
+        max_ongoing_requests=2 * max_engines * (capacity + _HEADROOM),
         **_scaling(deployment, deployment.min_api_replicas, deployment.max_api_replicas, _STREAMS_PER_API_REPLICA),
         **_api_routing(deployment),
         **common,

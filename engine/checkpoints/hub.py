@@ -1,4 +1,4 @@
-"""From a name or a path to a local folder."""
+"""Find a checkpoint's local folder, from a path or a Hugging Face name, and read its JSON files."""
 
 import json
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from engine.errors import ConfigError
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
 _PICKLED_WEIGHTS = "pytorch_model.bin"
-_LAYOUTS = ("model.safetensors", "model.safetensors.index.json", _PICKLED_WEIGHTS, f"{_PICKLED_WEIGHTS}.index.json")
+_ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", _PICKLED_WEIGHTS, f"{_PICKLED_WEIGHTS}.index.json")
 
 
 def fetch_model(config: EngineConfig, *, weights: bool = False) -> Path:
@@ -38,7 +38,7 @@ def _fetch(name: str, weights: bool, revision: str | None) -> Path:
     from huggingface_hub.errors import HFValidationError
 
     download = partial(snapshot_download, name, revision=revision)
-    patterns = _SMALL_FILES + _WEIGHT_FILES * weights
+    patterns = _SMALL_FILES + _WEIGHT_FILES if weights else _SMALL_FILES
     try:
         # A complete copy in the cache is used as it is, so a restart needs no network and never changes the model.
         folder = Path(download(allow_patterns=patterns, local_files_only=True))
@@ -51,8 +51,9 @@ def _fetch(name: str, weights: bool, revision: str | None) -> Path:
     try:
         folder = Path(download(allow_patterns=patterns, ignore_patterns=["*/*"]))
         if weights and not _is_complete(folder, weights):
+            # Either an index names files that the patterns missed, or there are no safetensors at all.
             listed = [file.name for file in weight_files(folder)]
-            download(allow_patterns=[_PICKLED_WEIGHTS] if listed == [_LAYOUTS[0]] else listed)
+            download(allow_patterns=[_PICKLED_WEIGHTS] if listed == [_ENTRY_FILES[0]] else listed)
         return folder
     except ConfigError:
         raise
@@ -71,11 +72,11 @@ def _is_complete(folder: Path, weights: bool) -> bool:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files of tensors that the checkpoint should have.
+    """The weight files that the checkpoint should have.
 
-    The order of preference is transformers', which leaves an old index behind when it saves a model as one file.
+    As in transformers, a single file comes before an index, which may be left over from an earlier save.
     """
-    found = next((folder / name for name in _LAYOUTS if (folder / name).is_file()), folder / _LAYOUTS[0])
+    found = next((folder / name for name in _ENTRY_FILES if (folder / name).is_file()), folder / _ENTRY_FILES[0])
     if found.suffix != ".json":
         return [found]
     names = read_json(found).get("weight_map")
@@ -99,7 +100,7 @@ def read_model_config(folder: Path, overrides: Mapping[str, Any] | None) -> dict
 
 
 def read_text_config(path: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """A config's settings, over those of its `text_config` if it has one."""
+    """A config's settings, merged with its `text_config` if it has one. Top-level values other than null win."""
     settings = apply_overrides(read_json(path), overrides)
     nested = settings.get("text_config")
     return (nested if isinstance(nested, dict) else {}) | {k: v for k, v in settings.items() if v is not None}

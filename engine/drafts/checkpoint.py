@@ -114,15 +114,15 @@ class DraftFiles:
             layers = override
         elif len(found) > 1:
             raise ConfigError(
-                f"{self.name} lists its layers twice, as the taps {' and '.join(str(list(each)) for each in found)}; "
+                f"{self.name} lists its layers twice, as {' and '.join(str(list(each)) for each in found)}; "
                 "choose with --speculative-taps"
             )
         else:
             layers = found.pop() if found else tuple(default)
         if not layers or list(layers) != sorted(set(layers)) or layers[0] < 0 or layers[-1] > num_layers:
             raise ConfigError(
-                f"{self.name if override is None else '--speculative-taps'} taps the inputs of layers {list(layers)}, "
-                f"but taps must ascend without repeats from 0 to {num_layers}, the target's layer count"
+                f"{self.name if override is None else '--speculative-taps'} reads the inputs of layers {list(layers)}, "
+                f"but they must ascend without repeats from 0 to {num_layers}, the target's layer count"
             )
         return layers
 

@@ -146,7 +146,8 @@ class StepPlan(Struct, array_like=True):
 
     def summary(self) -> str:
         chunks = [chunk.length for chunk in self.chunks]
-        return f"{len(self.slots)} decoding at depth {self.draft_length}, prefill chunks {chunks}, bucket {self.bucket}"
+        decoding = f"{len(self.slots)} decoding at draft length {self.draft_length}"
+        return f"{decoding}, prefill chunks {chunks}, bucket {self.bucket}"
 
 
 class StepResult(Struct, array_like=True):

@@ -118,7 +118,8 @@ class Tuner:
             logger.warning(
                 "the draft is accepted almost never (%d tokens in %d rounds). Output is unaffected, but speed gains "
                 "nothing. Likely causes: it was trained for another model or revision; its layer ids follow another "
-                "convention (it taps %s; see --speculative-taps); or the text is unlike what it was trained on",
+                "convention (it reads layers %s; see --speculative-taps); "
+                "or the text is unlike what it was trained on",
                 self._total_accepted,
                 self._total_verifications,
                 list(self._report.aux_layers),

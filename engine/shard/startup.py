@@ -72,7 +72,7 @@ def load_models(setup: ShardSetup, device: torch.device) -> Models:
     if setup.draft is None:
         return Models(target, None, sampler)
     if setup.aux_layers:
-        logger.info("the %s draft taps the inputs of layers %s", setup.draft.algorithm, list(setup.aux_layers))
+        logger.info("the %s draft reads the inputs of layers %s", setup.draft.algorithm, list(setup.aux_layers))
     return Models(target, setup.draft.load(DraftContext(target, sampler, options)), sampler)
 
 

@@ -56,8 +56,8 @@ class _Api:
 
         traffic = Traffic(serve.get_replica_context().replica_id.unique_id, self._model)
         traffic.grammars = planner.grammars.counts
-        most_engines = deployment.max_engines or deployment.min_engines
-        capacity = most_engines * config.capacity
+        max_engines = deployment.max_engines or deployment.min_engines
+        capacity = max_engines * config.capacity
         self._client = EngineClient(engines, this_node(), self._model, traffic, capacity, deployment.engine_timeout)
         peers = Peers(self._client)
         replicas = Replicas()
@@ -81,7 +81,7 @@ class _Api:
             self._listener = Listener(self._app, port, traffic, ConnectionLimits())
 
         def set_capacity(per_engine: int) -> None:
-            self._client.capacity = most_engines * per_engine
+            self._client.capacity = max_engines * per_engine
             planner.limit_choices(deployment.min_engines * per_engine)
 
         self._tasks.append(asyncio.create_task(follow_capacity(self._client, config, set_capacity)))

@@ -19,7 +19,7 @@ class ConnectionLimits:
     """For a request's line and headers, from the connection's opening or from their first byte."""
     header_bytes: int = 32 << 10
     keep_alive_s: int = 90
-    most_idle: int = 4096
+    max_idle: int = 4096
 
 
 class IdleConnections:
@@ -31,11 +31,11 @@ class IdleConnections:
         self._idle: dict[LimitedProtocol, None] = {}
         """An ordered set, oldest first."""
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._most = min(limits.most_idle, descriptors // 2)
+        self._max_idle = min(limits.max_idle, descriptors // 2)
 
     def add(self, connection: "LimitedProtocol") -> None:
         self._idle[connection] = None
-        if len(self._idle) > self._most:
+        if len(self._idle) > self._max_idle:
             self.drop(next(iter(self._idle)), "count")
         self._traffic.connections_idle = len(self._idle)
 

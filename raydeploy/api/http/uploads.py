@@ -32,10 +32,10 @@ class UploadLimits:
 
     slow_s: int = 5
     """An upload is slow once it has taken this long, and stalled once it has been silent for this long."""
-    most_slow: int = 256
+    max_slow: int = 256
     """Behind Serve's proxy, each upload takes one of the replica's request slots. This many are always spare."""
-    most_stalled: int = 64
-    most_stalled_bytes: int = 32 << 20
+    max_stalled: int = 64
+    max_stalled_bytes: int = 32 << 20
     """With more stalled uploads or bytes than these, all stalled uploads are dropped without waiting `silence_s`."""
 
 
@@ -140,12 +140,12 @@ class Uploads:
         """A few slow clients get the full deadlines. A crowd of them does not."""
         limit = self._limits
         stalled = [each for each in self._arriving if each.silence > limit.slow_s]
-        if len(stalled) > limit.most_stalled or sum(each.size for each in stalled) > limit.most_stalled_bytes:
+        if len(stalled) > limit.max_stalled or sum(each.size for each in stalled) > limit.max_stalled_bytes:
             for upload in stalled:
                 self._time_out(upload, f"none of the body arrived for {limit.slow_s} s, and many uploads are stalled")
         slow = [each for each in self._arriving if each.age > limit.slow_s]
-        for upload in slow[: -limit.most_slow]:
-            self._time_out(upload, f"the body took over {limit.slow_s} s, and over {limit.most_slow} uploads are slow")
+        for upload in slow[: -limit.max_slow]:
+            self._time_out(upload, f"the body took over {limit.slow_s} s, and over {limit.max_slow} uploads are slow")
 
     def _time_out(self, upload: _Upload, reason: str) -> None:
         self._drop(upload, "timeout", HTTPException(408, f"{reason}; send it again", {"Connection": "close"}))

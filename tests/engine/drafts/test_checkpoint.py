@@ -133,7 +133,7 @@ def test_listed_layers_are_honoured_and_logged(tiny_model, draft_of, caplog, con
     with caplog.at_level(logging.INFO, "engine"):
         llm = make_llm(tiny_model, draft_of("eagle3", **config), speculative_taps=override)
     assert llm.shard.step.target.aux_layers == llm.shard.report.aux_layers == taps
-    assert f"the eagle3 draft taps the inputs of layers {list(taps)}" in caplog.messages
+    assert f"the eagle3 draft reads the inputs of layers {list(taps)}" in caplog.messages
 
 
 @pytest.mark.parametrize(

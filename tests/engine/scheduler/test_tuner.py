@@ -126,7 +126,7 @@ def test_a_draft_that_is_never_accepted_is_reported_once(caplog, adaptive, runni
     engine.drain()
     (message,) = caplog.messages
     assert "accepted almost never (0 tokens" in message
-    assert "it taps [1, 2]; see --speculative-taps" in message
+    assert "it reads layers [1, 2]; see --speculative-taps" in message
 
 
 @pytest.mark.parametrize(("chance", "reports"), [(0, 1), (0.3, 0)])

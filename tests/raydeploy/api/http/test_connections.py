@@ -111,4 +111,4 @@ def test_the_oldest_idle_connection_gives_way_and_a_busy_one_never_does():
         assert await idle[3].ask() == b"0 bytes."
         assert await busy.ask(b"xx") == b"2 bytes."
 
-    assert play(scenario, most_idle=3) == {"count": 2}
+    assert play(scenario, max_idle=3) == {"count": 2}

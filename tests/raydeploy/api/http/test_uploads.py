@@ -10,7 +10,7 @@ from raydeploy.api.http import uploads as uploads_module
 from raydeploy.api.http.uploads import UploadLimits, Uploads
 from raydeploy.api.metrics.traffic import Traffic
 
-LIMITS = {"budget_bytes": 1000, "large_bytes": 100, "reserved_bytes": 200, "most_stalled_bytes": 500, "most_slow": 4}
+LIMITS = {"budget_bytes": 1000, "large_bytes": 100, "reserved_bytes": 200, "max_stalled_bytes": 500, "max_slow": 4}
 
 
 async def settle():
