@@ -52,7 +52,9 @@ def test_attention_matches_its_twin(case, dtype):
     assert_near(attention_triton(*arguments), attention_torch(*arguments), dtype)
 
 
-FP8_CASES = CASES if torch.cuda.is_available() else ["decode", "windowed verify", "windowed prefill", "tree"]
+# The interpreter is slow, so a CPU runs one case for each path through the kernel.
+_SLOW_FP8_CASES = [pytest.param(case, marks=pytest.mark.slow) for case in ("decode", "windowed verify", "tree")]
+FP8_CASES = CASES if torch.cuda.is_available() else ["windowed prefill", *_SLOW_FP8_CASES]
 
 
 @pytest.mark.parametrize("case", FP8_CASES)

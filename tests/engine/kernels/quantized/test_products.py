@@ -94,6 +94,7 @@ TILINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fp8-block", "nvfp4"])
 @pytest.mark.parametrize("tiling", TILINGS)
 def test_each_kind_of_tiling_matches_the_twin(name, tiling):
