@@ -17,8 +17,11 @@ def python_with(name, *requirements):
     They are arguments of `pip install`, so `--no-deps` may be among them. The environment is made on first use, and
     again when they change. It always shares our torch: requirements that need another are an error.
     """
-    folder, ours = FOLDER / name, sysconfig.get_path("purelib")
-    python, stamp, torch = folder / "bin" / "python", folder / "made-from.txt", f"torch=={version('torch')}"
+    folder = FOLDER / name
+    ours = sysconfig.get_path("purelib")
+    python = folder / "bin" / "python"
+    stamp = folder / "made-from.txt"
+    torch = f"torch=={version('torch')}"
     recipe = "\n".join([sys.version, ours, torch, *requirements])
     FOLDER.mkdir(exist_ok=True)
     with (FOLDER / f"{name}.lock").open("w") as lock:

@@ -89,7 +89,8 @@ def git_url(repository):
 @pytest.mark.slow
 def test_the_wheel_holds_both_packages_whole_and_the_licence(wheel, repository):
     with zipfile.ZipFile(wheel) as archive:
-        names, info = set(archive.namelist()), f"outrider-{VERSION}.dist-info/"
+        names = set(archive.namelist())
+        info = f"outrider-{VERSION}.dist-info/"
         assert "License-Expression: Apache-2.0" in archive.read(info + "METADATA").decode()
         assert archive.read(info + "licenses/LICENSE") == (ROOT / "LICENSE").read_bytes()
     source = run("git", "ls-files", "engine", "raydeploy", cwd=repository).split()
@@ -103,7 +104,8 @@ def test_the_wheel_holds_both_packages_whole_and_the_licence(wheel, repository):
 def test_an_installed_copy_chats_with_its_bundled_draft(source, flags, request, tmp_path, monkeypatch):
     prefix = tmp_path / "environment"
     venv.create(prefix, symlinks=True)
-    python, packages = prefix / "bin" / "python", Path(sysconfig.get_path("purelib", "venv", {"base": str(prefix)}))
+    python = prefix / "bin" / "python"
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(prefix)}))
     # A bare path lends this environment's packages but not its .pth files, so the checkout stays out of reach.
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib") + "\n")
     monkeypatch.delenv("PYTHONPATH", raising=False)

@@ -43,19 +43,23 @@ def save_tiny_model(
         "eos_token_id": EOS,
     }
     config = transformers.AutoConfig.for_model(family, **settings | overrides)
-    kind, hybrid = transformers.AutoModelForCausalLM, "linear_key_head_dim" in overrides
+    kind = transformers.AutoModelForCausalLM
+    hybrid = "linear_key_head_dim" in overrides
     if vision:
-        kind, family = transformers.AutoModelForImageTextToText, family.removesuffix("_text")
+        kind = transformers.AutoModelForImageTextToText
+        family = family.removesuffix("_text")
         nested = {"text_config": config.to_dict(), "vision_config": _VISION}
         config = transformers.AutoConfig.for_model(family, **nested, tie_word_embeddings=config.tie_word_embeddings)
     model = kind.from_config(config)
     generator = torch.Generator().manual_seed(0)
     for name, tensor in sorted(model.named_parameters()):
-        mean, spread = 0, tensor.shape[-1] ** -0.5
+        mean = 0
+        spread = tensor.shape[-1] ** -0.5
         if name.replace("language_model.", "") == "model.norm.weight":
             spread = 0.3  # of either sign, or a tied model would repeat one token for ever
         elif "norm" in name:
-            mean, spread = 1, 0.2
+            mean = 1
+            spread = 0.2
         elif "embed_tokens" in name or "lm_head" in name:
             spread = 1
         elif "o_proj" in name or "down_proj" in name:
@@ -63,7 +67,9 @@ def save_tiny_model(
         elif "q_proj" in name:
             spread *= 3
         elif "A_log" in name:
-            mean, spread = -2.5, 1.5  # from heads that forget at once to those that keep a hundred tokens
+            # From heads that forget at once to those that keep a hundred tokens
+            mean = -2.5
+            spread = 1.5
         elif "out_proj" in name:
             spread *= 0.4
         mean -= hybrid and "norm" in name and "linear_attn" not in name
@@ -73,7 +79,8 @@ def save_tiny_model(
     specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     vocabulary = {token: id for id, token in enumerate(specials + sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(specials)
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token=specials[EOS], chat_template=TEMPLATE
@@ -84,10 +91,13 @@ def save_tiny_model(
 def save_tiny_draft(folder, target_folder, algorithm="eagle3", **overrides):
     """A draft that mostly passes the last token's embedding to the target's head.
 
-    The taps and the earlier rows add enough to change many guesses, so wrong draft KV shows in the acceptance.
+    The auxiliary hidden states and the earlier rows add enough to change many guesses, so wrong draft KV shows in the
+    acceptance.
     """
     target = transformers.AutoModelForCausalLM.from_pretrained(target_folder, dtype=torch.float32)
-    generator, eye, norm = torch.Generator().manual_seed(1), torch.eye(WIDTH), target.model.norm.weight.data
+    generator = torch.Generator().manual_seed(1)
+    eye = torch.eye(WIDTH)
+    norm = target.model.norm.weight.data
 
     norm = norm + hasattr(target.config, "linear_key_head_dim")
 

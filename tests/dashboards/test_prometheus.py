@@ -54,7 +54,8 @@ class Prometheus:
 @contextlib.contextmanager
 def scraping(server, folder):
     shutil.copytree(PROMETHEUS, folder, dirs_exist_ok=True)
-    targets, port = folder / "targets.yml", free_port()
+    targets = folder / "targets.yml"
+    port = free_port()
     targets.write_text(targets.read_text().replace("127.0.0.1:8000", f"127.0.0.1:{server.port}"))
     command = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
     with subprocess.Popen([*command, f"--web.listen-address=127.0.0.1:{port}"], cwd=folder) as process:
@@ -87,7 +88,8 @@ def prometheus(tiny_model, tiny_draft, tmp_path_factory):
     with contextlib.ExitStack() as stack:
         with Server(*flags, *parallel, "--api-key", "sesame", env={"OMP_NUM_THREADS": "1,1"}, standby=True) as server:
             prometheus = stack.enter_context(scraping(server.ready(), tmp_path_factory.mktemp("prometheus")))
-            stop, scrapes = Event(), "count_over_time(outrider_engine_up[5m]) >= 5"
+            stop = Event()
+            scrapes = "count_over_time(outrider_engine_up[5m]) >= 5"
             with ThreadPoolExecutor(CLIENTS) as pool:
                 clients = [pool.submit(keep_busy, server, client, stop) for client in range(CLIENTS)]
                 try:

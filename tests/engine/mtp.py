@@ -14,7 +14,8 @@ class Head(nn.Module):
 
     def __init__(self, target):
         super().__init__()
-        generator, self._target = torch.Generator().manual_seed(2), [target.requires_grad_(False)]
+        generator = torch.Generator().manual_seed(2)
+        self._target = [target.requires_grad_(False)]
         self.layers = nn.ModuleList([copy.deepcopy(target.model.layers[-1]).requires_grad_()])
         self.fc = nn.Linear(2 * WIDTH, WIDTH, bias=False)
         self.fc.weight.data.normal_(0, 0.1, generator=generator)
@@ -24,10 +25,12 @@ class Head(nn.Module):
 
     def forward(self, following, features):
         """The logits, and the features for a further step."""
-        (target,), count = self._target, following.shape[1]
+        (target,) = self._target
+        count = following.shape[1]
         embedded = self.pre_fc_norm_embedding(target.model.embed_tokens(following))
         hidden = self.fc(torch.cat([embedded, self.pre_fc_norm_hidden(features)], dim=-1))
-        positions, rotary = torch.arange(count)[None], target.model.rotary_emb
+        positions = torch.arange(count)[None]
+        rotary = target.model.rotary_emb
         rope = rotary(hidden, positions.expand(3, 1, -1) if hasattr(rotary, "mrope_section") else positions)
         causal = torch.full((1, 1, count, count), -torch.inf).triu(1)
         features = self.norm(self.layers[0](hidden, position_embeddings=rope, attention_mask=causal))
@@ -37,9 +40,11 @@ class Head(nn.Module):
 def add_mtp(folder, steps=60):
     """Train a head on the target's own distribution, and save it among the target's tensors."""
     target = load_oracle(folder)
-    head, texts = Head(target), torch.tensor(random_prompts(*[24] * 128, seed=9))
+    head = Head(target)
+    texts = torch.tensor(random_prompts(*[24] * 128, seed=9))
     features = target.model(texts).last_hidden_state
-    labels, optimiser = target.lm_head(features).softmax(-1), torch.optim.Adam(head.parameters(), 1e-2)
+    labels = target.lm_head(features).softmax(-1)
+    optimiser = torch.optim.Adam(head.parameters(), 1e-2)
     for step in range(steps):
         own = slice(step % 8, None, 8)
         logits, _ = head(texts[own, 1:], features[own, :-1])

@@ -52,12 +52,12 @@ def load_oracle(model):
 
 
 @torch.no_grad()
-def taps_in(oracle, tokens, taps):
-    """The inputs of those layers, [1, tokens, taps * width]. transformers' own last state has passed the final norm."""
+def aux_hidden_in(oracle, tokens, aux_layers):
+    """Those layers' inputs, [1, tokens, n * hidden_size]. transformers' own last state has passed the final norm."""
     last = []
     with oracle.model.norm.register_forward_pre_hook(lambda norm, inputs: last.extend(inputs)):
         states = [*oracle(torch.tensor([tokens]), output_hidden_states=True).hidden_states[:-1], *last]
-    return torch.cat([states[tap] for tap in taps], dim=-1)
+    return torch.cat([states[layer] for layer in aux_layers], dim=-1)
 
 
 @torch.no_grad()

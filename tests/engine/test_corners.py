@@ -13,7 +13,8 @@ ENGINES = 60
 
 def cramped_engine(speculate, rng):
     """Its pool holds little more than one request, and starts as NaN so that a cell read too early shows."""
-    page_size, context = rng.choice([1, 2, 4, 16, 64]), rng.choice([2, 3, 17, 64, 90, 90])
+    page_size = rng.choice([1, 2, 4, 16, 64])
+    context = rng.choice([2, 3, 17, 64, 90, 90])
     llm = speculate(
         page_size=page_size,
         context_length=context,
@@ -34,7 +35,10 @@ def cramped_engine(speculate, rng):
 
 @pytest.mark.slow
 def test_any_mix_of_settings_gives_plains_tokens_and_returns_its_pages(plain, speculate):
-    rng, texts, drafts, preemptions = random.Random(ENGINES), random_prompts(90, 90), 0, 0
+    rng = random.Random(ENGINES)
+    texts = random_prompts(90, 90)
+    drafts = 0
+    preemptions = 0
     texts.append(
         texts[0][:5] + plain.generate([texts[0][:5]], SamplingParams(max_tokens=85, temperature=0))[0].token_ids
     )
@@ -56,6 +60,7 @@ def test_any_mix_of_settings_gives_plains_tokens_and_returns_its_pages(plain, sp
         completions = llm.generate(prompts, params)
         assert tokens_of(completions) == tokens_of(plain.generate(prompts, params)), llm.config
         assert_pool_is_whole(llm)
-        drafts, preemptions = drafts + accepted(completions), preemptions + llm.scheduler.stats().preemptions
+        drafts = drafts + accepted(completions)
+        preemptions = preemptions + llm.scheduler.stats().preemptions
     assert drafts > 0
     assert preemptions > 0

@@ -75,7 +75,8 @@ def seeded(max_tokens, count):
 
 @pytest.mark.parametrize("method", ["none", *BUNDLED])
 def test_greedy_tokens_equal_transformers_cold_warm_chunked_and_preempted(oracle, prompts, method):
-    llm, asked = llm_with(method, chunked_prefill_size=23, page_size=4, max_total_tokens=120), prompts[:3]
+    llm = llm_with(method, chunked_prefill_size=23, page_size=4, max_total_tokens=120)
+    asked = prompts[:3]
     cold = llm.generate(asked, greedy(36))
     assert_greedy_in_transformers(oracle, asked, cold)
     assert llm.scheduler.stats().preemptions > 0
@@ -94,7 +95,8 @@ def test_greedy_tokens_equal_transformers_cold_warm_chunked_and_preempted(oracle
     ids=["short", "long"],
 )
 def test_seeded_samples_are_the_same_with_any_draft_or_none(prompts, methods, count, tokens):
-    asked, params = prompts[:1] * count, seeded(tokens, count)
+    asked = prompts[:1] * count
+    params = seeded(tokens, count)
     expected = tokens_of(llm_with("none").generate(asked, params))
     assert len(set(map(tuple, expected))) == count
     for method in methods:
@@ -133,7 +135,8 @@ def test_a_tree_needs_fewer_rounds_than_the_chain_of_its_depth(oracle, prompts):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", BUNDLED)
 def test_neither_the_chunk_size_nor_the_cache_changes_any_round(oracle, prompts, method):
-    prompt, runs = prompts[0], []
+    prompt = prompts[0]
+    runs = []
     for size in (1, 7, 31, -1):
         llm = llm_with(method, chunked_prefill_size=size)
         runs.append(rounds_of(llm, prompt, greedy(32)))

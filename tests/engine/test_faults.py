@@ -12,9 +12,12 @@ from tests.engine.support import accepted, assert_pool_is_whole, greedy, random_
 
 
 def test_a_running_timeout_ends_a_first_wave_in_mid_verify_and_spares_the_second(plain, speculate):
-    llm, now, last = speculate(max_running_requests=48, running_timeout=10), [0], {}
+    llm = speculate(max_running_requests=48, running_timeout=10)
+    now = [0]
+    last = {}
     llm.scheduler = Scheduler(llm.config, [llm.shard.report], lambda: now[0])
-    first, second = random_prompts(*range(5, 37)), random_prompts(*range(20, 36), seed=1)
+    first = random_prompts(*range(5, 37))
+    second = random_prompts(*range(20, 36), seed=1)
     texts = {f"second {number}": [] for number in range(16)}
     for wave, prompts, tokens, seconds in (("first", first, 2000, 5), ("second", second, 60, 11)):
         for number, prompt in enumerate(prompts):
@@ -34,7 +37,8 @@ def test_a_running_timeout_ends_a_first_wave_in_mid_verify_and_spares_the_second
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 5, "top_p": 0.9, "logprobs": 1, "logit_bias": {0: -100}}])
 def test_nan_logits_fail_their_request_alone(plain, speculate, options):
-    llm, params = speculate(), SamplingParams(max_tokens=40, temperature=0.3, seed=1, ignore_eos=True, **options)
+    llm = speculate()
+    params = SamplingParams(max_tokens=40, temperature=0.3, seed=1, ignore_eos=True, **options)
     prompts = random_prompts(9, 20, 33)
     expected = tokens_of(plain.generate(prompts, params))
     with torch.inference_mode():

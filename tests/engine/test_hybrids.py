@@ -71,7 +71,7 @@ def test_each_draft_gives_plain_decodings_tokens_through_preemption(hybrid, undr
     assert_pool_is_whole(llm)
 
 
-def test_a_changing_depth_changes_no_token(hybrid, undrafted):
+def test_a_changing_draft_length_changes_no_token(hybrid, undrafted):
     llm = make_llm(hybrid, speculative_adaptive=True, max_running_requests=4)
     draft_lengths = iter([4, 0, 0, 1, 3, 0, 2] * 99)
     llm.scheduler.tuner.choose = lambda *load: next(draft_lengths)
@@ -81,14 +81,16 @@ def test_a_changing_depth_changes_no_token(hybrid, undrafted):
 
 @pytest.mark.parametrize("chunk", [1, 3, 33, -1])
 def test_any_chunk_size_gives_transformers_tokens_cold_and_warm(hybrid, chunk):
-    llm, prompts = make_llm(hybrid, chunked_prefill_size=chunk), random_prompts(75, 2)
+    llm = make_llm(hybrid, chunked_prefill_size=chunk)
+    prompts = random_prompts(75, 2)
     cold, warm = (llm.generate(prompts, greedy(12)) for _ in range(2))
     assert_greedy_in_transformers(load_oracle(hybrid), prompts, cold)
     assert (tokens_of(warm), warm[0].cached_tokens) == (tokens_of(cold), 64)
 
 
 def test_the_next_turn_and_a_shared_opening_go_on_from_saved_states(hybrid):
-    llm, oracle = make_llm(hybrid), load_oracle(hybrid)
+    llm = make_llm(hybrid)
+    oracle = load_oracle(hybrid)
     system, *turns = random_prompts(50, 40, 40, 40, 40)
 
     def cached(prompt):
@@ -104,7 +106,8 @@ def test_the_next_turn_and_a_shared_opening_go_on_from_saved_states(hybrid):
 @pytest.mark.parametrize("count", range(5))
 @torch.inference_mode()
 def test_after_any_accept_length_the_state_is_that_of_plain_decoding(hybrid, count):
-    (prompt,), steps = random_prompts(11), 4
+    (prompt,) = random_prompts(11)
+    steps = 4
     plain, drafted = (make_llm(hybrid, speculative_algorithm=x, disable_cuda_graph=True) for x in ("none", "mtp"))
     text = prompt + plain.generate([prompt], greedy(40))[0].token_ids
 
@@ -118,7 +121,8 @@ def test_after_any_accept_length_the_state_is_that_of_plain_decoding(hybrid, cou
         for _ in range(1 + rounds):
             (plan,) = llm.scheduler.plan()
             llm.scheduler.commit([llm.shard.launch(plan).result()])
-        (slot,), states = plan.slots, llm.shard.step.target.state_pool
+        (slot,) = plan.slots
+        states = llm.shard.step.target.state_pool
         length = int(llm.shard.step.futures.page_tables.kv_lens[slot])
         assert length == len(prompt) + steps * (1 + count)
         return states.states[:, slot], states.conv_inputs[
@@ -131,7 +135,8 @@ def test_after_any_accept_length_the_state_is_that_of_plain_decoding(hybrid, cou
 
 
 def test_a_request_goes_on_in_another_engine(hybrid, undrafted):
-    (prompt,), params = random_prompts(30), SamplingParams(max_tokens=30, seed=4, ignore_eos=True)
+    (prompt,) = random_prompts(30)
+    params = SamplingParams(max_tokens=30, seed=4, ignore_eos=True)
     expected = undrafted.generate([prompt], params)[0].token_ids
     request = Request("moved", prompt, params, earlier=Output("moved", 0, expected[:13], None, 0, 0, 0, 0))
     assert [token for each in make_llm(hybrid).run(iter([request])) for token in each.tokens] == expected[13:]
@@ -161,7 +166,8 @@ def test_a_trained_head_is_the_default_draft_and_is_accepted_far_more_than_an_un
 
 def test_padding_and_poison_change_nothing(hybrid):
     fields = {"chunked_prefill_size": 24, "max_running_requests": 6, "disable_cuda_graph": True}
-    exact, padded = make_llm(hybrid, **fields), make_llm(hybrid, **fields)
+    exact = make_llm(hybrid, **fields)
+    padded = make_llm(hybrid, **fields)
     shard = padded.shard
     with torch.inference_mode():
         for tensor in (shard.step.target.state_pool.states, shard.step.target.state_pool.conv_inputs):
@@ -216,9 +222,11 @@ def test_groups_prefill_verify_and_idle_side_by_side_as_one_rank(trained, kind, 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU test covers this")
 def test_the_engine_gives_the_same_through_the_interpreted_kernels(trained, monkeypatch):
     pytest.importorskip("triton")
-    folder, cu_seqlens_q = trained["moe"][0], random_prompts(*[13] * 20)
+    folder = trained["moe"][0]
+    cu_seqlens_q = random_prompts(*[13] * 20)
     counts = [each.accepted_drafts for each in make_llm(folder).generate(cu_seqlens_q, greedy(5))]
-    prompts, fields = [cu_seqlens_q[counts.index(max(counts))], [7]], {"page_size": 4, "speculative_num_steps": 2}
+    prompts = [cu_seqlens_q[counts.index(max(counts))], [7]]
+    fields = {"page_size": 4, "speculative_num_steps": 2}
     reference = make_llm(folder, **fields)
     expected = [reference.generate(prompts, greedy(5)), reference.generate(prompts[:1], greedy(2))]
     assert accepted(expected[0]) > 0 < expected[1][0].cached_tokens

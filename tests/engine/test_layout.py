@@ -62,7 +62,8 @@ def test_llm_does_not_pretend_to_split(tiny_model):
 
 
 def test_the_count_of_parameters_is_that_of_the_matrices(moe):
-    spec, named = find_target(EngineConfig(model=str(moe))).spec, load_oracle(moe).named_parameters()
+    spec = find_target(EngineConfig(model=str(moe))).spec
+    named = load_oracle(moe).named_parameters()
     matrices = sum(each.numel() for name, each in named if each.ndim > 1 and not name.endswith(".gate.weight"))
     assert spec.weight_bytes(Ranks.describe(1), torch.float32) == 4 * matrices
     assert spec.weight_bytes(Ranks.describe(2), torch.float32) == 4 * matrices // 2

@@ -95,11 +95,13 @@ def test_options_survive_preemption_and_small_chunks(alone, tiny_model, tiny_dra
 
 @torch.no_grad()
 def test_penalties_and_biases_follow_their_definitions(tiny_model, drafted):
-    (prompt,), bias = random_prompts(40), dict.fromkeys(range(10, 60), 1.0)
+    (prompt,) = random_prompts(40)
+    bias = dict.fromkeys(range(10, 60), 1.0)
     params = greedy(200, repetition_penalty=1.15, frequency_penalty=-0.15, presence_penalty=0.4, logit_bias=bias)
     (completion,) = drafted.generate([prompt], params)
     assert completion.accepted_drafts > 0
-    text, repetition = torch.tensor([prompt + completion.token_ids]), RepetitionPenaltyLogitsProcessor(1.15)
+    text = torch.tensor([prompt + completion.token_ids])
+    repetition = RepetitionPenaltyLogitsProcessor(1.15)
     logits = load_oracle(tiny_model)(text).logits
     logits[:, :, 10:60] += 1
     for length in range(len(prompt), text.shape[1]):
@@ -131,7 +133,8 @@ def assert_scores(scores, values, tokens, top):
 
 @torch.no_grad()
 def test_logprobs_agree_with_transformers_through_chunks_cache_and_preemption(tiny_model, speculate):
-    llm, oracle = speculate(chunked_prefill_size=300, max_total_tokens=800), load_oracle(tiny_model)
+    llm = speculate(chunked_prefill_size=300, max_total_tokens=800)
+    oracle = load_oracle(tiny_model)
     prompts = random_prompts(1, 20, 50, 3) * 2 + random_prompts(650) * 2
     wanted = [(None, None), (0, None), (5, 1), (None, 0), (1, 3), (20, 2), (None, None), (2, None), (0, 1), (1, 2)]
     params = [
@@ -159,7 +162,8 @@ def test_no_tokens_at_all_still_scores_the_prompt(plain):
 
 def test_the_choices_of_one_seed_differ_and_repeat(plain, drafted):
     def choices(llm):
-        params, texts = SamplingParams(max_tokens=30, seed=2**64 - 1, ignore_eos=True), [[] for _ in range(4)]
+        params = SamplingParams(max_tokens=30, seed=2**64 - 1, ignore_eos=True)
+        texts = [[] for _ in range(4)]
         for output in llm.run(Request(str(n), [5, 6], params, choice=n) for n in range(4)):
             texts[int(output.id)] += output.tokens
         return [*map(tuple, texts)]
@@ -199,7 +203,8 @@ def test_a_bad_option_is_refused_by_name(plain, fields):
 
 @pytest.mark.gpu
 def test_options_run_in_graphs_with_no_hidden_wait_and_match_the_cpu(speculate):
-    llm, (prompts, params) = speculate(), all_options()
+    llm = speculate()
+    prompts, params = all_options()
     params.append(greedy(40, logprobs=3, prompt_logprobs=3))
     prompts += random_prompts(400)
     expected = speculate(device="cpu").generate(prompts, params)

@@ -41,7 +41,8 @@ def test_twenty_long_greedy_answers_equal_plain(plain_tokens, drafted):
 
 @pytest.mark.parametrize("changing", [False, True])
 def test_seeded_samples_equal_plain_in_a_mixed_batch(plain_tokens, speculate, changing, monkeypatch):
-    llm, rng = speculate(speculative_adaptive=changing), random.Random(0)
+    llm = speculate(speculative_adaptive=changing)
+    rng = random.Random(0)
     draft_lengths = []
 
     def choose(tuner, requests, speculating):
@@ -64,7 +65,9 @@ def test_seeded_samples_equal_plain_in_a_mixed_batch(plain_tokens, speculate, ch
 
 def test_later_positions_follow_the_targets_distribution(tiny_model, tiny_draft):
     """The place of each token within the oracle's own distribution, given its prefix, must be uniform."""
-    (prompt,), count, top_p = random_prompts(6), 2000, 0.9
+    (prompt,) = random_prompts(6)
+    count = 2000
+    top_p = 0.9
     params = [sampled(4, seed, temperature=1, top_p=top_p) for seed in range(count)]
     completions = make_llm(tiny_model, tiny_draft).generate([prompt] * count, params)
     assert accepted(completions) > count / 10
@@ -83,7 +86,8 @@ def test_later_positions_follow_the_targets_distribution(tiny_model, tiny_draft)
 
 
 def test_a_seed_gives_one_text_alone_later_and_among_others(drafted):
-    prompt, params = random_prompts(12), sampled(100, 7, temperature=0.8)
+    prompt = random_prompts(12)
+    params = sampled(100, 7, temperature=0.8)
     (alone,) = drafted.generate(prompt, params)
     assert alone.accepted_drafts > 0
     drafted.generate(random_prompts(*[10] * 50, seed=1), sampled(5, None))
@@ -146,7 +150,8 @@ def test_requests_fill_the_context_exactly(plain_tokens, speculate, page_size):
 @ONE_OF_EACH_KIND
 def test_preempted_requests_lose_and_repeat_nothing(plain_tokens, speculate):
     llm = speculate(max_total_tokens=3 * 336)
-    prompts, params = random_prompts(*[20] * 16), [greedy(300) if n % 2 else sampled(300, n) for n in range(16)]
+    prompts = random_prompts(*[20] * 16)
+    params = [greedy(300) if n % 2 else sampled(300, n) for n in range(16)]
     completions = llm.generate(prompts, params)
     assert llm.scheduler.stats().preemptions > 5
     assert tokens_of(completions) == plain_tokens(prompts, params)
@@ -157,7 +162,8 @@ def test_preempted_requests_lose_and_repeat_nothing(plain_tokens, speculate):
 @pytest.mark.parametrize("page_size", [1, 16])
 @ONE_OF_EACH_KIND
 def test_every_page_returns_however_requests_end(speculate, page_size):
-    llm, rng = speculate(page_size=page_size, max_total_tokens=1024), random.Random(0)
+    llm = speculate(page_size=page_size, max_total_tokens=1024)
+    rng = random.Random(0)
     endings = [{"ignore_eos": False}, {"stop_token_ids": [*range(0, VOCAB, 9)]}, {"stop": ["a", "b", "c"]}, {}]
     params = [sampled(rng.randint(1, 33), n, **endings[n % 4]) for n in range(500)]
     completions = llm.generate(random_prompts(*(1 + n % 37 for n in range(500))), params)
@@ -207,8 +213,9 @@ def test_a_request_can_turn_speculation_off_for_itself(plain, drafted):
     assert (off.rounds, off.accepted_drafts) == (0, 0)
 
 
-def test_the_drafts_state_survives_a_spell_at_depth_zero(speculate, monkeypatch):
-    llm, (prompt,) = speculate(speculative_adaptive=True), random_prompts(12)
+def test_the_drafts_state_survives_a_spell_at_draft_length_zero(speculate, monkeypatch):
+    llm = speculate(speculative_adaptive=True)
+    (prompt,) = random_prompts(12)
     deepest = llm.shard.report.draft_length
     monkeypatch.setattr(Tuner, "choose", lambda *_: deepest)
     always = rounds_of(llm, prompt, greedy(200))
@@ -221,7 +228,8 @@ def test_the_drafts_state_survives_a_spell_at_depth_zero(speculate, monkeypatch)
 
 def test_a_tree_is_exact_up_to_the_depth_that_the_targets_window_holds(tmp_path):
     model = save_tiny_model(tmp_path / "model", "mistral", sliding_window=3)
-    draft, prompts = save_tiny_draft(tmp_path / "draft", model), random_prompts(*range(1, 9))
+    draft = save_tiny_draft(tmp_path / "draft", model)
+    prompts = random_prompts(*range(1, 9))
     params = [sampled(100, seed, temperature=1) for seed in range(8)]
     completions = make_llm(model, draft, speculative_num_steps=2, speculative_eagle_topk=4).generate(prompts, params)
     assert tokens_of(completions) == tokens_of(make_llm(model).generate(prompts, params))
@@ -232,7 +240,8 @@ def test_a_tree_is_exact_up_to_the_depth_that_the_targets_window_holds(tmp_path)
 
 @pytest.mark.parametrize("algorithm", ["eagle", "eagle3"])
 def test_a_tree_accepts_more_than_the_chain_of_its_depth(tiny_model, tmp_path, algorithm):
-    draft, prompts = save_tiny_draft(tmp_path, tiny_model, algorithm), random_prompts(*range(5, 13))
+    draft = save_tiny_draft(tmp_path, tiny_model, algorithm)
+    prompts = random_prompts(*range(5, 13))
     params = [sampled(100, seed, temperature=seed % 2) for seed in range(8)]
     chain, tree = (
         make_llm(tiny_model, draft, speculative_num_steps=3, speculative_eagle_topk=k).generate(prompts, params)

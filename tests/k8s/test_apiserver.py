@@ -38,7 +38,9 @@ def running(program, folder, flags):
 
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
-    folder, token, port = tmp_path_factory.mktemp("kubernetes"), secrets.token_hex(), free_port()
+    folder = tmp_path_factory.mktemp("kubernetes")
+    token = secrets.token_hex()
+    port = free_port()
     store, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
     subprocess.run(["openssl", "genrsa", "-out", folder / "accounts.key", "2048"], check=True)
     (folder / "tokens.csv").write_text(f"{token},admin,1,system:masters\n")

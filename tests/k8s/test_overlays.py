@@ -55,7 +55,8 @@ def test_moving_the_api_replicas_keeps_their_environment(overlay):
 
 
 def test_each_replica_fills_one_pod_of_its_own_group_and_the_groups_can_double(overlay):
-    service, (built, overrides) = service_of(build_overlay(overlay)), deployments_of(overlay)
+    service = service_of(build_overlay(overlay))
+    built, overrides = deployments_of(overlay)
     assert yaml.safe_load(service["spec"]["serveConfigV2"]) == serve_config(overlay)
     bundles = overrides["engine"].get("placement_group_bundles")
     bundles = bundles or built["engine"]._replica_config.placement_group_bundles
@@ -72,11 +73,13 @@ def test_each_replica_fills_one_pod_of_its_own_group_and_the_groups_can_double(o
 
 
 def test_nothing_cuts_the_drain_short(overlay):
-    service, (built, _) = service_of(build_overlay(overlay)), deployments_of(overlay)
+    service = service_of(build_overlay(overlay))
+    built, _ = deployments_of(overlay)
     drain = max(each._deployment_config.graceful_shutdown_timeout_s for each in built.values())
     assert service["spec"]["rayClusterDeletionDelaySeconds"] > drain
     for group in groups_of(service).values():
-        variables, grace = variables_of(group), group["template"]["spec"]["terminationGracePeriodSeconds"]
+        variables = variables_of(group)
+        grace = group["template"]["spec"]["terminationGracePeriodSeconds"]
         assert grace > int(variables["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"]) > drain
         assert int(variables["RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S"]) > drain
 
@@ -92,7 +95,9 @@ def test_pods_name_only_what_is_built_or_the_manual_creates(overlay):
     objects = build_overlay(overlay)
     holders = [*groups_of(service_of(objects)).values()]
     holders += [each["spec"] for each in objects if each["kind"] == "Deployment"]
-    pods, named, keys = [each["template"]["spec"] for each in holders], set(), set()
+    pods = [each["template"]["spec"] for each in holders]
+    named = set()
+    keys = set()
     for pod in pods:
         for volume in pod["volumes"]:
             if "configMap" in volume:

@@ -27,7 +27,10 @@ REQUEST = {"prompt": "Once", "temperature": 0, "ignore_eos": True}
 
 class Cluster:
     def __init__(self, service, folder, stack):
-        self._service, self._stack, self._port, self._dashboard = service, stack, free_port(), free_port()
+        self._service = service
+        self._stack = stack
+        self._port = free_port()
+        self._dashboard = free_port()
         self._private = private_environment(folder) | {"RAY_TMPDIR": str(folder), API_KEY_VARIABLE: "sesame"}
         token = {"Authorization": f"Bearer {(folder / 'token').read_text()}"}
         self._serve = httpx.Client(
@@ -36,7 +39,8 @@ class Cluster:
 
     def start_pod(self, name):
         """Returns once it passes its probes, which carry no token."""
-        group, agent = groups_of(self._service)[name], free_port()
+        group = groups_of(self._service)[name]
+        agent = free_port()
         resources = ray_nodes_of(self._service)["headgroup" if name == "head" else name]["resources"]
         options = {
             "num_cpus": resources["CPU"],

@@ -62,7 +62,8 @@ def environment():
 @pytest.fixture
 def cluster(environment, request):
     """The addresses of the cluster and of its dashboard. The parameter is the second node's CPUs."""
-    port, dashboard = free_port(), free_port()
+    port = free_port()
+    dashboard = free_port()
     with Command(
         port, dashboard, getattr(request, "param", 0), module="tests.raydeploy.two_nodes", env=environment
     ) as nodes:

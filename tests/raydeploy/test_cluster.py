@@ -80,7 +80,8 @@ def test_no_deployment_leaves_a_reservation_behind(cluster, environment, tiny_mo
             assert command.wait() == 0
             return json.loads(next(line for line in command.output.splitlines() if line.startswith("{")))
 
-    port, pids = free_port(), []
+    port = free_port()
+    pids = []
     for case in ("plain", "bad model", "plain", "dead shard", "plain"):
         path, http = tiny_config(tmp_path, tmp_path / "absent" if case == "bad model" else tiny_model, {"tp": 2}, port)
         deploy(cluster, path, environment)

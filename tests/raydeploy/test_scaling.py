@@ -22,7 +22,9 @@ class Streamers:
 
     def __init__(self, url, count, tokens, expected):
         self._http = httpx.Client(base_url=url, timeout=START_S, trust_env=False, limits=httpx.Limits())
-        self._stop, self._pool, self.finished = threading.Event(), ThreadPoolExecutor(count), 0
+        self._stop = threading.Event()
+        self._pool = ThreadPoolExecutor(count)
+        self.finished = 0
         self._futures = [self._pool.submit(self._run, tokens, expected) for _ in range(count)]
 
     def __enter__(self):
@@ -53,7 +55,9 @@ def test_both_kinds_of_replica_scale_up_and_down_and_no_stream_or_count_is_lost(
     delays = {"scale_up_delay": 3, "scale_down_delay": 3}
     path, http = tiny_config(tmp_path, tiny_model, sizes | delays, deployments=apart)
     deploy(cluster, path, environment)
-    short, long, highest = text_of(tiny_model, 100), text_of(tiny_model, 2500), {}
+    short = text_of(tiny_model, 100)
+    long = text_of(tiny_model, 2500)
+    highest = {}
     wait_for(lambda: healthy(http), START_S)
 
     def replicas():
@@ -103,7 +107,8 @@ def test_two_applications_share_a_cluster_and_conversations_return_to_their_engi
 ):
     path, http = tiny_config(tmp_path, tiny_model)
     config = yaml.safe_load(path.read_text())
-    (app,), names = config["applications"], {"one": {}, "two": {"min_engines": 2, "min_api_replicas": 2}}
+    (app,) = config["applications"]
+    names = {"one": {}, "two": {"min_engines": 2, "min_api_replicas": 2}}
     config["applications"] = [
         app | {"name": name, "route_prefix": f"/{name}", "args": app["args"] | {"served_model_name": name} | args}
         for name, args in names.items()
@@ -122,7 +127,8 @@ def test_two_applications_share_a_cluster_and_conversations_return_to_their_engi
         lengths[number] = reply["usage"]["prompt_tokens"]
         messages += [{"role": "assistant", "content": "Very well"}, {"role": "user", "content": "Go on, then. " * 4}]
 
-    first, second = scrape(one), scrape(two)
+    first = scrape(one)
+    second = scrape(two)
     assert [len(each["engine_up"]) for each in (first, second)] == [1, 2]
     assert all(second["round_requests_total"].values())
     assert (len(second["output_tokens_total"]), sum(second["output_tokens_total"].values())) == (2, 96)

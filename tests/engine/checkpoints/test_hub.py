@@ -23,7 +23,8 @@ def cache(tmp_path, monkeypatch):
 
 
 def put_in_cache(cache, model, name):
-    entry, commit = cache / f"models--{name.replace('/', '--')}", "a" * 40
+    entry = cache / f"models--{name.replace('/', '--')}"
+    commit = "a" * 40
     (entry / "refs").mkdir(parents=True)
     (entry / "refs" / "main").write_text(commit)
     return shutil.copytree(model, entry / "snapshots" / commit)

@@ -46,7 +46,8 @@ def test_a_context_beyond_the_models_is_refused(tiny_model):
 
 def test_an_end_token_that_the_model_cannot_draw_is_left_out(plain, model):
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [-1, VOCAB]}))
-    llm, params = make_llm(model), greedy(20, ignore_eos=False, frequency_penalty=1.0)
+    llm = make_llm(model)
+    params = greedy(20, ignore_eos=False, frequency_penalty=1.0)
     assert tokens_of(llm.generate("Hello", params)) == tokens_of(plain.generate("Hello", params))
     assert llm.shard.report.eos_token_ids == (EOS,)
 

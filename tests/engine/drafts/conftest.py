@@ -6,7 +6,7 @@ from tests.tiny import save_tiny_model
 
 @pytest.fixture(scope="session")
 def deep_model(tmp_path_factory):
-    """Deep enough for every method's default taps to differ."""
+    """Deep enough for every method's default auxiliary layers to differ."""
     return save_tiny_model(tmp_path_factory.mktemp("deep-model"), num_hidden_layers=10)
 
 

@@ -12,8 +12,11 @@ def record_rounds(llm, prompt, tokens=60):
     The engine must run a chain, without graphs. The request is so hot that the shared noise decides, and so even a
     random draft is often accepted.
     """
-    sampler, logits, drafts = llm.shard.step.sampler, [], []
-    guess, draft_length = sampler.guess, llm.shard.report.draft_length
+    sampler = llm.shard.step.sampler
+    logits = []
+    drafts = []
+    guess = sampler.guess
+    draft_length = llm.shard.report.draft_length
 
     def recording(scores, *rest):
         guessed = guess(scores, *rest)
@@ -26,5 +29,6 @@ def record_rounds(llm, prompt, tokens=60):
     assert {1, draft_length + 1} <= {len(each) for each in rounds}, "the rounds should cover none accepted and all"
     text = prompt
     for number, emitted in enumerate(rounds[:-1]):
-        text, own = text + emitted, slice(number * draft_length, (number + 1) * draft_length)
+        text = text + emitted
+        own = slice(number * draft_length, (number + 1) * draft_length)
         yield text, torch.stack(logits[own]), drafts[own]

@@ -120,7 +120,7 @@ def test_a_wrong_shortlist_is_refused(tiny_model, draft_of, ids):
 
 
 @pytest.mark.parametrize(
-    ("config", "override", "taps"),
+    ("config", "override", "aux_layers"),
     [
         ({IDS: [0, 2, 4], "eagle_config": None}, None, (0, 2, 4)),
         ({"eagle_config": {IDS: [0, 2, 3]}}, None, (1, 3, 4)),
@@ -129,11 +129,11 @@ def test_a_wrong_shortlist_is_refused(tiny_model, draft_of, ids):
     ],
     ids=["top level", "nested", "both", "override"],
 )
-def test_listed_layers_are_honoured_and_logged(tiny_model, draft_of, caplog, config, override, taps):
+def test_listed_layers_are_honoured_and_logged(tiny_model, draft_of, caplog, config, override, aux_layers):
     with caplog.at_level(logging.INFO, "engine"):
         llm = make_llm(tiny_model, draft_of("eagle3", **config), speculative_taps=override)
-    assert llm.shard.step.target.aux_layers == llm.shard.report.aux_layers == taps
-    assert f"the eagle3 draft reads the inputs of layers {list(taps)}" in caplog.messages
+    assert llm.shard.step.target.aux_layers == llm.shard.report.aux_layers == aux_layers
+    assert f"the eagle3 draft reads the inputs of layers {list(aux_layers)}" in caplog.messages
 
 
 @pytest.mark.parametrize(
@@ -234,7 +234,8 @@ def test_a_dflash_draft_for_a_deeper_model_is_refused(tiny_model, draft_of):
 @pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
 @pytest.mark.parametrize("algorithm", ["eagle", "eagle3", "dflash"])
 def test_a_draft_of_any_dtype_serves_a_bfloat16_target(tmp_path, algorithm, dtype):
-    model, counts = save_tiny_model(tmp_path / "model", stored_as=torch.bfloat16), []
+    model = save_tiny_model(tmp_path / "model", stored_as=torch.bfloat16)
+    counts = []
     for stored_as in ("bfloat16", "float16", "float32"):
         draft = save_tiny_draft(tmp_path / stored_as, model, algorithm, torch_dtype=stored_as)
         tensors = {name: x.to(getattr(torch, stored_as)) for name, x in load_file(draft / "model.safetensors").items()}

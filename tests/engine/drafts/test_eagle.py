@@ -9,7 +9,11 @@ from tests.engine.drafts.recording import record_rounds
 from tests.engine.support import load_oracle, make_llm, random_prompts
 from tests.tiny import VOCAB, WIDTH, edit_checkpoint, save_tiny_draft
 
-HEADS, KV_HEADS, HEAD_DIM, THETA, EPS = 4, 2, 16, 500.0, 1e-2
+HEADS = 4
+KV_HEADS = 2
+HEAD_DIM = 16
+THETA = 500.0
+EPS = 1e-2
 
 
 def turn(x):
@@ -56,6 +60,7 @@ def test_eagle_logits_equal_the_dense_reference(tiny_model, tmp_path, variant):
     edit_checkpoint(save_tiny_draft(tmp_path, tiny_model, "eagle"), config, tensors)
 
     llm = make_llm(tiny_model, tmp_path, chunked_prefill_size=7, page_size=4, disable_cuda_graph=True)
-    oracle, tensors = load_oracle(tiny_model), load_file(tmp_path / "model.safetensors")
+    oracle = load_oracle(tiny_model)
+    tensors = load_file(tmp_path / "model.safetensors")
     for text, logits, drafts in record_rounds(llm, *random_prompts(23), tokens=100):
         torch.testing.assert_close(logits, dense_logits(tensors, oracle, text, drafts), atol=2e-3, rtol=0)

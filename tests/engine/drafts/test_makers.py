@@ -141,7 +141,8 @@ def test_a_draft_from_our_trainer_gives_the_same_logits_in_the_makers_package(
 def test_the_bundled_dflash_draft_proposes_the_same_tokens_in_the_dflash_package(dflash, monkeypatch):
     llm = make_llm(DEFAULT_MODEL, speculative_algorithm="dflash", disable_cuda_graph=True)
     prompt = llm.tokenizer.encode_chat([{"role": "user", "content": "Write a Python function that reverses a list."}])
-    drafter, blocks = llm.shard.step.drafter, []
+    drafter = llm.shard.step.drafter
+    blocks = []
     propose = drafter.propose
 
     def recording(slots, page_tables, roots, *rest):

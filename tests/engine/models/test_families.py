@@ -56,24 +56,26 @@ def model(request, tmp_path_factory):
 
 
 @torch.inference_mode()
-def test_logits_and_taps_equal_transformers(model, tmp_path):
+def test_logits_and_aux_hidden_states_equal_transformers(model, tmp_path):
     shard = make_llm(model, save_tiny_draft(tmp_path, model), disable_cuda_graph=True).shard
-    (prompt,), target = random_prompts(150), shard.step.target
+    (prompt,) = random_prompts(150)
+    target = shard.step.target
     page_tables = PageTables(upload([0, 0], shard.device), upload([[0] * 10, list(range(1, 11))], shard.device), 16)
-    hidden, taps = target(
+    hidden, aux_hidden = target(
         upload(prompt, shard.device), build_metadata(upload([1], shard.device), page_tables, PREFILL_KINDS, len(prompt))
     )
 
     expected = load_oracle(model)(torch.tensor([prompt]), output_hidden_states=True)
     torch.testing.assert_close(target.lm_head(hidden).cpu(), expected.logits[0], atol=2e-4, rtol=0)
-    torch.testing.assert_close(taps.cpu(), torch.cat(expected.hidden_states[1:4], dim=-1)[0], atol=2e-4, rtol=0)
+    torch.testing.assert_close(aux_hidden.cpu(), torch.cat(expected.hidden_states[1:4], dim=-1)[0], atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("with_draft", [False, True])
 def test_greedy_tokens_equal_transformers_cold_warm_chunked_and_preempted(model, with_draft, tmp_path):
     draft = save_tiny_draft(tmp_path, model) if with_draft else None
     llm = make_llm(model, draft, chunked_prefill_size=19, page_size=4, max_total_tokens=200)
-    oracle, prompts = load_oracle(model), random_prompts(1, 18, 41, 33)
+    oracle = load_oracle(model)
+    prompts = random_prompts(1, 18, 41, 33)
 
     cold = llm.generate(prompts, greedy(60))
     assert_greedy_in_transformers(oracle, prompts, cold)

@@ -53,9 +53,13 @@ class SplitLLM(LLM):
         self.config = EngineConfig(
             model=str(model), speculative_draft_model_path=draft and str(draft), **PINNED | fields
         )
-        self._store, self._ids, self._pending, self.steps = open_store("127.0.0.1"), itertools.count(), deque(), []
+        self._store = open_store("127.0.0.1")
+        self._ids = itertools.count()
+        self._pending = deque()
+        self.steps = []
         self._chat_template_source = None
-        self.pipes, self._processes = [], []
+        self.pipes = []
+        self._processes = []
         for rank in range(self.config.tp_size):
             ours, theirs = _forks.Pipe()
             self.pipes.append(ours)

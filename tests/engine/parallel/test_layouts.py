@@ -41,13 +41,15 @@ def load(tokens=14):
 
 def assert_same_as_one_rank(split, single):
     prompts, params = load()
-    expected, actual = single.generate(prompts, params), split.generate(prompts, params)
+    expected = single.generate(prompts, params)
+    actual = split.generate(prompts, params)
     assert tokens_of(actual) == tokens_of(expected)
     scores = ([each.chosen for each in completions[1].logprobs] for completions in (actual, expected))
     assert next(scores) == pytest.approx(next(scores), abs=1e-3)
     # When a grammar becomes ready is a matter of chance, and a step in which it joins verifies nothing.
     del prompts[3], params[3]
-    expected, actual = single.generate(prompts, params), split.generate(prompts, params)
+    expected = single.generate(prompts, params)
+    actual = split.generate(prompts, params)
     assert [(each.rounds, each.accepted_drafts) for each in actual] == [
         (each.rounds, each.accepted_drafts) for each in expected
     ]
@@ -62,7 +64,8 @@ def assert_same_as_one_rank(split, single):
 def test_each_draft_method_under_each_layout(moe, tmp_path, method, layout):
     """On a GPU the rounds are graphs, with NCCL inside them, and no step may wait for the device."""
     algorithm, fields = METHODS[method]
-    draft, fields = algorithm and save_tiny_draft(tmp_path, moe, algorithm), fields | {"max_running_requests": 6}
+    draft = algorithm and save_tiny_draft(tmp_path, moe, algorithm)
+    fields = fields | {"max_running_requests": 6}
     with SplitLLM(moe, draft, **fields | LAYOUTS[layout]) as split:
         drafts = assert_same_as_one_rank(split, make_llm(moe, draft, **fields))
         repeating = split.generate([[5, 9] * 4], greedy(20, logit_bias={5: 100}))
@@ -94,7 +97,8 @@ def test_each_kind_of_checkpoint_is_split_rightly(tmp_path, model, layout):
 
 
 def test_a_rank_reads_nothing_but_its_own_part(tmp_path):
-    folder, name = save_tiny_model(tmp_path), "model.layers.1.mlp.down_proj.weight"
+    folder = save_tiny_model(tmp_path)
+    name = "model.layers.1.mlp.down_proj.weight"
     damaged = load_file(folder / "model.safetensors")[name].clone()
     damaged[0, 48] = torch.nan
     edit_checkpoint(folder, tensors={name: damaged})
@@ -106,7 +110,8 @@ def test_a_rank_reads_nothing_but_its_own_part(tmp_path):
 
 def staggered(llm):
     """A request alone; then, while it decodes, a long prompt and some short ones."""
-    prompts, texts = random_prompts(9, 150, 3, 20, 5, 12), {}
+    prompts = random_prompts(9, 150, 3, 20, 5, 12)
+    texts = {}
     for number, prompt in enumerate(prompts):
         llm.scheduler.add(Request(str(number), prompt, greedy(50 - 6 * number)))
         for _ in range(4 if number == 0 else number % 2):
@@ -133,14 +138,16 @@ def test_groups_idle_prefill_and_verify_side_by_side(moe, moe_draft, layout, pre
     with SplitLLM(moe, moe_draft, prepare, chunked_prefill_size=16, **layout) as split:
         assert staggered(split) == staggered(make_llm(moe))
         assert_pool_is_whole(split)
-        stats, steps = split.scheduler.stats(), split.steps
+        stats = split.scheduler.stats()
+        steps = split.steps
     assert min(*stats.padded_steps.values(), stats.pad_rows, stats.idle_steps) > 0
     assert any(any(p.chunks for p in plans) and any(p.draft_length for p in plans) for plans in steps)
     assert any(any(p.chunks for p in plans) and not all(p.rows for p in plans) for plans in steps)
 
 
 def test_a_lone_request_speculates_as_on_one_rank_with_the_tuner_measuring_across_ranks(moe, moe_draft):
-    prompts, single = random_prompts(12), make_llm(moe, moe_draft)
+    prompts = random_prompts(12)
+    single = make_llm(moe, moe_draft)
     expected = single.generate(prompts, greedy(40))
     with SplitLLM(moe, moe_draft, **DP) as split:
         assert split.generate(prompts, greedy(40)) == expected
@@ -153,11 +160,13 @@ def test_a_lone_request_speculates_as_on_one_rank_with_the_tuner_measuring_acros
 @pytest.mark.parametrize("method", ["eagle3", "eagle3 tree", "dflash"])
 def test_a_near_tie_on_one_rank_cannot_part_the_ranks(tmp_path, method):
     """Each odd token's output row is its even neighbour's, so every draw and every draft is a tie."""
-    folder, (algorithm, fields) = save_tiny_model(tmp_path / "model", num_hidden_layers=3), METHODS[method]
+    folder = save_tiny_model(tmp_path / "model", num_hidden_layers=3)
+    algorithm, fields = METHODS[method]
     head = load_file(folder / "model.safetensors")["lm_head.weight"].clone()
     head[1::2] = head[:-1:2]
     draft = save_tiny_draft(tmp_path / "draft", edit_checkpoint(folder, tensors={"lm_head.weight": head}), algorithm)
-    prompts, runs = random_prompts(*[3 + n % 9 for n in range(200)]), []
+    prompts = random_prompts(*[3 + n % 9 for n in range(200)])
+    runs = []
     for prepare in ((), (nudge_the_second_rank,)):
         with SplitLLM(folder, draft, prepare, device="cpu", max_running_requests=200, **fields | TP) as split:
             runs.append(split.generate(prompts, greedy(8)))
@@ -166,7 +175,8 @@ def test_a_near_tie_on_one_rank_cannot_part_the_ranks(tmp_path, method):
 
 
 def test_unseeded_samples_vary_but_not_between_ranks(tiny_model, tiny_draft):
-    rng, texts = random.Random(0), {}
+    rng = random.Random(0)
+    texts = {}
     with SplitLLM(tiny_model, tiny_draft, device="cpu", max_running_requests=16, **TP) as split:
         params = SamplingParams(max_tokens=12, ignore_eos=True)
         for output in split.run(Request(str(number), [5, 6, 7], params) for number in range(100)):
@@ -180,7 +190,10 @@ def test_unseeded_samples_vary_but_not_between_ranks(tiny_model, tiny_draft):
 
 
 def test_random_arrivals_aborts_and_timeouts_across_groups_end_with_every_page_back(moe, moe_draft):
-    rng, prompts, texts, reasons = random.Random(1), random_prompts(*range(1, 61)), {}, {}
+    rng = random.Random(1)
+    prompts = random_prompts(*range(1, 61))
+    texts = {}
+    reasons = {}
     fields = {"max_running_requests": 6, "max_total_tokens": 120, "page_size": 4, "chunked_prefill_size": 16}
     with SplitLLM(moe, moe_draft, device="cpu", waiting_timeout=25, running_timeout=14, **fields | DP) as split:
         split.scheduler = type(split.scheduler)(split.config, [split.scheduler.report], lambda: len(split.steps))

@@ -49,9 +49,17 @@ class ScriptedShard:
 
     def __init__(self, page_size, chance, recurrent):
         self.recurrent = recurrent
-        self.page_size, self.chance, self.rng = page_size, chance, random.Random(0)
-        self.states, self.save_points = {}, {}  # a recurrent state is all the tokens that went into it
-        self.cells, self.tables, self.lengths, self.last, self.speculates = {}, {}, {}, {}, {}
+        self.page_size = page_size
+        self.chance = chance
+        self.rng = random.Random(0)
+        # A recurrent state is all the tokens that went into it.
+        self.states = {}
+        self.save_points = {}
+        self.cells = {}
+        self.tables = {}
+        self.lengths = {}
+        self.last = {}
+        self.speculates = {}
         self.grammars = {}  # those that it holds, by id
         self.compiling = set()
         self.slow_grammars = set()  # a compile of one of these goes on until it is taken out
@@ -63,12 +71,15 @@ class ScriptedShard:
         for each in plan.admissions:
             if each.logits_params and each.logits_params.grammar is not None:
                 assert each.logits_params.grammar in self.grammars.keys() - self.compiling, "it would have to wait"
-            self.tables[each.slot], self.lengths[each.slot] = {}, each.length
-            self.speculates[each.slot], self.save_points[each.slot] = each.speculate, each.save_points
+            self.tables[each.slot] = {}
+            self.lengths[each.slot] = each.length
+            self.speculates[each.slot] = each.speculate
+            self.save_points[each.slot] = each.save_points
             self.states[each.slot] = self.states[each.saved_state] if self.recurrent and each.length else []
         for slot, index, page in plan.new_pages:
             self.tables[slot][index] = page
-        drawn, hits = [], [0] * plan.draft_length
+        drawn = []
+        hits = [0] * plan.draft_length
         for slot in plan.slots:
             for row in range(1 + plan.draft_length):
                 self.cells[self._cell(slot, self.lengths[slot] + row)] = "rejected", "rejected"
@@ -99,7 +110,8 @@ class ScriptedShard:
         text.append(next_token(text) if given == -1 else given)
         for position in range(start, len(text) - 1):
             self.cells[self._cell(slot, position)] = text[position], text[position + 1]
-        self.lengths[slot], self.last[slot] = len(text) - 1, text[-1]
+        self.lengths[slot] = len(text) - 1
+        self.last[slot] = text[-1]
         return text[-1]
 
 
@@ -115,8 +127,10 @@ class ScriptedEngine:
         self.now = 0.0
         self.scheduler = Scheduler(config, [make_report(**fields)], clock=lambda: self.now)
         self.shards = [ScriptedShard(page_size, chance, bool(fields.get("saved_states"))) for _ in range(groups)]
-        self.in_flight, self.plans = deque(), []
-        self.tokens, self.endings = defaultdict(list), {}
+        self.in_flight = deque()
+        self.plans = []
+        self.tokens = defaultdict(list)
+        self.endings = {}
 
     def add(self, name, prompt, max_tokens, done=(), age=0.0, on_trial=False, salt=None, priority=0, **params):
         """`done` is the output of an earlier attempt."""

@@ -9,7 +9,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from engine.protocol import TRIAL_TOKENS
 from tests.engine.scheduler.scripted import ScriptedEngine, answer_to
 
-PAGES, PAGE = 20, 4
+PAGES = 20
+PAGE = 4
 
 
 class Histories(RuleBasedStateMachine):
@@ -22,7 +23,8 @@ class Histories(RuleBasedStateMachine):
     def start(self, groups, chance, chunk, saved):
         sizes = {"pages": PAGES, "chunk_size": chunk, "saved_states": saved}
         self.engine = ScriptedEngine(4, 999, PAGE, chance, groups, (20, 30), **sizes)
-        self.asked, self.aborted = {}, set()
+        self.asked = {}
+        self.aborted = set()
 
     @rule(
         first=st.integers(1, 2),
@@ -32,7 +34,8 @@ class Histories(RuleBasedStateMachine):
         on_trial=st.sampled_from([False] * 5 + [True]),
     )
     def arrive(self, first, length, most, done, on_trial):
-        name, prompt = str(len(self.asked)), [first] * length
+        name = str(len(self.asked))
+        prompt = [first] * length
         self.asked[name] = answer_to(prompt, most)
         self.engine.add(name, prompt, most, self.asked[name][: min(done, most - 1)], on_trial=on_trial)
 
@@ -71,7 +74,8 @@ class Histories(RuleBasedStateMachine):
         self.engine.drain()
         assert self.engine.endings.keys() == self.asked.keys()
         for name, answer in self.asked.items():
-            tokens, reason = self.engine.tokens[name], self.engine.endings[name].finish_reason
+            tokens = self.engine.tokens[name]
+            reason = self.engine.endings[name].finish_reason
             assert tokens == answer[: len(tokens)]
             assert (reason == "length") == (tokens == answer)
             assert reason != "abort" or name in self.aborted
@@ -83,7 +87,8 @@ TestHistories.settings = settings(max_examples=150, stateful_step_count=40, dera
 
 
 def test_each_suspect_has_the_engine_to_itself_until_it_has_made_progress():
-    engine, alone = ScriptedEngine(groups=2, pages=200), []
+    engine = ScriptedEngine(groups=2, pages=200)
+    alone = []
     for name in "abc":
         engine.add(name, [ord(name)], 60)
     engine.step()

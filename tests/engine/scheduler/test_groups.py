@@ -42,7 +42,7 @@ def test_padding_holds_every_row_and_at_most_doubles_them(counts, prefilling):
         assert padding.mode == "max_len"
 
 
-def test_requests_spread_evenly_and_the_groups_share_a_bucket_and_a_depth():
+def test_requests_spread_evenly_and_the_groups_share_a_bucket_and_a_draft_length():
     engine = ScriptedEngine(running=12, groups=3, decode_buckets=(1, 2, 4))
     for number in range(7):
         engine.add(str(number), [number + 1], 5 + 9 * number)
@@ -63,7 +63,8 @@ def test_requests_spread_evenly_and_the_groups_share_a_bucket_and_a_depth():
 
 @pytest.mark.parametrize(("length", "others", "cached"), [(600, 2, 596), (600, 3, 0), (100, 1, 0), (100, 0, 96)])
 def test_a_prompt_returns_to_its_prefix_unless_that_group_is_too_busy(length, others, cached):
-    engine, prompt = ScriptedEngine(running=16, groups=2, pages=400, chunk_size=1000), [7] * length
+    engine = ScriptedEngine(running=16, groups=2, pages=400, chunk_size=1000)
+    prompt = [7] * length
     engine.add("ahead", [1], 1)
     engine.add("first", prompt, 1)
     engine.drain()
@@ -76,7 +77,8 @@ def test_a_prompt_returns_to_its_prefix_unless_that_group_is_too_busy(length, ot
 
 
 def test_no_prefix_is_worth_waiting_for_a_slot():
-    engine, prompt = ScriptedEngine(running=2, groups=2, pages=400, chunk_size=1000), [7] * 900
+    engine = ScriptedEngine(running=2, groups=2, pages=400, chunk_size=1000)
+    prompt = [7] * 900
     engine.add("first", prompt, 50)
     engine.step()
     engine.add("again", prompt, 50)

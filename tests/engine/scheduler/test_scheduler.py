@@ -95,7 +95,8 @@ def test_an_abort_that_is_repeated_late_or_unknown_changes_nothing():
 
 
 def test_a_long_prompt_starves_no_stream():
-    engine, streams = ScriptedEngine(pages=400), ["a", "b", "c"]
+    engine = ScriptedEngine(pages=400)
+    streams = ["a", "b", "c"]
     for name in streams:
         engine.add(name, [ord(name)] * 3, 150)
     engine.step()
@@ -159,7 +160,8 @@ def test_steps_are_padded_to_the_smallest_bucket_that_holds_them():
 
 @pytest.mark.parametrize("page_size", [1, 4, 16])
 def test_under_random_arrivals_aborts_and_preemptions_every_answer_is_right(page_size):
-    rng, asked = random.Random(page_size), {}
+    rng = random.Random(page_size)
+    asked = {}
     engine = ScriptedEngine(running=6, queued=300, page_size=page_size, pages=128 // page_size, context_length=120)
     stems = [[rng.randrange(1000) for _ in range(70)] for _ in range(3)]
     for name in map(str, range(300)):

@@ -33,7 +33,8 @@ def tuner():
 
 def run(tuner, requests, chance, rounds, overhead=0.0):
     """The depth of each round."""
-    rng, draft_lengths = random.Random(0), []
+    rng = random.Random(0)
+    draft_lengths = []
     for _ in range(rounds):
         draft_lengths.append(draft_length := tuner.choose(requests, requests))
         counts = [count_accepted(rng, chance, draft_length) for _ in range(requests)]
@@ -52,7 +53,7 @@ def speed(requests, chance, draft_lengths):
     return tokens / sum(cost(requests, draft_length) for draft_length in draft_lengths)
 
 
-def test_the_depth_lies_between_the_extremes_when_that_is_fastest(tuner):
+def test_the_draft_length_lies_between_the_extremes_when_that_is_fastest(tuner):
     draft_lengths = run(tuner, 32, 0.6, 300)
     assert set(draft_lengths[10:]) <= {2, 3}  # which are within 2% of each other
     assert speed(32, 0.6, draft_lengths) > 1.5 * max(speed(32, 0.6, [extreme]) for extreme in (0, 15))
@@ -60,12 +61,12 @@ def test_the_depth_lies_between_the_extremes_when_that_is_fastest(tuner):
 
 @pytest.mark.parametrize("chance", [0, 0.3, 0.6, 0.95])
 @pytest.mark.parametrize("requests", MEASURED)
-def test_tuning_comes_within_a_twentieth_of_the_best_fixed_depth(tuner, requests, chance):
+def test_tuning_comes_within_a_twentieth_of_the_best_fixed_draft_length(tuner, requests, chance):
     best = max(speed(requests, chance, [draft_length]) for draft_length in DEPTHS)
     assert speed(requests, chance, run(tuner, requests, chance, 500)) > 0.95 * best
 
 
-def test_the_depth_falls_to_zero_under_load_and_returns_when_it_lifts(tuner):
+def test_the_draft_length_falls_to_zero_under_load_and_returns_when_it_lifts(tuner):
     assert min(run(tuner, 1, 0.25, 500)) > 0
     assert run(tuner, 128, 0.25, 2000).count(0) > 1900
     assert min(run(tuner, 1, 0.25, 50)) > 0
@@ -81,7 +82,7 @@ def test_time_that_every_round_pays_makes_deeper_rounds_worth_while(tuner):
     assert usual(run(tuner, 128, 0.25, 300, overhead=0.03)) > 0
 
 
-def test_one_stall_does_not_change_the_depth(tuner):
+def test_one_stall_does_not_change_the_draft_length(tuner):
     run(tuner, 128, 0.25, 50)
     assert tuner.choose(128, 128) == 0
     tuner.observe_time(128, 0, 10.0)
@@ -99,7 +100,7 @@ def test_without_graphs_costs_are_extended_from_the_sizes_that_were_measured():
     assert tuner.choose(1, 1) > tuner.choose(32, 32) > tuner.choose(1024, 1024)
 
 
-def test_a_pinned_depth_holds_whatever_is_accepted():
+def test_a_pinned_draft_length_holds_whatever_is_accepted():
     assert set(run(Tuner(make_report(draft_lengths=(5,))), 128, 0, 50)) == {5}
 
 

@@ -30,7 +30,8 @@ def mixed_load(llm, lengths, tokens):
 def test_padding_changes_nothing(speculate):
     """Pads each step as its graph would be, on any device, in a pool that starts as NaN."""
     fields = {"chunked_prefill_size": 24, "max_running_requests": 6, "disable_cuda_graph": True}
-    exact, padded = speculate(**fields), speculate(**fields)
+    exact = speculate(**fields)
+    padded = speculate(**fields)
     shard = padded.shard
     with torch.inference_mode():
         for tensor in (*shard.step.target.kv_pool.tensors, *shard.step.drafter.kv_pool.tensors):
@@ -94,7 +95,7 @@ def test_the_engine_gives_the_same_through_the_interpreted_kernels(plain, specul
 
 @pytest.mark.gpu
 def test_graphs_eager_and_the_cpu_give_the_same_tokens_and_acceptance(speculate):
-    """The tiny drafts' taps are not the default ones."""
+    """The tiny drafts' auxiliary layers are not the default ones."""
     lengths = [1 + 37 * n % 150 for n in range(30)] + [1500]
     graphs, eager, cpu = (
         mixed_load(speculate(chunked_prefill_size=1200, **fields), lengths, 40)
@@ -123,7 +124,8 @@ def test_no_step_waits_for_the_device(speculate, eager):
 def test_in_16_bits_each_backend_leaves_the_oracle_only_at_near_ties(tiny_model, speculate, backend):
     if backend != "triton" and not flash.is_installed():
         pytest.skip("needs the flash extra")
-    prompts, oracle = random_prompts(1, 20, 300, 1500, 77), load_oracle(tiny_model)
+    prompts = random_prompts(1, 20, 300, 1500, 77)
+    oracle = load_oracle(tiny_model)
     completions = speculate(dtype="float16", attention_backend=backend).generate(prompts, greedy(150))
     assert accepted(completions) > 0
     for prompt, each in zip(prompts, completions, strict=True):

@@ -105,7 +105,8 @@ def test_an_impossible_constraint_is_refused_even_behind_reasoning(walker, field
 
 @pytest.mark.parametrize("tag", ["</think>", "<tool_call>"])
 def test_a_tag_spelt_letter_by_letter_does_not_slip_past_the_grammar(walker, tag):
-    use, thinking = ToolUse(HERMES, TOOLS), BEGUN if tag == "</think>" else NEVER
+    use = ToolUse(HERMES, TOOLS)
+    thinking = BEGUN if tag == "</think>" else NEVER
     grammar = walker.build(Constraint("field", regex="7") if tag == "</think>" else None, use, thinking)
     for text, allowed in ((f"a {tag[:-1]} b", True), (f"a {tag} b", False)):
         letters = [token for letter in text for token in walker.tokenizer.encode(letter)]

@@ -109,7 +109,8 @@ def test_the_prompts_last_bytes_are_dropped_unless_the_output_completes_them(
 @pytest.mark.parametrize("size", [1, 2, 100])
 @pytest.mark.parametrize(("min_tokens", "text"), [(1, "a"), (2, "a. b"), (4, "a. b. c"), (6, "a. b. c.")])
 def test_a_stop_string_counts_only_after_min_tokens(real, size, min_tokens, text):
-    tokens, stream = real.encode("a. b. c."), TextStream(real, [1], ["."], min_tokens=min_tokens)
+    tokens = real.encode("a. b. c.")
+    stream = TextStream(real, [1], ["."], min_tokens=min_tokens)
     for start in range(0, len(tokens), size):
         stream.push(tokens[start : start + size], "length" if start + size >= len(tokens) else None)
     assert (stream.text, stream.finish_reason) == (text, "length" if min_tokens == 6 else "stop")

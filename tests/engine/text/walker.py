@@ -42,11 +42,14 @@ class Walker:
 
     def walk(self, grammar, seed, use=None, thinking=NEVER):
         """A random reply. Each token is first drafted and rolled back, and free text soon meets an ending."""
-        rng, matcher, tokens = random.Random(seed), self.matcher(grammar), []
+        rng = random.Random(seed)
+        matcher = self.matcher(grammar)
+        tokens = []
         endings = [self.tokenizer.encode(each) for each in ("</think>", "\n</parameter>\n", '"', "<tool_call>")]
         while tokens[-1:] != [EOS]:
             mask = matcher.compute_logit_bias()
-            allowed, run = np.flatnonzero(np.frombuffer(mask, np.uint8)).tolist(), rng.choice(endings)
+            allowed = np.flatnonzero(np.frombuffer(mask, np.uint8)).tolist()
+            run = rng.choice(endings)
             if EOS in allowed and rng.random() < 0.3:
                 run = [EOS]
             elif len(allowed) < 100 or matcher.validate_tokens(run) < len(run):

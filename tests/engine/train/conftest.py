@@ -11,7 +11,8 @@ class Clock:
     """Time passes only with work: 1/64 s for each step of an engine, and a second for each update."""
 
     def __init__(self):
-        self.now, self.updates = 0.0, 0
+        self.now = 0.0
+        self.updates = 0
         self._alarms = []
 
     def at(self, seconds, action):
@@ -27,7 +28,9 @@ class Clock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    clock, step, learn = Clock(), LLM.step, fit.Fit._learn
+    clock = Clock()
+    step = LLM.step
+    learn = fit.Fit._learn
 
     def timed_step(llm):
         if llm.shard.report.algorithm == "none":  # Measuring the finished draft is outside the budget.

@@ -12,14 +12,14 @@ from engine.train.store import Store
 from engine.train.teacher import TrainingBatch
 from engine.train.trainer import STUDENTS
 from tests.engine.drafts.recording import record_rounds
-from tests.engine.support import load_oracle, make_llm, random_prompts, taps_in
+from tests.engine.support import aux_hidden_in, load_oracle, make_llm, random_prompts
 
 VOCABULARY = torch.arange(3, 259)[torch.arange(256) % 5 > 0]
 
 
 def batch_of(oracle, student, tokens):
-    taps = taps_in(oracle, tokens, student.aux_layers)
-    return TrainingBatch(torch.tensor([tokens]), taps, None, None, oracle.model.embed_tokens.weight, None, None)
+    aux_hidden = aux_hidden_in(oracle, tokens, student.aux_layers)
+    return TrainingBatch(torch.tensor([tokens]), aux_hidden, None, None, oracle.model.embed_tokens.weight, None, None)
 
 
 def serve_random_student(model, folder, oracle, **fields):
@@ -60,9 +60,12 @@ def test_served_dflash_logits_equal_the_training_pass_over_many_blocks(tiny_mode
 
 def test_the_surrogate_loss_has_the_gradient_of_cross_entropy():
     torch.manual_seed(0)
-    head, target = torch.randn(30, 8), torch.randn(2, 5, 30).softmax(-1)
-    in_reply, rows = torch.tensor([[0, 1, 1, 1, 0], [1, 1, 0, 0, 0]]), torch.tensor([[1, 3, 9], [0, 1, 2]])
-    batch, features = TrainingBatch(in_reply, None, target @ head, in_reply, None, head, None), torch.randn(2, 3, 8)
+    head = torch.randn(30, 8)
+    target = torch.randn(2, 5, 30).softmax(-1)
+    in_reply = torch.tensor([[0, 1, 1, 1, 0], [1, 1, 0, 0, 0]])
+    rows = torch.tensor([[1, 3, 9], [0, 1, 2]])
+    batch = TrainingBatch(in_reply, None, target @ head, in_reply, None, head, None)
+    features = torch.randn(2, 3, 8)
     features.requires_grad_()
     counted = [(0, 0, 1), (0, 1, 3), (1, 0, 0), (1, 1, 1)]
     entropy = sum(-0.5 * target[b, row] @ (head @ features[b, n]).log_softmax(0) for b, n, row in counted)

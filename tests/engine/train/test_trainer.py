@@ -31,7 +31,8 @@ def files_in(folder):
 
 
 def prompts_in(out, model):
-    content, tokenizer = saved(out, "conversations"), Tokenizer(model)
+    content = saved(out, "conversations")
+    tokenizer = Tokenizer(model)
     texts = zip(content["tokens"].split(content["lengths"]), content["prompt_lengths"], strict=True)
     return [tokenizer.hf.decode(text[:length]) for text, length in texts]
 
@@ -100,7 +101,8 @@ def test_the_budget_holds_over_all_runs(train, out, clock):
     train(16)
     assert saved(out, "conversations")["seconds"] == pytest.approx(4, abs=0.1)
     assert clock.updates == 12
-    written, draft = saved(out, "conversations")["lengths"], (out / "model.safetensors").read_bytes()
+    written = saved(out, "conversations")["lengths"]
+    draft = (out / "model.safetensors").read_bytes()
 
     train(16)
     assert clock.updates == 12
@@ -171,7 +173,8 @@ def test_a_run_that_is_killed_outright_resumes_from_its_last_save(train, out, cl
 @pytest.mark.slow
 def test_a_full_disk_is_named_and_leaves_the_last_save(train, out):
     train(8)
-    before, limits = files_in(out), resource.getrlimit(resource.RLIMIT_FSIZE)
+    before = files_in(out)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(before[out / "training" / "state.pt"]) // 2, limits[1]))
     try:
         with refusal("cannot write", "state.pt", "File too large"):
@@ -184,7 +187,8 @@ def test_a_full_disk_is_named_and_leaves_the_last_save(train, out):
 @pytest.mark.slow
 def test_a_run_that_diverges_does_not_save_over_its_last_good_state(train, out, monkeypatch):
     train(8)
-    before, teach = files_in(out), Teacher.teach
+    before = files_in(out)
+    teach = Teacher.teach
 
     def spoil(*args):
         batch = teach(*args)
@@ -219,7 +223,9 @@ def test_a_second_run_in_the_same_folder_is_refused(train, clock):
 
 @pytest.mark.slow
 def test_own_prompts_are_answered_and_may_be_saved_another_way_before_resuming(train, out, tiny_model, tmp_path):
-    own, windows, jsonl = ["Où est la gare ?", "Sum 2 and 3."], tmp_path / "mine.txt", tmp_path / "mine.jsonl"
+    own = ["Où est la gare ?", "Sum 2 and 3."]
+    windows = tmp_path / "mine.txt"
+    jsonl = tmp_path / "mine.jsonl"
     windows.write_text(f"\n{own[0]}\n\n \t\n{own[1]}", encoding="utf-8-sig", newline="\r\n")
     train(16, prompts=str(windows))
     asked = prompts_in(out, tiny_model)

@@ -43,19 +43,19 @@ class Streams:
 
     def finish(self):
         """Each stream's text, finish, scored tokens and counts."""
-        results, accepted = [], 0
+        results = []
+        accepted = 0
         for future, lines in zip(self._futures, self.lines, strict=True):
             future.result()
             *events, last = (json.loads(line[6:]) for line in lines if line.startswith("data: {"))
-            choices, usage = [event["choices"][0] for event in events], last["usage"]
+            choices = [event["choices"][0] for event in events]
+            usage = last["usage"]
             scored = [token for choice in choices for token in (choice["logprobs"] or {}).get("tokens", ())]
             drafts = usage["completion_tokens_details"]["accepted_prediction_tokens"]
             accepted += drafts
             assert drafts < usage["completion_tokens"] == TOKENS
-            text, counts = (
-                "".join(choice["text"] for choice in choices),
-                (usage["prompt_tokens"], usage["total_tokens"]),
-            )
+            text = "".join(choice["text"] for choice in choices)
+            counts = (usage["prompt_tokens"], usage["total_tokens"])
             results.append((text, choices[-1]["finish_reason"], scored, counts))
         assert accepted > 0
         return results
@@ -97,7 +97,8 @@ def test_eight_streams_end_as_if_nothing_had_happened(tiny_model, tiny_draft, ra
             if victim == "replica":  # the only pause that is sure to be long enough
                 assert all(any(line.startswith(":") for line in lines) for lines in streams.lines), "not kept alive"
 
-            new, stats = server.engine(), server.wait_until_idle()
+            new = server.engine()
+            stats = server.wait_until_idle()
             assert (new["replica"] == old["replica"]) == (victim != "replica")
             assert new["restarts"] == (0 if victim == "replica" else old["restarts"] + 1)
             assert (pids_of(new) == standby) == (victim != "replica")
@@ -137,7 +138,8 @@ def test_a_dead_or_paused_standby_is_replaced_and_the_engine_goes_on(tiny_model,
 @slow
 def test_streams_move_to_the_other_engine_while_theirs_restarts(tiny_model, tiny_draft):
     with start(tiny_model, tiny_draft, "--min-engines", 2, standby=False) as server, ThreadPoolExecutor(8) as pool:
-        expected, streams = Streams(server.ready(), pool).finish(), Streams(server, pool)
+        expected = Streams(server.ready(), pool).finish()
+        streams = Streams(server, pool)
         wait_for(streams.under_way)
         engine = max(server.http.get("/server_info").json()["engines"], key=lambda each: each["scheduler"]["running"])
         strike(engine, "shard")
@@ -152,7 +154,8 @@ def test_streams_move_to_the_other_engine_while_theirs_restarts(tiny_model, tiny
 def test_a_request_that_kills_engines_is_found_out_and_a_hung_shard_shows_its_stack(tiny_model, tiny_draft):
     faulty = {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests" / "raydeploy" / "faulty"), str(ROOT)])}
     with start(tiny_model, tiny_draft, env=faulty) as server, ThreadPoolExecutor(8) as pool:
-        expected, streams = Streams(server.ready(), pool).finish(), Streams(server, pool)
+        expected = Streams(server.ready(), pool).finish()
+        streams = Streams(server, pool)
         wait_for(streams.under_way)
         reply = server.http.post("/v1/completions", json={"prompt": [101, 102, 103, 104]}, timeout=START_S)
         assert (reply.status_code, reply.json()["error"]["code"]) == (422, "request_fails_engines")
@@ -206,7 +209,8 @@ def test_a_silent_api_replicas_requests_are_aborted_and_go_on_if_it_wakes(tiny_m
 @slow
 def test_sigterm_lets_open_streams_finish(tiny_model, tiny_draft):
     with start(tiny_model, tiny_draft, "--max-running-requests", 8) as server, ThreadPoolExecutor(8) as pool:
-        expected, streams = Streams(server.ready(), pool).finish(), Streams(server, pool)
+        expected = Streams(server.ready(), pool).finish()
+        streams = Streams(server, pool)
         wait_for(streams.under_way)
         server.process.terminate()
         assert streams.finish() == expected

@@ -28,7 +28,8 @@ def test_the_warnings_of_two_engines_come_once(tmp_path):
 
 
 def test_a_half_written_line_waits_for_its_end(tmp_path):
-    log, warnings = tmp_path / "worker-a.err", Warnings(tmp_path)
+    log = tmp_path / "worker-a.err"
+    warnings = Warnings(tmp_path)
     log.write_text(line("the pool is small")[:-6])
     assert warnings.take() == []
     log.write_text(line("the pool is small"))
@@ -36,7 +37,8 @@ def test_a_half_written_line_waits_for_its_end(tmp_path):
 
 
 def test_a_rotated_file_is_read_from_its_start(tmp_path):
-    log, warnings = tmp_path / "worker-a.err", Warnings(tmp_path)
+    log = tmp_path / "worker-a.err"
+    warnings = Warnings(tmp_path)
     log.write_text(line("a long first warning"))
     assert warnings.take() == ["a long first warning"]
     log.write_text(line("the next"))

@@ -8,7 +8,8 @@ IDLE = Load(0, 128)
 
 
 def test_api_replicas_agree_on_a_new_conversations_home_and_spread_them_evenly():
-    loads, conversations = dict.fromkeys("abcd", IDLE), [b"%d" % number for number in range(1000)]
+    loads = dict.fromkeys("abcd", IDLE)
+    conversations = [b"%d" % number for number in range(1000)]
     homes = [Homes().choose(each, loads) for each in conversations]
     assert homes == [Homes().choose(each, dict.fromkeys("dcba", IDLE)) for each in conversations]
     assert min(Counter(homes).values()) > 200

@@ -9,7 +9,8 @@ from raydeploy.cluster.messages import Abort
 from raydeploy.cluster.sockets import Inbox, Node, Outbox, encode
 from tests.raydeploy.processes import wait_for
 
-HERE, THERE = Node("here", "127.0.0.1"), Node("there", "127.0.0.1")
+HERE = Node("here", "127.0.0.1")
+THERE = Node("there", "127.0.0.1")
 
 
 @pytest.fixture
@@ -21,7 +22,8 @@ def inbox():
 
 @pytest.mark.parametrize("sender", [HERE, THERE], ids=["ipc", "tcp"])
 def test_a_sender_never_waits_for_its_reader_and_loses_nothing(inbox, sender):
-    outbox, messages = Outbox(sender, inbox.address), [Abort(f"{number:1000}") for number in range(20_000)]
+    outbox = Outbox(sender, inbox.address)
+    messages = [Abort(f"{number:1000}") for number in range(20_000)]
     for message in messages:
         outbox.send(message)
     assert [inbox.receive() for _ in messages] == messages

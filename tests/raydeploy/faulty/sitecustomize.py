@@ -5,7 +5,8 @@ import time
 
 from raydeploy.cluster.sockets import Inbox
 
-FATAL, HANGING = [101, 102, 103, 104], [111, 112, 113, 114]
+FATAL = [101, 102, 103, 104]
+HANGING = [111, 112, 113, 114]
 _receive = Inbox.receive
 
 

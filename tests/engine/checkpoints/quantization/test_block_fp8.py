@@ -12,7 +12,8 @@ SCALES = "model.layers.0.mlp.up_proj.weight_scale_inv"
 
 @pytest.mark.parametrize("model", [{"family": "qwen3"}, QWEN3_MOE], ids=["dense", "experts"])
 def test_block_scaled_fp8_equals_what_transformers_makes_of_it(tmp_path, model):
-    folder, prompts = quantise_checkpoint(save_tiny_model(tmp_path, **model)), random_prompts(5, 40)
+    folder = quantise_checkpoint(save_tiny_model(tmp_path, **model))
+    prompts = random_prompts(5, 40)
     settings = transformers.FineGrainedFP8Config(weight_block_size=(16, 32), dequantize=True)
     oracle = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, quantization_config=settings, device_map="cpu"

@@ -21,7 +21,9 @@ def load(folder):
 
 
 def logits(folder, target, rounds):
-    draft, target, answers = load(folder), load_oracle(target), []
+    draft = load(folder)
+    target = load_oracle(target)
+    answers = []
     scale = draft.config.dflash_config.get("input_embedding_scale", 1)
     for text, _ in rounds:
         states = target(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
@@ -37,7 +39,9 @@ def logits(folder, target, rounds):
 
 def greedy_blocks(folder, target, prompt, tokens):
     """What the package's own decoding loop sends to be verified in each round: the root, and then the drafts."""
-    draft, target, inputs = load(folder), load_oracle(target), []
+    draft = load(folder)
+    target = load_oracle(target)
+    inputs = []
     target.register_forward_pre_hook(lambda _, args: inputs.append(args[0][0].tolist()))
     draft.spec_generate(target, torch.tensor([prompt]), tokens, None)
     return inputs[1:]

@@ -10,7 +10,7 @@ from transformers import LlamaConfig
 
 from tests.engine.drafts.makers.remote import answer_calls
 from tests.engine.drafts.makers.weights import DECODER, assert_loaded_exactly, randomise, vocabulary_tables
-from tests.engine.support import load_oracle, taps_in
+from tests.engine.support import aux_hidden_in, load_oracle
 
 NO_OVERRIDE = SimpleNamespace(model=SimpleNamespace(aux_hidden_state_layer_ids=None))
 
@@ -19,7 +19,8 @@ def save(folder, target, reduced=True, own_embedding=False, **settings):
     """The package exports the embedding for transformers, and leaves it out for SGLang."""
     t2d, d2t = vocabulary_tables(reduced)
     draft = randomise(LlamaForCausalLMEagle3(LlamaConfig(**DECODER | settings, draft_vocab_size=len(d2t))), keep=())
-    draft.t2d, draft.d2t = t2d, d2t
+    draft.t2d = t2d
+    draft.d2t = d2t
     tensors = {name: x for name, x in draft.state_dict().items() if own_embedding or "embed" not in name}
     draft.save_pretrained(folder, state_dict=tensors)
     apply_legacy_rope_scaling(folder)
@@ -33,11 +34,14 @@ def logits(folder, target, rounds):
         draft.load_embedding(target)
     # Loading leaves the RoPE tables, which are not saved, uninitialised.
     draft.midlayer.self_attn._init_rope()
-    target, answers = load_oracle(target), []
+    target = load_oracle(target)
+    answers = []
     outputs_of = resolve_eagle_capture_layers(NO_OVERRIDE, draft.config, target.config)
     for text, drafts in rounds:
-        rows, cache, steps = len(text) - 1, [[], []], []
-        hidden = draft.project_hidden_states(taps_in(target, text[:-1], [layer + 1 for layer in outputs_of]))
+        rows = len(text) - 1
+        cache = [[], []]
+        steps = []
+        hidden = draft.project_hidden_states(aux_hidden_in(target, text[:-1], [layer + 1 for layer in outputs_of]))
         mask = draft.prepare_decoder_attention_mask(torch.ones(1, rows, dtype=torch.bool), hidden, 1, rows, 0)
         for step in range(len(drafts)):
             embedded = draft.embed_input_ids(torch.tensor([(text + drafts)[1 + step :][:rows]]))

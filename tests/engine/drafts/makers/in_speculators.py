@@ -15,7 +15,7 @@ from transformers import AutoConfig
 
 from tests.engine.drafts.makers.remote import answer_calls
 from tests.engine.drafts.makers.weights import DECODER, randomise, vocabulary_tables
-from tests.engine.support import load_oracle, taps_in
+from tests.engine.support import aux_hidden_in, load_oracle
 
 
 def save(folder, target, algorithm="eagle3", family="llama", reduced=True, decoder=None, **settings):
@@ -39,7 +39,8 @@ def convert(source, folder, target, **settings):
 def logits(folder, target, rounds):
     config = SpeculatorModelConfig.from_pretrained(folder)
     config.transformer_layer_config._attn_implementation = "eager"
-    draft, target = SpeculatorModel.from_pretrained(folder, config=config, dtype=torch.float32), load_oracle(target)
+    draft = SpeculatorModel.from_pretrained(folder, config=config, dtype=torch.float32)
+    target = load_oracle(target)
     # The package means to borrow a missing embedding, but looks for NaNs where loading left uninitialised memory.
     draft._load_verifier_weights(overwrite_embed_tokens=True)
     run = eagle3_logits if isinstance(draft, Eagle3DraftModel) else dflash_logits
@@ -51,19 +52,27 @@ def logits(folder, target, rounds):
 
 def eagle3_logits(draft, target, text, drafts):
     """The package's later steps read the tokens that follow in the text, so the drafts are put there."""
-    tokens, steps = text + drafts, []
+    tokens = text + drafts
+    steps = []
     ids = torch.tensor([tokens[1:]])
     with draft.lm_head.register_forward_hook(lambda _, __, out: steps.append(out[0, len(text) - 2])):
-        draft(taps_in(target, tokens[:-1], draft.target_layer_ids), ids, torch.zeros_like(ids), ttt_steps=len(drafts))
+        draft(
+            aux_hidden_in(target, tokens[:-1], draft.target_layer_ids),
+            ids,
+            torch.zeros_like(ids),
+            ttt_steps=len(drafts),
+        )
     return steps
 
 
 def dflash_logits(draft, target, text, drafts):
     """The package draws its anchors from the loss mask, short of the last block of the text."""
     tokens = text + [0] * draft.block_size
-    ids, taps = torch.tensor([tokens]), taps_in(target, tokens, draft.target_layer_ids)
-    anchor, unused = torch.arange(len(tokens))[None] == len(text) - 1, taps[..., : draft.hidden_size]
-    return draft._backbone_forward(taps, ids, anchor, unused, torch.zeros_like(ids), max_anchors=1)[1][0, 1:]
+    ids = torch.tensor([tokens])
+    aux_hidden = aux_hidden_in(target, tokens, draft.target_layer_ids)
+    anchor = torch.arange(len(tokens))[None] == len(text) - 1
+    unused = aux_hidden[..., : draft.hidden_size]
+    return draft._backbone_forward(aux_hidden, ids, anchor, unused, torch.zeros_like(ids), max_anchors=1)[1][0, 1:]
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from engine.kernels.sampling.sample import SamplingTable, perturb_torch, perturb
 from tests.engine.kernels.cases import ints
 
 # temperature, top-k, top-p, min-p
-KNOBS = [
+SETTINGS = [
     (0, 0, 1, 0),
     (1, 0, 1, 0),
     (0.7, 20, 1, 0),
@@ -32,9 +32,11 @@ def filtered(logits, temperature, top_k, top_p, min_p):
     return scores
 
 
-def table_of(knobs):
-    knobs = [(0, 0, 1, 0), *knobs]
-    return SamplingTable(torch.randint(-(2**63), 2**63 - 1, (len(knobs),)), torch.tensor(knobs, dtype=torch.float32))
+def table_of(settings):
+    settings = [(0, 0, 1, 0), *settings]
+    return SamplingTable(
+        torch.randint(-(2**63), 2**63 - 1, (len(settings),)), torch.tensor(settings, dtype=torch.float32)
+    )
 
 
 @triton.jit
@@ -68,22 +70,26 @@ def test_neighbouring_seeds_positions_and_tokens_get_unrelated_noise():
 
 @pytest.mark.parametrize("sample", [sample_torch, sample_triton])
 def test_the_draw_is_the_greatest_key_among_the_tokens_that_transformers_keeps(sample):
-    table, slots = table_of(KNOBS), ints(range(1, len(KNOBS) + 1)).repeat(3)
-    logits, positions = torch.randn(len(slots), 4500) * 2, ints(range(len(slots)))
+    table = table_of(SETTINGS)
+    slots = ints(range(1, len(SETTINGS) + 1)).repeat(3)
+    logits = torch.randn(len(slots), 4500) * 2
+    positions = ints(range(len(slots)))
     logits[:, 100:2100] = -torch.inf
     drawn = sample(logits, table, slots, positions).tolist()
     for row, slot in enumerate(slots.tolist()):
         keys = logits[row]
-        if KNOBS[slot - 1][0]:
+        if SETTINGS[slot - 1][0]:
             uniforms = uniform_torch(table.seeds[slot, None], positions[row, None] + 1, ints(range(4500)))
-            keys = filtered(logits[row, None], *KNOBS[slot - 1])[0] - (-uniforms.log()).log()
-        assert drawn[row] == keys.argmax(), KNOBS[slot - 1]
+            keys = filtered(logits[row, None], *SETTINGS[slot - 1])[0] - (-uniforms.log()).log()
+        assert drawn[row] == keys.argmax(), SETTINGS[slot - 1]
 
 
 @pytest.mark.parametrize("sample", [sample_torch, sample_triton])
 def test_a_draft_with_a_reduced_vocabulary_uses_the_targets_noise(sample):
-    vocabulary, table = ints(range(5, 3000, 7)), table_of([(1, 0, 1, 0)])
-    slots, positions = ints([1] * 12 + [0]), ints(range(13))
+    vocabulary = ints(range(5, 3000, 7))
+    table = table_of([(1, 0, 1, 0)])
+    slots = ints([1] * 12 + [0])
+    positions = ints(range(13))
     logits = torch.full((13, 3000), -torch.inf)
     logits[:, vocabulary] = torch.randn(13, len(vocabulary))
     guessed = sample(logits[:, vocabulary], table, slots, positions - 1, 2, vocabulary, False)
@@ -95,17 +101,18 @@ def test_a_draft_with_a_reduced_vocabulary_uses_the_targets_noise(sample):
 @pytest.mark.parametrize("value", [0.0, torch.nan, -torch.inf, torch.inf])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_degenerate_logits_still_give_a_token_in_the_vocabulary(sample, value):
-    slots = ints(range(1, len(KNOBS) + 1))
-    drawn = sample(torch.full((len(slots), 300), value), table_of(KNOBS), slots, slots)
+    slots = ints(range(1, len(SETTINGS) + 1))
+    drawn = sample(torch.full((len(slots), 300), value), table_of(SETTINGS), slots, slots)
     assert all(0 <= token < 300 for token in drawn.tolist())
 
 
 @pytest.mark.parametrize("sample", [sample_torch, pytest.param(sample_triton, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("knobs", [(1, 0, 1, 0), (0.6, 0, 1, 0), (1.2, 12, 0.9, 0), (1, 0, 1, 0.1)])
-def test_draws_follow_the_softmax(sample, knobs):
-    draws, logits = 40_000, torch.linspace(-2, 2, 40)[torch.randperm(40)][None]
-    drawn = sample(logits.repeat(draws, 1), table_of([knobs]), ints([1] * draws), ints(range(draws)))
-    expected = filtered(logits, *knobs)[0].double().softmax(0).cpu() * draws
+@pytest.mark.parametrize("settings", [(1, 0, 1, 0), (0.6, 0, 1, 0), (1.2, 12, 0.9, 0), (1, 0, 1, 0.1)])
+def test_draws_follow_the_softmax(sample, settings):
+    draws = 40_000
+    logits = torch.linspace(-2, 2, 40)[torch.randperm(40)][None]
+    drawn = sample(logits.repeat(draws, 1), table_of([settings]), ints([1] * draws), ints(range(draws)))
+    expected = filtered(logits, *settings)[0].double().softmax(0).cpu() * draws
     counts = drawn.bincount(minlength=40).cpu()
     assert not counts[expected == 0].any()
     assert stats.chisquare(counts[expected > 0].numpy(), expected[expected > 0].numpy()).pvalue > 1e-3
@@ -113,7 +120,7 @@ def test_draws_follow_the_softmax(sample, knobs):
 
 @pytest.mark.parametrize("vocabulary", [False, True])
 def test_perturb_matches_its_twin(vocabulary):
-    arguments = torch.randn(3, 1500), table_of(KNOBS), ints([1, 2, 3]), ints([4, 5, 6]), 2
+    arguments = torch.randn(3, 1500), table_of(SETTINGS), ints([1, 2, 3]), ints([4, 5, 6]), 2
     vocabulary = ints(range(0, 3000, 2)) if vocabulary else None
     expected = perturb_torch(*arguments, vocabulary)
     torch.testing.assert_close(perturb_triton(*arguments, vocabulary), expected, atol=1e-4, rtol=0)

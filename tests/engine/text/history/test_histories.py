@@ -91,7 +91,8 @@ def test_earlier_arguments_that_are_no_object_are_shown_as_an_empty_one(prompt, 
 
 def test_results_follow_their_calls_in_order(prompt):
     messages = [ASK, calling("A", "B"), result("B"), AGAIN, result("A")]
-    first, second = '({"path": "A"})', '({"path": "B"})'
+    first = '({"path": "A"})'
+    second = '({"path": "B"})'
     assert f"assistant: {first}{second}|tool: ADONE|tool: BDONE|user" in prompt(ANYTHING, messages)
     assert f"assistant: {first}|tool: ADONE|assistant: {second}|tool: BDONE|user" in prompt(ONE_CALL, messages)
 

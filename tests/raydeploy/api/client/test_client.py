@@ -37,7 +37,8 @@ def play(tokenizer, monkeypatch):
 
     def run(scenario, patience=60):
         async def main():
-            engines, generation = Engines(), Generation(tokenizer, [5], SamplingParams())
+            engines = Engines()
+            generation = Generation(tokenizer, [5], SamplingParams())
             client = EngineClient(
                 engines, Node("here", "127.0.0.1"), "m", Traffic("api"), capacity=1, patience=patience
             )
@@ -126,7 +127,8 @@ def test_a_request_that_was_held_for_a_restart_is_sent_again_without_waiting_for
 
 
 def test_attempts_are_bounded_and_only_progress_gives_them_back():
-    attempts, death = Attempts(), Loss("it died", suspect=True)
+    attempts = Attempts()
+    death = Loss("it died", suspect=True)
     assert [attempts.record(death, n * TRIAL_TOKENS) for n in range(1, 20)] == [None] * 19
     assert not attempts.on_trial
     assert [attempts.record(Loss("another was on trial"), attempts.tokens) for _ in range(20)] == [None] * 20

@@ -100,7 +100,8 @@ def test_an_update_holds_replies_without_tokens_past_their_timeout_and_lets_the_
             client.submit(queued)
             answer(client, begun, "old", 10)
             answer(client, queued, "old")
-            (_, call), _ = calls.get_nowait(), calls.get_nowait()
+            _, call = calls.get_nowait()
+            _ = calls.get_nowait()
             assert member.hold("update", recall=True) == Backlog(begun=1, held=1)
             assert member.hold("another", recall=True) is None
 

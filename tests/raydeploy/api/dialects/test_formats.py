@@ -48,7 +48,8 @@ class Replayer:
         for name in ("config.json", "tokenizer.json"):
             shutil.copy(resolve(DEFAULT_MODEL, weights=False) / name, folder)
         (folder / "chat_template.jinja").write_text(TEMPLATES[form])
-        self.form, self.encode = form, Tokenizer(folder).encode
+        self.form = form
+        self.encode = Tokenizer(folder).encode
         self.planner = Planner(EngineConfig(model=str(folder)), ServeConfig())
 
     def whole(self, kind, body, tokens):
@@ -75,7 +76,8 @@ class Replayer:
         """All but the last token of each round count as accepted drafts."""
         offset = 0
         for rounds, size in enumerate(itertools.cycle(sizes), 1):
-            part, end = tokens[offset : offset + size], min(offset + size, len(tokens))
+            part = tokens[offset : offset + size]
+            end = min(offset + size, len(tokens))
             reason = None if end < len(tokens) else "stop" if tokens[-1] == END else "length"
             scores = [Logprobs(-token / 7, [(token, -token / 7)]) for token in part]
             before = None if offset else [Logprobs(-1.0, [])] * (len(choice.request.prompt) - 1)
@@ -106,7 +108,8 @@ each_form = pytest.mark.parametrize("form", TEMPLATES, ids=lambda form: type(for
 
 @each_form
 def test_reasoning_and_two_calls_survive_rounds_of_every_size(replayers, form):
-    replayer, body = replayers[form], chat_body(True, tools=OFFERED)
+    replayer = replayers[form]
+    body = chat_body(True, tools=OFFERED)
     tokens = [*replayer.encode(f"Two calls.\n</think>\n\n{write_calls(form, CALLS)}"), END]
     for size in range(1, 17):
         (choice,) = join_chat(replayer.stream(CHAT, body, tokens, [size])).choices
@@ -127,7 +130,8 @@ def test_a_chat_stream_joins_to_the_whole_reply(replayers, form, thought, words,
     tokens = tokens[: data.draw(st.integers(1, len(tokens)))] if cut else tokens
     whole = ChatCompletion.model_validate(replayer.whole(CHAT, body, tokens))
     joined = join_chat(replayer.stream(CHAT, body, tokens, sizes))
-    (expected,), (found,) = whole.choices, joined.choices
+    (expected,) = whole.choices
+    (found,) = joined.choices
     assert (said(found.message), found.finish_reason) == (said(expected.message), expected.finish_reason)
     assert (found.logprobs and found.logprobs.content) == (expected.logprobs and expected.logprobs.content)
     assert joined.usage.completion_tokens == whole.usage.completion_tokens
@@ -136,7 +140,8 @@ def test_a_chat_stream_joins_to_the_whole_reply(replayers, form, thought, words,
 @settings(deadline=None)
 @given(WORDS, STOPS, SIZES, st.booleans(), st.sampled_from([None, 1]))
 def test_a_completion_stream_joins_to_the_whole_reply(replayers, words, stop, sizes, echo, logprobs):
-    replayer, body = replayers[HERMES], {"prompt": "Un café", "stop": stop, "echo": echo, "logprobs": logprobs}
+    replayer = replayers[HERMES]
+    body = {"prompt": "Un café", "stop": stop, "echo": echo, "logprobs": logprobs}
     tokens = [*replayer.encode(words), END]
     (whole,) = replayer.whole(COMPLETIONS, body, tokens)["choices"]
     pieces = [event["choices"][0] for event in replayer.stream(COMPLETIONS, body, tokens, sizes)]
@@ -149,9 +154,11 @@ def test_a_completion_stream_joins_to_the_whole_reply(replayers, words, stop, si
 @settings(deadline=None)
 @given(WORDS, STOPS, SIZES)
 def test_a_generate_stream_grows_into_the_whole_reply(replayers, words, stop, sizes):
-    replayer, body = replayers[HERMES], {"text": "Hi", "sampling_params": {"stop": stop}, "return_logprob": True}
+    replayer = replayers[HERMES]
+    body = {"text": "Hi", "sampling_params": {"stop": stop}, "return_logprob": True}
     tokens = [*replayer.encode(words), END]
-    whole, events = replayer.whole(GENERATE, body, tokens), replayer.stream(GENERATE, body, tokens, sizes)
+    whole = replayer.whole(GENERATE, body, tokens)
+    events = replayer.stream(GENERATE, body, tokens, sizes)
     assert all(whole["text"].startswith(each["text"]) for each in events)
     assert (events[-1]["text"], events[-1]["output_ids"]) == (whole["text"], whole["output_ids"])
     for name in ("finish_reason", "output_token_logprobs"):

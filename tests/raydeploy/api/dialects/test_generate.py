@@ -11,7 +11,8 @@ from tests.raydeploy.processes import wait_for
 
 def test_generate_reports_ids_a_stop_token_and_speculation(server):
     full = generate(server, max_new_tokens=50)
-    ids, meta = full["output_ids"], full["meta_info"]
+    ids = full["output_ids"]
+    meta = full["meta_info"]
     assert meta["finish_reason"] == {"type": "length", "length": 50}
     assert 1 + meta["spec_verify_ct"] + meta["spec_num_correct_drafts"] == meta["completion_tokens"] == len(ids)
     assert meta["spec_accept_length"] > 1
@@ -38,13 +39,15 @@ def test_sglangs_names_reach_the_engine(server, plain):
 
 
 def test_a_request_may_do_without_the_draft(server):
-    drafted, alone = generate(server, max_new_tokens=40), generate(server, max_new_tokens=40, speculate=False)
+    drafted = generate(server, max_new_tokens=40)
+    alone = generate(server, max_new_tokens=40, speculate=False)
     assert drafted["output_ids"] == alone["output_ids"]
     assert ("spec_verify_ct" in drafted["meta_info"], "spec_verify_ct" in alone["meta_info"]) == (True, False)
 
 
 def test_a_batch_gives_a_list_in_order(server, plain, tokenizer):
-    texts, sampling = ["One", "Two"], {"temperature": 0, "max_new_tokens": 9, "ignore_eos": True, "n": 2}
+    texts = ["One", "Two"]
+    sampling = {"temperature": 0, "max_new_tokens": 9, "ignore_eos": True, "n": 2}
     expected = [plain(text, temperature=0, max_tokens=9).token_ids for text in texts for _ in range(2)]
     for source in ({"text": texts}, {"input_ids": [*map(tokenizer.encode, texts)]}):
         replies = post(server, "/generate", sampling_params=sampling, **source)

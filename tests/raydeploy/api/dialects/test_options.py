@@ -43,7 +43,8 @@ def test_four_seeded_choices_differ_and_repeat_streamed_or_not(client, plain):
 
 
 def test_each_prompt_of_a_batch_gets_the_choices_that_it_gets_alone(client, tokenizer):
-    prompts, request = ["One", "Two more", "3"], {"model": "tiny", "n": 2, "seed": 1, "max_tokens": 12}
+    prompts = ["One", "Two more", "3"]
+    request = {"model": "tiny", "n": 2, "seed": 1, "max_tokens": 12}
     alone = [text for prompt in prompts for text in texts_of([client.completions.create(prompt=prompt, **request)])]
     assert len(set(alone)) == 6
     for batch in (prompts, [*map(tokenizer.encode, prompts)]):
@@ -108,7 +109,8 @@ def test_chat_logprobs_are_the_targets_for_every_token_in_a_mixed_batch(client, 
     wanted = [{}, {"logprobs": True}, {"logprobs": True, "top_logprobs": 0}, {"logprobs": True, "top_logprobs": 5}] * 2
     with ThreadPoolExecutor(8) as pool:
         replies = list(pool.map(ask, wanted, [False] * 4 + [True] * 4))
-    prompt, tokens = tokenizer.encode_chat(MESSAGES), plain(MESSAGES, max_tokens=50, temperature=0).token_ids
+    prompt = tokenizer.encode_chat(MESSAGES)
+    tokens = plain(MESSAGES, max_tokens=50, temperature=0).token_ids
     rows = oracle(prompt + tokens[:-1])[len(prompt) - 1 :]
     for fields, reply in zip(wanted, replies, strict=True):
         assert accepted(reply) > 0
@@ -127,11 +129,13 @@ def test_chat_logprobs_are_the_targets_for_every_token_in_a_mixed_batch(client, 
 @pytest.mark.parametrize("as_ids", [False, True])
 def test_echo_scores_the_prompt_as_transformers_does(client, plain, tokenizer, oracle, max_tokens, as_ids):
     text = "A café, " * 80  # longer than a prefill chunk
-    ids, expected = tokenizer.encode(text), plain(text, max_tokens=max_tokens, temperature=0)
+    ids = tokenizer.encode(text)
+    expected = plain(text, max_tokens=max_tokens, temperature=0)
     request = {"prompt": ids if as_ids else text, "max_tokens": max_tokens, "echo": True, "logprobs": 2, **GREEDY}
     (choice,) = client.completions.create(**request).choices
     assert (choice.text, choice.finish_reason) == (text + expected.text, "length")
-    tokens, scores = ids + expected.token_ids, choice.logprobs
+    tokens = ids + expected.token_ids
+    scores = choice.logprobs
     rows = oracle(tokens[:-1])
     assert (scores.token_logprobs[0], scores.top_logprobs[0]) == (None, None)
     assert scores.token_logprobs[1:] == pytest.approx(rows[range(len(rows)), tokens[1:]].tolist(), abs=1e-3)

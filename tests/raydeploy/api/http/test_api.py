@@ -55,13 +55,15 @@ def test_other_spellings_of_a_request_mean_the_same(server, client, tokenizer):
     assert text(prompt=PROMPT, n=1, stop=None, logprobs=None, presence_penalty=0.0, user="me") == text(prompt=PROMPT)
     system, developer = (chat([{"role": role, "content": "Hi"}, *MESSAGES]) for role in ("system", "developer"))
     assert (system.choices, system.usage.prompt_tokens) == (developer.choices, developer.usage.prompt_tokens)
-    parts, whole = chat([{"role": "user", "content": [{"type": "text", "text": "Hello there"}]}]), chat(MESSAGES)
+    parts = chat([{"role": "user", "content": [{"type": "text", "text": "Hello there"}]}])
+    whole = chat(MESSAGES)
     assert (parts.choices, parts.usage.prompt_tokens) == (whole.choices, whole.usage.prompt_tokens)
 
 
 def test_a_stop_string_anywhere_in_an_accepted_run_cuts_the_text_there(server, client, tokenizer):
     full = generate(server, max_new_tokens=60)
-    text, ids = full["text"], full["output_ids"]
+    text = full["text"]
+    ids = full["output_ids"]
     assert full["meta_info"]["spec_num_correct_drafts"] > 10
     stops = {text[start : start + size] for start in range(len(text) - 8) for size in (1, 7)}
     # Only the end of a text shows whether its last bytes are a broken character.

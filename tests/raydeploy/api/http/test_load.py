@@ -17,7 +17,8 @@ def post_all(server, bodies, at_once):
     """The status and the text of each reply."""
 
     async def main():
-        connector, patience = aiohttp.TCPConnector(limit=at_once), aiohttp.ClientTimeout(total=None, sock_read=600)
+        connector = aiohttp.TCPConnector(limit=at_once)
+        patience = aiohttp.ClientTimeout(total=None, sock_read=600)
         async with aiohttp.ClientSession(server.url, connector=connector, timeout=patience) as session:
 
             async def post(body):
@@ -35,7 +36,8 @@ def assert_pool_is_whole(server):
 
 
 def test_200_clients_that_leave_at_any_stage_leave_nothing_running(server):
-    rng, before = random.Random(0), server.stats()["steps"]
+    rng = random.Random(0)
+    before = server.stats()["steps"]
     for _ in range(5):
         # More choices than slots, and prompts of several chunks: some are queued, some half prefilled, some streaming.
         bodies = [
@@ -77,7 +79,8 @@ def test_a_busy_engine_is_not_restarted_and_each_timeout_is_a_504(tiny_model):
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
 def test_memory_stays_flat_over_10000_requests(tiny_model, tiny_draft):
-    rng, flags = random.Random(0), ("--speculative-draft-model-path", tiny_draft, "--max-total-tokens", 8192)
+    rng = random.Random(0)
+    flags = ("--speculative-draft-model-path", tiny_draft, "--max-total-tokens", 8192)
     options = [{}, {"stream": True}, {"logprobs": 1}, {"regex": "[a-z]{3}"}, {"stop": "a", "presence_penalty": 1}]
     with Server("--model", tiny_model, "--device", "cpu", *flags) as server:
         server.ready()
@@ -88,7 +91,8 @@ def test_memory_stays_flat_over_10000_requests(tiny_model, tiny_draft):
             assert {status for status, _ in post_all(server, bodies, 64)} == {200}
             return {(each.pid, each.cmdline()[0][-40:]): each.memory_info().rss >> 20 for each in server.processes()}
 
-        before, after = resident_after(3000), resident_after(10000)
+        before = resident_after(3000)
+        after = resident_after(10000)
         growth = {process: after[process] - before[process] for process in before.keys() & after.keys()}
         print(growth)
         assert len(growth) > 8
@@ -98,7 +102,8 @@ def test_memory_stays_flat_over_10000_requests(tiny_model, tiny_draft):
 
 @pytest.mark.gpu
 def test_512_long_requests_at_once_all_finish_through_preemption():
-    rng, flags = random.Random(0), ("--max-running-requests", 256, "--max-total-tokens", 200000)
+    rng = random.Random(0)
+    flags = ("--max-running-requests", 256, "--max-total-tokens", 200000)
     bodies = [
         {"prompt": rng.choices(range(100, 40000), k=1000), "max_tokens": 1000, "ignore_eos": True, "stream": True}
         | {"top_p": rng.choice([0.5, 0.9, 1]), "temperature": 0.7, "stream_options": {"include_usage": True}}

@@ -35,7 +35,8 @@ KINDS = {
 
 @pytest.mark.parametrize("name", KINDS)
 def test_the_manual_lists_every_field_as_supported_refused_or_ignored(name):
-    kind, manual = KINDS[name], (ROOT / "docs" / "api.md").read_text()
+    kind = KINDS[name]
+    manual = (ROOT / "docs" / "api.md").read_text()
     supported, _, rest = manual.partition("## Fields that are refused or ignored")
     rows = [line.split("|") for line in rest.partition("\n## ")[0].splitlines() if line.startswith("|")]
     refused, ignored = ("".join(row[column] for row in rows) for column in (2, 3))

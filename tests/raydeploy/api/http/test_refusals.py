@@ -226,7 +226,8 @@ def test_a_stream_is_unharmed_by_every_bad_request_sent_beside_it(server, plain)
 
 def test_others_are_served_while_a_huge_prompt_is_tokenised(server):
     with ThreadPoolExecutor() as pool:
-        huge, served = pool.submit(server.http.post, "/v1/completions", json={"prompt": "word " * 600_000}), 0
+        huge = pool.submit(server.http.post, "/v1/completions", json={"prompt": "word " * 600_000})
+        served = 0
         while not huge.done():
             served += len(generate(server, max_new_tokens=1)["output_ids"])
     assert "has 3000000 tokens" in huge.result().json()["error"]["message"]

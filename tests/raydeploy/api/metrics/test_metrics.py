@@ -39,7 +39,8 @@ def test_the_counts_are_those_of_the_replies(server, growth):
     assert 0 < growth("queue_seconds_sum") < growth("first_token_seconds_sum") < waited < growth("request_seconds_sum")
 
     # The engine also counts a round that was under way when its request ended.
-    rounds, accepted = growth("rounds_total", "4"), growth("drafts_accepted_total")
+    rounds = growth("rounds_total", "4")
+    accepted = growth("drafts_accepted_total")
     assert rounds == growth("round_seconds_count") == growth("drafts_verified_total", "1")
     assert accepted >= used["accepted_prediction_tokens"] > 0
     assert growth("round_tokens_total") == growth("round_requests_total") + accepted
