@@ -7,7 +7,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from engine.config import EngineConfig
-from engine.errors import OutriderError
 from engine.text.settings import check_chat_settings
 from raydeploy.api.dialects.planner import Planner
 from raydeploy.batch.lines import Line, read_lines
@@ -29,7 +28,7 @@ def run_batch(config: EngineConfig, api: ApiConfig, batch: BatchConfig) -> None:
         if remaining:
             try:
                 _answer(remaining, results, check_chat_settings(config), api)
-            except (KeyboardInterrupt, OutriderError):
+            except (KeyboardInterrupt, Exception):
                 if results.answered:
                     done = f"{len(results.answered)} of {len(lines)} lines"
                     print(f"Stopped after {done}. The same command resumes from {output_path}.", file=sys.stderr)

@@ -14,6 +14,9 @@ from msgspec import Struct
 from engine.errors import ConfigError
 from raydeploy.batch.lines import ID_PREFIX
 
+ENGINE_FAILED = "engine_failed"
+"""The code of a line that was open when the engine failed. It is no answer: the next run tries the line again."""
+
 _LINE_START = b'{"id":"' + ID_PREFIX.encode()
 
 
@@ -44,6 +47,8 @@ class ResultFile:
         """The ids of the lines that have a result."""
         self.failed = 0
         """How many of those results are errors."""
+        self.suspects: set[str] = set()
+        """The ids of the lines that were open when an earlier run's engine failed."""
         if path.exists() and not path.is_file():
             raise ConfigError(f"--output-file {path} must be a regular file, so that a run can resume from it")
         with self._explaining_errors():
@@ -63,6 +68,9 @@ class ResultFile:
                 continue
             if result.error is None:
                 self._check_belongs(result, number, line_ids, model)
+            elif result.error.code == ENGINE_FAILED:
+                self.suspects.add(result.id)
+                continue
             elif retry_failed or result.id not in line_ids:  # The user has corrected or removed that line.
                 continue
             self._count(result)
@@ -82,6 +90,8 @@ class ResultFile:
             os.fsync(self._file.fileno())
 
     def _count(self, result: Result) -> None:
+        if result.error is not None and result.error.code == ENGINE_FAILED:
+            return
         self.answered.add(result.id)
         self.failed += result.error is not None
 

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from engine.config import EngineConfig
 from engine.errors import RequestError
 from engine.protocol import Output
+from raydeploy.api.client.attempts import HarmfulRequestError
 from raydeploy.api.client.generation import Generation
 from raydeploy.api.dialects.base import Dialect, Format
 from raydeploy.api.dialects.fields import convert_body, read_json
@@ -18,7 +19,7 @@ from raydeploy.api.dialects.planner import Planner
 from raydeploy.api.dialects.registry import DIALECTS
 from raydeploy.api.http.errors import describe
 from raydeploy.batch.lines import Line
-from raydeploy.batch.results import LineError, Response, Result, ResultFile
+from raydeploy.batch.results import ENGINE_FAILED, LineError, Response, Result, ResultFile
 from raydeploy.local_engine import Engine
 
 
@@ -39,21 +40,47 @@ class Runner:
         self._results = results
         self._open: dict[str, tuple[_Job, Generation]] = {}
         """The unfinished choices, by the id of their request to the engine."""
+        self._suspects: deque[Line] = deque()
+        """Lines that were open when an earlier run's engine failed. They run last, one at a time."""
 
     async def run(self, lines: Sequence[Line]) -> None:
-        waiting = deque(lines)
+        waiting = deque(line for line in lines if line.id not in self._results.suspects)
+        self._suspects.extend(line for line in lines if line.id in self._results.suspects)
         earlier = len(self._results.answered)
         # Without a terminal the bar goes to a log, where a line every half minute is enough.
         interval = 0.1 if sys.stderr.isatty() else 30
         with tqdm(total=earlier + len(lines), initial=earlier, unit="line", mininterval=interval) as bar:
-            while waiting or self._open:
+            while waiting or self._suspects or self._open:
                 while waiting and len(self._open) < self._max_open:
                     self._start(waiting.popleft())
+                if self._suspects and not self._open:
+                    self._start(self._suspects.popleft())
                 if self._open:
-                    _, outputs = await self._engine.next_round()
-                    for output in outputs:
-                        self._receive(output)
+                    await self._run_round()
                 bar.update(len(self._results.answered) - bar.n)
+
+    async def _run_round(self) -> None:
+        try:
+            _, outputs = await self._engine.next_round()
+        except Exception:
+            self._record_engine_failure()
+            raise
+        for output in outputs:
+            self._receive(output)
+
+    def _record_engine_failure(self) -> None:
+        """Leave enough in the output file that a line which kills the engine cannot stop every later run."""
+        jobs = {job.line.id: job for job, _ in self._open.values()}
+        suspects = list(self._suspects)
+        for job in jobs.values():
+            if job.line.id in self._results.suspects:  # It had the engine to itself.
+                harmful = HarmfulRequestError("the engine failed while it ran this request alone")
+                self._write_failure(job.line, job.dialect, harmful)
+            else:
+                suspects.append(job.line)
+        for line in suspects:
+            error = _line_error(line, ENGINE_FAILED, "the engine failed; run the same command again")
+            self._results.write(Result(line.id, line.custom_id, None, error))
 
     def _start(self, line: Line) -> None:
         try:
@@ -94,8 +121,7 @@ class Runner:
         if choice.finished:
             self._close(choice)
             if all(each.finished for each in job.reply.choices):
-                response = Response(200, job.reply.name, job.reply.whole())
-                self._results.write(Result(job.line.id, job.line.custom_id, response, None))
+                self._write_reply(job)
         elif choice.error is not None:
             for each in job.reply.choices:
                 self._close(each)
@@ -105,6 +131,14 @@ class Runner:
         """After a stop string, the engine is still working on the request."""
         if self._open.pop(choice.request.id, None) is not None:
             self._engine.abort(choice.request.id)
+
+    def _write_reply(self, job: _Job) -> None:
+        try:
+            response = Response(200, job.reply.name, job.reply.whole())
+        except Exception as error:
+            self._write_failure(job.line, job.dialect, error)
+        else:
+            self._results.write(Result(job.line.id, job.line.custom_id, response, None))
 
     def _write_failure(self, line: Line, dialect: Dialect, error: Exception) -> None:
         """The response is the one that the server would give. `error` is set too, so one field shows every failure."""

@@ -10,6 +10,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 from raydeploy import cli
+from raydeploy.api.dialects.openai.chat import ChatFormat
 from raydeploy.batch.lines import read_lines
 from raydeploy.local_engine import InProcess
 from tests.engine.text.samples import PERSON
@@ -136,6 +137,36 @@ def test_a_run_resumes_wherever_its_output_was_cut(batch):
         assert batch.run("--seed", 3) == 0
         assert {custom_id: text_of(result) for custom_id, result in batch.by_id().items()} == texts
         assert batch.output.read_bytes().startswith(complete[: min(cut, first_end)])
+
+
+def test_a_line_that_kills_the_engine_ends_with_an_error_and_the_others_with_answers(batch, monkeypatch):
+    submit = InProcess.submit
+
+    def submit_or_break(engine, requests):
+        if requests[0].params.max_tokens == 13:
+            engine._llm.step = lambda: 1 / 0
+        submit(engine, requests)
+
+    monkeypatch.setattr(InProcess, "submit", submit_or_break)
+    harmless = [completion(f"c{number}") for number in range(12)]
+    batch.write(harmless[0], completion("deadly", max_tokens=13, n=2, temperature=1), *harmless[1:])
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            batch.run()
+    assert batch.run() == 0
+    results = batch.by_id()
+    assert results.pop("deadly")["error"]["code"] == "request_fails_engines"
+    assert [result["error"] for result in results.values()] == [None] * 12
+
+
+def test_a_reply_that_cannot_be_written_stops_nothing(batch, monkeypatch):
+    monkeypatch.setattr(ChatFormat, "whole", lambda _: 1 / 0)
+    batch.write(chat("broken", max_tokens=1), completion("good"))
+    assert batch.run() == 0
+    assert {name: each["response"]["status_code"] for name, each in batch.by_id().items()} == {
+        "broken": 500,
+        "good": 200,
+    }
 
 
 def test_a_finished_batch_loads_no_model(batch, monkeypatch, capsys):
