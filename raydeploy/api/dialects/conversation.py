@@ -46,6 +46,8 @@ class Message(Struct, omit_defaults=True):
 
 def messages_for_template(messages: list[Message]) -> list[dict[str, Any]]:
     """The messages as dicts for `ChatTemplate.encode`."""
+    for index, given in enumerate(messages):
+        _check_nesting(given, f"messages[{index}]")
     converted: list[dict[str, Any]] = msgspec.to_builtins(messages)
     for index, message in enumerate(converted):
         for number, call in enumerate(message.get("tool_calls", ())):
@@ -53,6 +55,15 @@ def messages_for_template(messages: list[Message]) -> list[dict[str, Any]]:
             limits.check_depth(f"messages[{index}].tool_calls[{number}].function.arguments", arguments)
             call["function"]["arguments"] = arguments
     return converted
+
+
+def _check_nesting(message: Message, where: str) -> None:
+    """These fields take any JSON. Nesting that only just decodes would overflow the stack when it is copied."""
+    limits.check_depth(f"{where}.reasoning", message.reasoning)
+    if isinstance(message.content, list):
+        limits.check_depth(f"{where}.content", [part.thinking for part in message.content])
+    for number, call in enumerate(message.tool_calls or ()):
+        limits.check_depth(f"{where}.tool_calls[{number}].function.arguments", call.function.arguments)
 
 
 def tools_for_template(tools: list[OfferedTool]) -> list[dict[str, Any]]:

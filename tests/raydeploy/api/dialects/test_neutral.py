@@ -156,3 +156,18 @@ def test_a_wrong_value_anywhere_in_an_agents_body_is_served_or_refused_but_never
         container[key] = choose([None, 7, True, "", "text", [], [None], [{}], {}, {"type": {}}])
         statuses.add(api.http.post(route, json=damaged).status_code)
     assert {200, 400} <= statuses <= {200, 400, 404}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        '"reasoning": NESTED',
+        '"content": [{"type": "text", "text": "a", "thinking": NESTED}]',
+        '"tool_calls": [{"function": {"name": "f", "arguments": NESTED}}]',
+    ],
+)
+def test_a_message_is_refused_at_every_depth_near_the_limit_of_the_stack(api, fields):
+    for depth in range(900, 1000, 2):
+        message = fields.replace("NESTED", '{"a":' * depth + "1" + "}" * depth)
+        response = api.http.post(CHAT, content=f'{{"messages": [{{"role": "assistant", {message}}}]}}')
+        assert response.status_code == 400
