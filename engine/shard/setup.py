@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from engine.cache import CacheSpec
-from engine.config import EngineConfig
+from engine.config import Default, EngineConfig
 from engine.drafts.base import DraftSource
 from engine.models import TargetSource
 from engine.parallel import Ranks
@@ -78,7 +78,8 @@ class ShardSetup:
     def chunk_size(self) -> int:
         asked = self.config.chunked_prefill_size
         if asked == -1:
-            return self.context_length
+            limit = self.max_default_chunk_size if isinstance(asked, Default) else None
+            return min(self.context_length, limit or self.context_length)
         default = max(_DEFAULT_CHUNK_SIZE[self.device_type] // self.config.groups, 1)
         return asked or min(default, self.max_default_chunk_size or default)
 

@@ -1,9 +1,9 @@
-"""The flags that count ranks and requests differently in vLLM, and the line that says which layout was chosen."""
+"""The flags whose meaning differs in vLLM, and the line that says which layout was chosen."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from engine.config import EngineConfig
+from engine.config import Default, EngineConfig
 from raydeploy.launch.words import UsageError
 from raydeploy.settings import ServeConfig, pick
 
@@ -20,6 +20,9 @@ def convert_layout(values: dict[str, Any], spellings: Mapping[str, str], written
     if spellings.get("max_running_requests") == "--max-num-seqs":
         # vLLM's limit is for each data parallel rank, and ours is for the engine.
         values["max_running_requests"] *= pick(EngineConfig, values).groups
+    if spellings.get("chunked_prefill_size") == "--no-enable-chunked-prefill":
+        # We reserve working space for a whole chunk, and a long context's may not fit. Chunks change no reply.
+        values["chunked_prefill_size"] = Default(-1)
     return notices
 
 

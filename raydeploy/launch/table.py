@@ -8,7 +8,7 @@ from raydeploy.launch.rules import Alias, Expand, Ignore, Refuse, SameAs, rules
 
 VALUE_ALIASES: dict[str, dict[str, str | None]] = {
     "--dtype": {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"},
-    "--kv-cache-dtype": {"fp8": "fp8_e4m3"},
+    "--kv-cache-dtype": {"fp8": "fp8_e4m3"} | dict.fromkeys(("bf16", "bfloat16", "float16")),
     "--context-length": {"-1": None, "auto": None},
     "--load-format": dict.fromkeys(("hf", "pt", "*safetensors", "runai_streamer", "instanttensor"), "auto"),
     "--quantization": {
@@ -16,7 +16,9 @@ VALUE_ALIASES: dict[str, dict[str, str | None]] = {
         "*gptq*": "gptq",
         "modelopt_*": "modelopt",
         "compressed_tensors": "compressed-tensors",
-        "*fp8": "fp8",
+        "*_fp8": "fp8",
+        # These name a kernel, or nothing, and leave the format to the checkpoint.
+        **dict.fromkeys(("auto", "none", "marlin", "moe_wna16")),
     },
     "--attention-backend": {"triton_attn": "triton"},
     "--speculative-algorithm": {"*_mtp": "mtp", "ngram_gpu": "ngram"},
@@ -91,7 +93,7 @@ REFUSED = [
         vllm="--config-format= --tokens-only",
     ),
     *rules(
-        Refuse("the checkpoint's config says how it is quantised; drop the flag, or serve a quantised checkpoint"),
+        Refuse("serve a quantised checkpoint, whose config gives its format, or use --quantization fp8"),
         sglang="""
             --quantization-param-path= --quantize-and-serve --modelopt-* --torchao-config= --rl-quant-profile=
             --speculative-draft-model-quantization= --enable-quant-communications

@@ -143,3 +143,14 @@ def test_weights_that_leave_no_room_are_blamed_and_only_fixes_that_apply_are_nam
 def test_working_space_holds_one_expanded_weight_of_a_quantised_model(plan):
     plain, quantised = (size_of("working space", plan(each, "--gpu-memory 141")) for each in (DENSE, DENSE | BLOCK_FP8))
     assert quantised - plain >= 2 * (2 * 25600 * 5120 * 2) / GIB
+
+
+def test_vllms_flag_against_chunks_gives_way_when_a_whole_prompt_does_not_fit(plan):
+    flags = "--gpu-memory 80 --no-enable-chunked-prefill"
+    assert "prefills 20,000 tokens a step" in plan(HYBRID, f"{flags} --tp 2 --context-length 20000")
+    assert re.search(r"--chunked-prefill-size \d+ \(from 262144\)", plan(HYBRID, flags))
+    assert "It fits with --chunked-prefill-size" in plan(HYBRID, "--gpu-memory 80 --chunked-prefill-size -1", status=1)
+
+
+def test_another_fp8_format_is_not_taken_for_ours(plan):
+    assert "--quantization cannot be 'mxfp8'" in plan(DENSE, "--gpu-memory 80 --quantization mxfp8", status=1)
