@@ -178,7 +178,7 @@ def test_bad_layer_ids_are_refused(tiny_model, draft_of, algorithm, config, word
         ("eagle3", {"eagle_config": {"use_aux_hidden_state": False}}, ["use_aux_hidden_state", "not supported"]),
         ("eagle3", {"num_hidden_layers": 2}, ["has 2 layers"]),
         ("eagle3", {"model_type": "deepseek_v3"}, ["deepseek_v3 layers"]),
-        ("eagle3", {"quantization_config": {"quant_method": "fp8"}}, ["the draft", "quantised (fp8)"]),
+        ("eagle3", {"quantization_config": {"quant_method": "gguf"}}, ["the draft", "quantised (gguf)"]),
         ("eagle", {"num_hidden_layers": 2}, ["has 2 layers"]),
     ],
 )

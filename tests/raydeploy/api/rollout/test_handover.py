@@ -91,7 +91,7 @@ def test_a_request_is_replayed_whole_on_the_first_replica_that_takes_it(play):
     play(scenario)
 
 
-@pytest.mark.parametrize("models", [{"old"}, {"old", "new"}, {None, "new"}, set()], ids=str)
+@pytest.mark.parametrize("models", [{"old"}, {"old", "new"}, {None, "new"}, set()])
 def test_a_request_stays_while_an_engine_of_its_model_may_come(play, models):
     async def scenario(old):
         old.models = models
