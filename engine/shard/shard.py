@@ -27,8 +27,17 @@ _UNCAPTURED_SIZES = (1, 6)  # few and small, since a CPU is slow and its costs a
 
 
 class Shard:
-    def __init__(self, config: EngineConfig, ranks: Ranks = ONE_RANK, previous: ShardReport | None = None) -> None:
-        """`previous` is the report of an earlier start with the same settings, whose work need not be repeated."""
+    def __init__(
+        self,
+        config: EngineConfig,
+        ranks: Ranks = ONE_RANK,
+        previous: ShardReport | None = None,
+        compiler: Compiler | None = None,
+    ) -> None:
+        """`previous` is the report of an earlier start with the same settings, whose work need not be repeated.
+
+        `compiler` is a grammar compiler that was made ahead of time for this model's vocabulary.
+        """
         self.config = config
         self.ranks = ranks
         self.device = pick_device(config.device)
@@ -37,13 +46,13 @@ class Shard:
         sources = preflight(config)
         setup = ShardSetup(config, sources.target, sources.draft, ranks, self.device.type)
         try:
-            self._start(setup, previous)
+            self._start(setup, previous, compiler)
         except torch.OutOfMemoryError:
             fix = "lower --max-total-tokens or --chunked-prefill-size"
             raise memory.shortage(setup, "an allocation failed while loading", fix) from None
 
     @torch.inference_mode()
-    def _start(self, setup: ShardSetup, previous: ShardReport | None) -> None:
+    def _start(self, setup: ShardSetup, previous: ShardReport | None, compiler: Compiler | None) -> None:
         device = self.device
         with self._timed("weights"):
             setup = startup.choose_sizes(setup, device, previous)
@@ -53,7 +62,9 @@ class Shard:
             plan = memory.plan_memory(setup, memory.available_bytes(self.config, device))
             self.step = startup.allocate(setup, models, plan, device)
             self.report = startup.make_report(setup, plan, device)
-            compiler = Compiler(setup.target.folder, self.report.vocab_size, self.report.eos_token_ids)
+            # A weight update keeps the vocabulary, but may change the tokens that end a reply.
+            if compiler is None or compiler.eos_tokens != self.report.eos_token_ids:
+                compiler = Compiler(setup.target.folder, self.report.vocab_size, self.report.eos_token_ids)
             self.masks = Masks(compiler, self.step.logits_processor, self.ranks.attn_tp_group.rank == 0)
         if device.type == "cuda":
             with self._timed("capture"):

@@ -1,5 +1,6 @@
 """The Ray actors of one engine. Ray starts them and reports their death; all else travels over their sockets."""
 
+import contextlib
 import gc
 import logging
 import os
@@ -15,6 +16,7 @@ import psutil
 import ray
 
 from engine.config import EngineConfig
+from engine.errors import ConfigError
 from engine.protocol import ShardReport, StepPlan
 from engine.scheduler import Scheduler
 from raydeploy.cluster.logs import log_to_stderr
@@ -67,7 +69,7 @@ class ShardActor(_Actor):
         """Do the part of starting that needs no weights and no CUDA context."""
         from engine.shard.prepare import prepare
 
-        self._prepared = prepare(config)
+        self._compiler = prepare(config)
         _freeze_heap()
         return self.locate()
 
@@ -91,7 +93,6 @@ class ShardActor(_Actor):
         from engine.parallel.ranks import ONE_RANK, Ranks, reach_store
         from engine.shard import Shard
         from engine.shard.device import pick_device
-        from engine.shard.prepare import prepare
         from engine.updates import LoadedCheckpoint
 
         if rank_info.shares_gpu:
@@ -107,10 +108,9 @@ class ShardActor(_Actor):
         ranks = ONE_RANK
         if rank_info.store is not None:
             ranks = Ranks.join(config, rank_info.rank, reach_store(*rank_info.store), pick_device(config.device))
-        self._shard = Shard(config, ranks, previous)
-        if config != self._prepared.config or self._shard.report.eos_token_ids != self._prepared.eos_tokens:
-            self._prepared = prepare(config)  # a weight update has changed the checkpoint since
-        self._shard.masks.compiler = self._prepared.compiler
+        self._shard = Shard(config, ranks, previous, self._compiler)
+        with contextlib.suppress(ConfigError):  # the first request with a grammar gets this error
+            self._shard.masks.compiler.load_tokenizer()  # loading it only then would stall every stream
         self._checkpoint = LoadedCheckpoint(config, self._shard.report.algorithm)
         self._inbox: Inbox[StepPlan] = Inbox(self._node, StepPlan)
         return LoadedShard(self._shard.report, self._inbox.address, self._shard.stage_seconds)

@@ -1,10 +1,13 @@
 """What a shard does as a standby, and what is left for the restart. The actor runs in this process, without Ray."""
 
+import json
+import shutil
 from collections import Counter
 
 import pytest
 
 from engine import EngineConfig
+from engine.errors import ConfigError
 from engine.sampling import grammar
 from engine.shard import costs, startup
 from raydeploy.cluster import actors
@@ -56,3 +59,37 @@ def test_a_standby_reads_no_weights_and_a_restart_reads_nothing_else(work, tiny_
         work.clear()
     _, first, restarted = reports
     assert first.costs and restarted == first
+
+
+def small(model):
+    return EngineConfig(model=str(model), device="cpu", max_total_tokens=4096)
+
+
+@pytest.mark.parametrize("eos_token", [None, 7], ids=["the same end tokens", "another end token"])
+def test_a_weight_update_keeps_the_standbys_compiler_if_it_still_fits(work, tiny_model, tmp_path, eos_token):
+    tuned = shutil.copytree(tiny_model, tmp_path / "tuned")
+    if eos_token is not None:
+        (tuned / "generation_config.json").write_text(json.dumps({"eos_token_id": eos_token}))
+    shard = actors.ShardActor()
+    shard.prepare(small(tiny_model))
+    work.clear()
+    report = shard.load(small(tuned), ALONE, None).report
+    shard._inbox.close()
+    assert shard._shard.masks.compiler.eos_tokens == report.eos_token_ids
+    assert work["tokenizer"] == (eos_token is not None)
+
+
+@pytest.mark.parametrize("unfinished", ["config.json", "tokenizer.json"])
+def test_a_standby_that_finds_the_checkpoint_half_written_can_still_load_it(work, tiny_model, tmp_path, unfinished):
+    folder = shutil.copytree(tiny_model, tmp_path / "served")
+    (folder / unfinished).write_text("{")
+    shard = actors.ShardActor()
+    shard.prepare(small(folder))
+    with pytest.raises(ConfigError, match=unfinished):
+        shard.load(small(folder), ALONE, None)
+
+    shutil.copy(tiny_model / unfinished, folder)
+    work.clear()
+    shard.load(small(folder), ALONE, None)
+    shard._inbox.close()
+    assert work == {"weights": 1, "tokenizer": 1}
