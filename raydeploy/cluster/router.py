@@ -60,7 +60,7 @@ class EngineRouter(FIFOMixin, RequestRouter):
         if pending_request is not None:
             pending_request.routing_context.should_backoff = True  # or Serve retries full engines without a pause
         to = _destination(pending_request)
-        choices = [each for each in candidate_replicas if _can_serve(each, to)] or candidate_replicas
+        choices = _best_suited(candidate_replicas, to)
         ranks = [random.sample(choices, min(2, len(choices)))]
         if len(choices) > 1 and to and to.conversation:
             loads = {each.replica_id.unique_id: self._load(each) for each in choices}
@@ -84,10 +84,15 @@ def _destination(request: PendingRequest | None) -> Destination | None:
     return None if request is None else request.kwargs.get("to")
 
 
-def _can_serve(engine: RunningReplica, to: Destination | None) -> bool:
+def _best_suited(engines: list[RunningReplica], to: Destination | None) -> list[RunningReplica]:
+    """A restarting engine with the right weights beats a working one with others, which would end the reply."""
+    matching = [each for each in engines if _has_model_and_weights(each, to)]
+    working = [each for each in matching if not each.routing_stats.get("restarting")]
+    return working or matching or engines
+
+
+def _has_model_and_weights(engine: RunningReplica, to: Destination | None) -> bool:
     stats = engine.routing_stats
-    if stats.get("restarting"):
-        return False
     if to is None:
         return True
     has_weights = to.weights_id is None or stats.get("weights_id", to.weights_id) == to.weights_id

@@ -1,8 +1,10 @@
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
-from raydeploy.cluster.router import Homes, Load
+from raydeploy.cluster.messages import Destination
+from raydeploy.cluster.router import Homes, Load, _best_suited
 
 IDLE = Load(0, 128)
 
@@ -37,3 +39,17 @@ def test_only_overload_sends_a_conversation_elsewhere(home, other, slots, chosen
     homes = Homes()
     homes.remember(b"chat", "home")
     assert homes.choose(b"chat", {"home": Load(home, slots), "other": Load(other, slots)}) == chosen
+
+
+def test_a_reply_waits_for_its_restarting_engine_rather_than_go_to_other_weights():
+    def engine(weights_id, restarting):
+        return SimpleNamespace(routing_stats={"model": "m", "weights_id": weights_id, "restarting": restarting})
+
+    restarting = engine("old", True)
+    working = engine("old", False)
+    other = engine("new", False)
+    begun = Destination("m", None, weights_id="old")
+    assert _best_suited([restarting, working, other], begun) == [working]
+    assert _best_suited([restarting, other], begun) == [restarting]
+    assert _best_suited([other], begun) == [other]
+    assert _best_suited([restarting, other], Destination("m", None)) == [other]
