@@ -30,7 +30,7 @@ from raydeploy.api.rollout.drain import Drain, RefuseWhileDraining
 from raydeploy.api.rollout.handover import Handover, HandOverRequests, replay
 from raydeploy.api.rollout.order import wait_for_own_engine
 from raydeploy.cluster.control import ControlState
-from raydeploy.cluster.messages import EngineStatus
+from raydeploy.cluster.messages import EngineStatus, model_key
 from raydeploy.cluster.placement import this_node
 from raydeploy.settings import ListenConfig, ServeConfig, find_admin_key, find_api_key
 
@@ -46,7 +46,7 @@ class _Api:
         deploy_id: str,
         engines: DeploymentHandle,
     ) -> None:
-        self._model = config.model
+        self._model = model_key(config.model, config.revision)
         self._engines = engines
         self._drain = Drain()
         self._listener: Listener | None = None
@@ -126,7 +126,8 @@ class _Api:
                     yield message
 
     async def _engine_models(self) -> set[str | None]:
-        return {None if each is None else each.model for each in await state.engine_configs(self._engines)}
+        configs = await state.engine_configs(self._engines)
+        return {None if each is None else model_key(each.model, each.revision) for each in configs}
 
     async def __del__(self) -> None:
         if not hasattr(self, "_client"):  # the constructor failed, or is still waiting for its engine

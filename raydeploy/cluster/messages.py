@@ -105,11 +105,16 @@ class Trial(Message):
 ToSupervisor = Ended | Stats | Trial
 
 
+def model_key(model: str, revision: str | None) -> str:
+    """An API replica can use only engines with its own key. Another revision may have another tokenizer."""
+    return model if revision is None else f"{model}@{revision}"
+
+
 class Destination(Struct, frozen=True):
     """What the router chooses an engine by."""
 
     model: str
-    """During a rollout, some engines may have another model than the one that the request was tokenized for."""
+    """The `model_key` that the request was tokenized for. During a rollout, some engines have another."""
     conversation: bytes | None
     weights_id: str | None = None
     """Once a reply has tokens, only the weights that generated those may go on with it."""
@@ -151,6 +156,7 @@ class EngineStatus(Struct, frozen=True, kw_only=True):
 
     replica: str
     model: str
+    revision: str | None = None
     restarts: int
     pid: int
     orchestrator_pid: int
@@ -173,6 +179,7 @@ class EngineFigures(Struct, frozen=True):
     restarts: int
     working: Stats | None
     model: str = ""
+    """Its `model_key`."""
     standby: StandbyStatus | None = None
     weight_loads: dict[str, int] = {}
     """Loads for weight updates, by their result."""

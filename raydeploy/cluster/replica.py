@@ -12,7 +12,7 @@ from engine.errors import OutriderError
 from raydeploy.cluster.actor_set import ActorSet, Predecessor, summarize
 from raydeploy.cluster.autoscaling import SLOT_SHARE
 from raydeploy.cluster.control import Checkpoint, ControlState, Refusal
-from raydeploy.cluster.messages import Destination, EngineFigures, EngineStatus, Loss, StandbyStatus
+from raydeploy.cluster.messages import Destination, EngineFigures, EngineStatus, Loss, StandbyStatus, model_key
 from raydeploy.cluster.placement import Place, Reservation
 from raydeploy.cluster.standby import Standby
 from raydeploy.cluster.supervisor import EngineDownError, Supervisor
@@ -34,6 +34,7 @@ class EngineReplica:
     async def __init__(self, config: EngineConfig, deployment: ServeConfig, control: ControlState) -> None:  # type: ignore[misc]
         self._name = serve.get_replica_context().replica_id.unique_id
         self._config = config
+        self._model = model_key(config.model, config.revision)
         self._deployment = deployment
         self._control = control
         self._restarts = 0
@@ -47,7 +48,7 @@ class EngineReplica:
 
     async def generate(self, request_id: str, submit: bytes, to: Destination) -> Loss | None:
         """Returns `None` when the request ends, or why it was lost. Serve would log a traceback for each exception."""
-        if to.model != self._config.model:
+        if to.model != self._model:
             return Loss("the engine has another model")
         if self._supervisor.failure is not None:
             with contextlib.suppress(TimeoutError):
@@ -72,14 +73,17 @@ class EngineReplica:
         except (EngineDownError, TimeoutError):
             return None
         # API replicas know their engines by the deployed model, whatever weights have been loaded since.
-        return replace(status, model=self._config.model, weight_version=self._control.weight_version)
+        deployed = self._config
+        return replace(
+            status, model=deployed.model, revision=deployed.revision, weight_version=self._control.weight_version
+        )
 
     async def figures(self) -> EngineFigures:
         working = None
         with contextlib.suppress(EngineDownError, TimeoutError):
             working = await asyncio.wait_for(self._supervisor.probe(), _PROBE_WAIT_S)
         standby = self._standby_status()
-        return EngineFigures(self._name, self._restarts, working, self._config.model, standby, self._weight_loads)
+        return EngineFigures(self._name, self._restarts, working, self._model, standby, self._weight_loads)
 
     async def control_state(self) -> ControlState:
         return self._control
@@ -103,7 +107,7 @@ class EngineReplica:
 
     async def record_routing_stats(self) -> dict[str, object]:
         return {
-            "model": self._config.model,
+            "model": self._model,
             "weights_id": self._supervisor.weights_id,
             "restarting": self._supervisor.failure is not None,
             "requests": self._supervisor.requests,

@@ -5,6 +5,7 @@ import shutil
 import threading
 import time
 from collections import Counter
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -40,16 +41,16 @@ def other_model(tiny_model, tmp_path):
 
 
 class Deployment:
-    def __init__(self, cluster, environment, folder, model):
+    def __init__(self, cluster, environment, folder, model, **application):
         self._cluster = cluster
         self._environment = environment
         self._folder = folder
         self.http = None
-        self.change(model)
+        self.change(model, **application)
         wait_for(lambda: healthy(self.http), START_S)
 
-    def change(self, model, **application):
-        args = {"served_model_name": "fixed", "standby": False}
+    def change(self, model, revision=None, **application):
+        args = {"served_model_name": "fixed", "standby": False} | ({"revision": revision} if revision else {})
         port = self.http and self.http.base_url.port
         path, self.http = tiny_config(self._folder, model, args, port, **application)
         deploy(self._cluster, path, self._environment)
@@ -182,6 +183,29 @@ def test_without_room_the_old_model_serves_and_without_surge_requests_wait_for_t
         traffic.wait_for_more(new_text)
         assert (deployment.model(), healthy(deployment.http)) == (str(other_model), True)
     assert set(traffic.replies) == {old_text, new_text}
+
+
+@with_room_for_two
+def test_a_change_of_revision_ends_a_pause_and_each_request_keeps_to_one_version(
+    cluster, environment, tiny_model, other_model, tmp_path
+):
+    """A folder has no revisions, so its files are swapped as the Hugging Face cache would give others."""
+    old_text = text_of(tiny_model)
+    new_text = text_of(other_model)
+    served = shutil.copytree(tiny_model, tmp_path / "served")
+    runtime_env = {"env_vars": {"OUTRIDER_ADMIN_API_KEY": "sesame"}}
+    deployment = Deployment(cluster, environment, tmp_path, served, runtime_env=runtime_env)
+    http = deployment.http
+    http.post("/pause_generation", headers={"Authorization": "Bearer sesame"}).raise_for_status()
+    with ThreadPoolExecutor(1) as pool, Upload(http.base_url.port, REQUEST) as upload:
+        queued = pool.submit(http.post, "/v1/completions", json=REQUEST, timeout=START_S)
+        wait_for(lambda: sum(deployment.gauge("requests_waiting")) and sum(deployment.gauge("uploads_open")))
+        shutil.copy(other_model / "tokenizer.json", served)
+        deployment.change(served, revision="v2", runtime_env=runtime_env)
+        wait_for(lambda: upload.send_padding() or futures.wait([queued], timeout=1).done, START_S)
+        assert queued.result().json()["choices"][0]["text"] == old_text
+        code, reply = upload.finish()
+    assert (code, reply["choices"][0]["text"]) == (200, new_text)
 
 
 @pytest.mark.parametrize("flags", [(), ("--max-api-replicas", 2)], ids=["direct", "proxied"])

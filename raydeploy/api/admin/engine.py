@@ -3,6 +3,8 @@
 import asyncio
 import logging
 
+from msgspec.structs import replace
+
 from engine.config import EngineConfig
 from raydeploy.api.admin.replicas import Replicas
 from raydeploy.api.rollout.order import OrderedEngineReplica
@@ -11,6 +13,8 @@ from raydeploy.settings import ServeConfig
 
 logger = logging.getLogger("ray.serve")
 
+_PAUSED_POLL_S = 2.0
+
 
 class FollowingEngineReplica(OrderedEngineReplica):
     async def __init__(self, config: EngineConfig, deployment: ServeConfig, deploy_id: str) -> None:  # type: ignore[misc]
@@ -18,6 +22,7 @@ class FollowingEngineReplica(OrderedEngineReplica):
         self._catching_up: asyncio.Task[None] | None = None
         control = await self._replicas.join(deploy_id)
         await super().__init__(config, deployment, control)
+        self._pause_watcher = asyncio.create_task(self._watch_pause())
 
     async def generate(self, request_id: str, submit: bytes, to: Destination) -> Loss | None:
         """Serve does not call a replica that is still starting, so it learns of a change from its first request."""
@@ -30,3 +35,28 @@ class FollowingEngineReplica(OrderedEngineReplica):
     async def _catch_up(self) -> None:
         if refusal := await self.apply(await self._replicas.newest_state(self._control)):
             logger.error("this engine takes no requests until it can follow the others: %r", refusal.reason)
+
+    async def _watch_pause(self) -> None:
+        """Serve does not call a replica that it is draining, so a paused one must find out for itself when to go on."""
+        while True:
+            await asyncio.sleep(_PAUSED_POLL_S)
+            if self._control.pause is None or not self._supervisor.requests:
+                continue
+            try:
+                await self._continue_if_the_others_have()
+            except Exception as error:
+                logger.warning("could not ask whether the pause has ended: %r", error)
+
+    async def _continue_if_the_others_have(self) -> None:
+        own = self._control
+        states = await self._replicas.engine_states()
+        if not states:
+            return
+        siblings = [state for state in states if state.deploy_id == own.deploy_id]
+        if not siblings:  # a redeploy has replaced them all, which ends a pause
+            await self.apply(replace(own, serial=own.serial + 1, pause=None))
+            return
+        newest = max(siblings, key=lambda state: state.serial)
+        # Loading other weights is left to an update or to `_catch_up`. It would end the replies that are open here.
+        if newest.pause is None and newest.checkpoint == own.checkpoint:
+            await self.apply(newest)

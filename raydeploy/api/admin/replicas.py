@@ -31,6 +31,10 @@ class Replicas:
     async def newest_state(self, known: ControlState) -> ControlState:
         return reduce(ControlState.newest, await self._states(), known)
 
+    async def engine_states(self) -> list[ControlState]:
+        """The copies of the engines that Serve routes to, which leaves out those that it is draining."""
+        return await gather(self._engines, "control_state", ControlState)
+
     async def ask_apis(self, method: str, *arguments: object) -> list[Any]:
         """Every API replica's answer to a quick call. Raises `EngineDownError` if one gives none."""
         return _complete([each async for each in answers(self._apis, method, *arguments)], "API replica")
@@ -52,7 +56,7 @@ class Replicas:
         if state.has_running_replicas(status, state.API):
             calls.append(gather(self._apis, "control_state", ControlState))
         if state.has_running_replicas(status, state.ENGINE):
-            calls.append(gather(self._engines, "control_state", ControlState))
+            calls.append(self.engine_states())
         return [copy for copies in await asyncio.gather(*calls) for copy in copies]
 
     @cached_property

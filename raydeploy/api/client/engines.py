@@ -32,6 +32,7 @@ from raydeploy.cluster.messages import (
     Running,
     Submit,
     ToCaller,
+    model_key,
 )
 from raydeploy.cluster.sockets import Address, Inbox, Node, Outboxes, encode
 from raydeploy.cluster.supervisor import EngineDownError
@@ -190,7 +191,7 @@ class EngineClient:
         self._inbox.close()
 
     def _works(self, status: object) -> bool:
-        return isinstance(status, EngineStatus) and status.model == self._model
+        return isinstance(status, EngineStatus) and model_key(status.model, status.revision) == self._model
 
     def _is_held(self, entry: _Open) -> bool:
         return entry.generation.pin.weights_id is None and self.gate.closed
