@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from engine.checkpoints.hub import fetch_model, weight_files
+from engine.checkpoints.hub import weight_files
 from engine.config import EngineConfig
 from engine.drafts import BUNDLED
 from engine.errors import ConfigError
 from engine.models import find_target
 from engine.preflight import preflight
-from engine.text import Tokenizer
+from engine.text.tokenizer import Tokenizer, TokenizerDigest
 
 _SAMPLE_BLOCKS = 512
 _BLOCK_BYTES = 4096
@@ -35,8 +35,11 @@ class LoadedCheckpoint:
         self.fingerprint = _fingerprint(self._files)
         """The same for copies of a checkpoint, and different after training has changed it."""
 
-    def check_update(self, path: str, deployed: EngineConfig) -> EngineConfig:
-        """The settings that load `path` in place of this checkpoint. Raises `ConfigError` if it cannot replace it."""
+    def check_update(self, path: str, tokenizer: TokenizerDigest) -> EngineConfig:
+        """The settings that load `path` in place of this checkpoint. Raises `ConfigError` if it cannot replace it.
+
+        `tokenizer` describes the one that the API replicas hold. Its files may have been overwritten since.
+        """
         config = self._config_for(path)
         target = preflight(config).target
         if target.spec != self._spec:
@@ -49,7 +52,7 @@ class LoadedCheckpoint:
             raise ConfigError(f"the weights of {path} are pickled, and an update reads only safetensors files")
         shapes = _read_shapes(files)
         self._check_tensors(path, shapes)
-        _check_tokenizer(path, target.folder, deployed)
+        _check_tokenizer(path, Tokenizer(target.folder, config.chat_template).digest(), tokenizer)
         if not self._is_still_on_disk():
             # A failed load could not be undone, so find now what loading would find.
             if self._shapes and shapes.keys() != self._shapes.keys():
@@ -125,11 +128,9 @@ def _check_finite(files: list[Path]) -> None:
                     raise ConfigError(f"the tensor {name} in {file} holds NaN or infinity")
 
 
-def _check_tokenizer(path: str, folder: Path, deployed: EngineConfig) -> None:
+def _check_tokenizer(path: str, new: TokenizerDigest, old: TokenizerDigest) -> None:
     """The API replicas keep the deployed model's tokenizer, so the new weights must expect the same prompts."""
-    new = Tokenizer(folder, deployed.chat_template).hf
-    old = Tokenizer(fetch_model(deployed), deployed.chat_template).hf
-    if new.get_vocab() != old.get_vocab():
+    if new.vocabulary != old.vocabulary:
         raise ConfigError(f"{path} has another vocabulary than the model being served; redeploy to change it")
     if new.chat_template != old.chat_template:
         raise ConfigError(

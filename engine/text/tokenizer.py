@@ -2,11 +2,13 @@
 
 import copy
 import inspect
+import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
+from hashlib import blake2b
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine.errors import ConfigError, RequestError
 
@@ -24,6 +26,17 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 _BYTE_LEVEL = _byte_level_alphabet()
+
+
+class TokenizerDigest(NamedTuple):
+    """Hashes by which two processes can compare their tokenizers, however the files were saved."""
+
+    vocabulary: bytes
+    chat_template: bytes
+
+
+def _hash(value: object) -> bytes:
+    return blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=16).digest()
 
 
 class Tokenizer:
@@ -47,6 +60,10 @@ class Tokenizer:
         self._set_markers(_MARKERS)
         # transformers would take variables with these names as its own arguments, such as another template to run.
         self._reserved = {"messages", *inspect.signature(self.hf.apply_chat_template).parameters} - {"documents"}
+
+    def digest(self) -> TokenizerDigest:
+        """Walks the whole vocabulary, so it does not belong on an event loop."""
+        return TokenizerDigest(_hash(self.hf.get_vocab()), _hash(self.hf.chat_template))
 
     def with_markers(self, markers: Iterable[str]) -> "Tokenizer":
         """A view of this tokenizer in which these special tokens keep their text, so that a parser can see them."""

@@ -68,7 +68,7 @@ class _Api:
         admin_digest = admin_digest or digest_of(find_admin_key())
         routes = Routes(config, deployment, planner, self._client, peers)
         info = InfoRoutes(config, planner, self._client)
-        admin = AdminRoutes(routes, Coordinator(self._member, replicas), key_digest, admin_digest)
+        admin = AdminRoutes(routes, Coordinator(self._member, replicas, planner.tokenizer), key_digest, admin_digest)
         self._app = routes.app(key_digest, more=[*info.operations(), *admin.operations()])
         # `add_middleware` would put these outside the key check and the counting of responses.
         self._app.user_middleware.append(Middleware(RefuseWhileDraining, self._drain))

@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from engine.config import EngineConfig
 from engine.protocol import ShardReport
+from engine.text.tokenizer import TokenizerDigest
 from raydeploy.cluster.actors import OrchestratorActor, ShardActor
 from raydeploy.cluster.placement import Place, Reservation, assign_ranks, this_node
 from raydeploy.cluster.sockets import Address
@@ -87,11 +88,11 @@ class ActorSet:
         """Of the checkpoint that the shards have loaded. Ask before `run`."""
         return await self._shards[0].fingerprint.remote()
 
-    async def check_update(self, path: str, deployed: EngineConfig) -> EngineConfig:
+    async def check_update(self, path: str, tokenizer: TokenizerDigest) -> EngineConfig:
         """Have one running shard on each node check a checkpoint. Returns the settings that would load it."""
         shard_on = {place.node: shard for place, shard in zip(self.shard_places, self._shards, strict=True)}
         methods = [shard.check_update.options(concurrency_group=_CHECKS) for shard in shard_on.values()]
-        configs = await asyncio.gather(*(method.remote(path, deployed) for method in methods))
+        configs = await asyncio.gather(*(method.remote(path, tokenizer) for method in methods))
         return configs[0]
 
     async def connect(self, config: EngineConfig, supervisor: Address, weights_id: str) -> tuple[ShardReport, Address]:

@@ -19,6 +19,7 @@ from engine.config import EngineConfig
 from engine.errors import ConfigError
 from engine.protocol import ShardReport, StepPlan
 from engine.scheduler import Scheduler
+from engine.text.tokenizer import TokenizerDigest
 from raydeploy.cluster.logs import log_to_stderr
 from raydeploy.cluster.messages import Stepped, ToOrchestrator
 from raydeploy.cluster.orchestrator import Orchestrator
@@ -118,8 +119,8 @@ class ShardActor(_Actor):
     def fingerprint(self) -> str:
         return self._checkpoint.fingerprint
 
-    def check_update(self, path: str, deployed: EngineConfig) -> EngineConfig:
-        return self._checkpoint.check_update(path, deployed)
+    def check_update(self, path: str, tokenizer: TokenizerDigest) -> EngineConfig:
+        return self._checkpoint.check_update(path, tokenizer)
 
     def run(self, orchestrator: Address) -> None:
         """Launch plans and send back results. Polls while a step is in flight, as either may be ready first."""

@@ -9,6 +9,7 @@ from ray import serve
 
 from engine.config import EngineConfig
 from engine.errors import OutriderError
+from engine.text.tokenizer import TokenizerDigest
 from raydeploy.cluster.actor_set import ActorSet, Predecessor, summarize
 from raydeploy.cluster.autoscaling import SLOT_SHARE
 from raydeploy.cluster.control import Checkpoint, ControlState, Refusal
@@ -95,9 +96,9 @@ class EngineReplica:
         except EngineDownError:
             return True  # it will restart with an empty cache
 
-    async def check_update(self, path: str) -> EngineConfig | Refusal:
+    async def check_update(self, path: str, tokenizer: TokenizerDigest) -> EngineConfig | Refusal:
         try:
-            return await self._supervisor.check_update(path, self._config)
+            return await self._supervisor.check_update(path, tokenizer)
         except OutriderError as error:
             return Refusal(str(error))
 

@@ -14,6 +14,7 @@ from ray.exceptions import RayError, RayTaskError
 from engine.config import EngineConfig
 from engine.errors import ConfigError, OutriderError
 from engine.protocol import SchedulerStats
+from engine.text.tokenizer import TokenizerDigest
 from raydeploy.cluster.actor_set import ORCHESTRATOR, ActorSet, Predecessor, summarize
 from raydeploy.cluster.control import PauseMode
 from raydeploy.cluster.messages import (
@@ -138,11 +139,11 @@ class Supervisor:
         while (stats := (await self.probe()).stats).paused and not stats.idle:
             await asyncio.sleep(_PAUSE_POLL_S)
 
-    async def check_update(self, path: str, deployed: EngineConfig) -> EngineConfig:
+    async def check_update(self, path: str, tokenizer: TokenizerDigest) -> EngineConfig:
         """The settings that would load this checkpoint. Raises `OutriderError` if it cannot replace the engine's."""
         self.check()
         try:
-            return await self._actors.check_update(path, deployed)
+            return await self._actors.check_update(path, tokenizer)
         except RayError as error:
             if isinstance(error, RayTaskError) and isinstance(error.cause, OutriderError):
                 raise ConfigError(str(error.cause)) from None

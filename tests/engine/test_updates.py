@@ -9,6 +9,7 @@ import torch
 from engine import EngineConfig
 from engine.drafts import BUNDLED
 from engine.errors import ConfigError
+from engine.text import Tokenizer
 from engine.updates import LoadedCheckpoint
 from tests.engine.support import greedy, make_llm
 from tests.tiny import edit_checkpoint, fine_tune, pickle_checkpoint
@@ -21,7 +22,7 @@ def loaded(folder, algorithm="none"):
 
 
 def check(served, folder, deployed):
-    return served.check_update(str(folder), EngineConfig(model=str(deployed)))
+    return served.check_update(str(folder), Tokenizer(deployed).digest())
 
 
 def truncate(folder):
@@ -93,3 +94,14 @@ def test_with_no_way_back_the_check_finds_what_loading_would(tiny_model, tmp_pat
     edit_checkpoint(folder, tensors=tensors)
     with pytest.raises(ConfigError, match=message):
         check(served, folder, tiny_model)
+
+
+def test_a_tokenizer_that_is_overwritten_in_the_deployed_folder_is_refused(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "served")
+    served = loaded(folder)
+    tokenizer = Tokenizer(folder)
+    tokenizer.hf.save_pretrained(folder)
+    served.check_update(str(folder), tokenizer.digest())
+    rename_a_token(folder)
+    with pytest.raises(ConfigError, match="another vocabulary"):
+        served.check_update(str(folder), tokenizer.digest())

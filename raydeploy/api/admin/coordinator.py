@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from engine.config import EngineConfig
 from engine.errors import OutriderError
+from engine.text import Tokenizer
 from raydeploy.api.admin.member import Backlog, Member
 from raydeploy.api.admin.replicas import Replicas
 from raydeploy.api.http.errors import ConflictError
@@ -66,8 +67,9 @@ class _Operation:
 
 
 class Coordinator:
-    def __init__(self, member: Member, replicas: Replicas) -> None:
+    def __init__(self, member: Member, replicas: Replicas, tokenizer: Tokenizer) -> None:
         self._member = member
+        self._tokenizer = tokenizer
         self._replicas = replicas
 
     async def pause(self, mode: PauseMode) -> None:
@@ -112,7 +114,8 @@ class Coordinator:
     async def _check(self, path: str) -> EngineConfig:
         """Have each engine validate the checkpoint on its own nodes, while it goes on serving."""
         await self._check_one_deployment()
-        results = await self._replicas.run_on_engines("check_update", path)
+        digest = await asyncio.to_thread(self._tokenizer.digest)
+        results = await self._replicas.run_on_engines("check_update", path, digest)
         if reason := _first_refusal(results):
             raise UpdateError(reason)
         return results[0]

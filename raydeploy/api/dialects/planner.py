@@ -37,13 +37,13 @@ class Planner:
         self.model = self.names[0]
         self.defaults = read_sampling_defaults(folder, deployment)
         self._seeds = None if config.seed is None else random.Random(config.seed)
-        self._tokenizer = Tokenizer(folder, config.chat_template)
-        self._template = ChatTemplate(self._tokenizer, config.tool_call_parser, config.reasoning_parser)
-        self.grammars = Grammars(self._tokenizer)
+        self.tokenizer = Tokenizer(folder, config.chat_template)
+        self._template = ChatTemplate(self.tokenizer, config.tool_call_parser, config.reasoning_parser)
+        self.grammars = Grammars(self.tokenizer)
         self.limit_choices(deployment.min_engines * config.capacity)
         # A model may have more embedding rows than its tokenizer has tokens, and may sample them.
         embedding_rows = read_text_config(folder / "config.json", config.hf_overrides).get("vocab_size") or 0
-        self._vocab_size = max(len(self._tokenizer.hf), embedding_rows)
+        self._vocab_size = max(len(self.tokenizer.hf), embedding_rows)
         with contextlib.suppress(RequestError):
             # Compile the template now, so that the first request does not wait for that.
             self._template.encode([{"role": "user", "content": "Hello"}])
@@ -72,12 +72,12 @@ class Planner:
 
     def _plan_prompts(self, request: NeutralRequest, source: Sequence[Prompt]) -> Plan:
         self._check_choices(len(source) * request.n)
-        prompts = [self._tokenizer.encode(each) if isinstance(each, str) else each for each in source]
-        choices = _make_choices(request, prompts, self._tokenizer)
+        prompts = [self.tokenizer.encode(each) if isinstance(each, str) else each for each in source]
+        choices = _make_choices(request, prompts, self.tokenizer)
         for choice in choices:
             if len(choice.request.prompt) >= _ROUTING_TOKENS:
                 choice.conversation = _routing_key(request, choice.request.prompt[:_ROUTING_TOKENS])
-        return Plan(request=request, model=self.model, choices=choices, tokenizer=self._tokenizer)
+        return Plan(request=request, model=self.model, choices=choices, tokenizer=self.tokenizer)
 
     def count_tokens(self, model: str, chat: Chat) -> int:
         self.check_model(model)
@@ -90,13 +90,13 @@ class Planner:
         if isinstance(source, Chat):
             tokens, _, _ = self._encode_chat(source)
         else:
-            tokens = self._tokenizer.encode(source, body.add_special_tokens)
+            tokens = self.tokenizer.encode(source, body.add_special_tokens)
         return Tokenized(tokens, len(tokens))
 
     def detokenize(self, body: DetokenizeBody) -> Detokenized:
         self.check_model(body.model)
         check_token_ids(body.tokens, "tokens", self._vocab_size)
-        text = self._tokenizer.decode(body.tokens, body.skip_special_tokens)
+        text = self.tokenizer.decode(body.tokens, body.skip_special_tokens)
         return Detokenized(text, text)
 
     def _plan_chat(self, request: NeutralRequest, chat: Chat) -> Plan:

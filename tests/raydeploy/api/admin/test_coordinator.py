@@ -1,6 +1,7 @@
 """An operation across several engines, which are played by hand."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
@@ -28,7 +29,8 @@ class Engine:
     async def control_state(self):
         return self.state
 
-    async def check_update(self, path):
+    async def check_update(self, path, tokenizer):
+        assert tokenizer == "digest"
         return EngineConfig(model=path)
 
     async def apply(self, state):
@@ -45,7 +47,9 @@ class Deployment:
     def __init__(self):
         self.clients = [EngineClient(self, Node("here", "127.0.0.1"), "m", Traffic(name), 9, 9) for name in "ab"]
         self.members = [Member(client) for client in self.clients]
-        self.coordinators = [Coordinator(member, self) for member in self.members]
+        self.coordinators = [
+            Coordinator(member, self, SimpleNamespace(digest=lambda: "digest")) for member in self.members
+        ]
         self.engines = [Engine(self.members[0].state) for _ in range(2)]
 
     def options(self, method_name):
