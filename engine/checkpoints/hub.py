@@ -34,14 +34,13 @@ def resolve(name: str, *, weights: bool, revision: str | None = None) -> Path:
 
 
 def _fetch(name: str, weights: bool, revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.errors import HFValidationError
 
-    download = partial(snapshot_download, name, revision=revision)
     patterns = _SMALL_FILES + _WEIGHT_FILES if weights else _SMALL_FILES
     try:
         # A complete copy in the cache is used as it is, so a restart needs no network and never changes the model.
-        folder = Path(download(allow_patterns=patterns, local_files_only=True))
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, local_files_only=True))
         if _is_complete(folder, weights):
             return folder
     except HFValidationError:
@@ -49,6 +48,9 @@ def _fetch(name: str, weights: bool, revision: str | None) -> Path:
     except OSError:
         pass
     try:
+        # All files come from the commit that gave config.json. A mirror may name a newer head than the one it holds.
+        commit = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+        download = partial(snapshot_download, name, revision=commit)
         folder = Path(download(allow_patterns=patterns, ignore_patterns=["*/*"]))
         if weights and not _is_complete(folder, weights):
             # Either an index names files that the patterns missed, or there are no safetensors at all.

@@ -72,14 +72,22 @@ def test_the_weights_are_fetched_in_one_layout_only(plain, model, tmp_path, monk
         (model / index).write_text(json.dumps({"weight_map": homes}))
     for file in spare:
         (model / file).touch()
-    (snapshot := tmp_path / "snapshot").mkdir()
+    commit = "b" * 40
+    snapshot = tmp_path / commit
+    snapshot.mkdir()
+
+    def download_one(name, file, revision):
+        return shutil.copy(model / file, snapshot)
 
     def download(name, revision, allow_patterns, ignore_patterns=(), local_files_only=False):
+        # Like a mirror that is behind the hub, this one lists files only by the commit that it holds.
+        assert local_files_only or revision == commit
         for file in () if local_files_only else model.iterdir():
             if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
                 shutil.copy(file, snapshot)
         return snapshot
 
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download_one)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     fetched, local = (tokens_of(llm.generate("Hello", greedy(20))) for llm in (make_llm("someone/tiny"), plain))
     assert fetched == local
