@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from msgspec.structs import replace
 
 from engine.config import EngineConfig
+from engine.kernels.gemm.cpu import deferred_packing
 from engine.parallel import ONE_RANK, Ranks
 from engine.preflight import preflight
 from engine.protocol import Admission, ShardReport, StepPlan
@@ -46,7 +47,9 @@ class Shard:
         sources = preflight(config)
         setup = ShardSetup(config, sources.target, sources.draft, ranks, self.device.type)
         try:
-            self._start(setup, previous, compiler)
+            # Streams are waiting for a restart, so it serves first and packs its CPU weights afterwards.
+            with nullcontext() if previous is None else deferred_packing():
+                self._start(setup, previous, compiler)
         except torch.OutOfMemoryError:
             fix = "lower --max-total-tokens or --chunked-prefill-size"
             raise memory.shortage(setup, "an allocation failed while loading", fix) from None

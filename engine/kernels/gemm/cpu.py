@@ -10,6 +10,10 @@ and pyproject.toml bounds torch's version for that reason.
 
 import math
 import platform
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -32,11 +36,53 @@ class Fp16Packed:
     device: torch.device
 
 
-Packed: TypeAlias = Tensor | Fp16Packed
+@dataclass
+class Deferred:
+    """A float32 weight that can be used before it has been packed."""
+
+    # The weight and any scale that it still lacks. They are one field, so that another thread replaces both at once.
+    current: tuple[Tensor | Fp16Packed, Tensor | None]
+
+    def finish(self) -> None:
+        weight, scale = self.current
+        assert isinstance(weight, Tensor)
+        self.current = (_pack_now(weight, scale), None)
+
+
+Packed: TypeAlias = Tensor | Fp16Packed | Deferred
+
+_deferred: ContextVar[list[Deferred] | None] = ContextVar("deferred", default=None)
+
+
+@contextmanager
+def deferred_packing() -> Iterator[list[Future[None]]]:
+    """Leave the packing of this block's float32 CPU weights to a thread, which starts when the block ends.
+
+    Packing is most of the time that a load takes. Until a weight's turn comes, its products are slower and add in
+    another order. Yields the list that will hold the thread's jobs.
+    """
+    weights: list[Deferred] = []
+    jobs: list[Future[None]] = []
+    token = _deferred.set(weights)
+    try:
+        yield jobs
+    finally:
+        _deferred.reset(token)
+    thread = ThreadPoolExecutor(1, thread_name_prefix="pack")
+    jobs += [thread.submit(weight.finish) for weight in weights]
+    thread.shutdown(wait=False)
 
 
 def pack(weight: Tensor, scale: Tensor | None = None) -> Packed:
     """`weight * scale` in the form that `product` is fastest with. Only `product` may read the result."""
+    waiting = _deferred.get()
+    if waiting is None or backend.uses_triton(weight) or weight.dtype != torch.float32:
+        return _pack_now(weight, scale)
+    waiting.append(Deferred((weight, scale)))
+    return waiting[-1]
+
+
+def _pack_now(weight: Tensor, scale: Tensor | None) -> Tensor | Fp16Packed:
     on_x86 = not backend.uses_triton(weight) and platform.machine() == "x86_64"
     is_native = on_x86 and _cpu_computes_in(weight.dtype)
     if on_x86 and not is_native and (packed := _pack_as_fp16(weight, scale)):
@@ -78,6 +124,9 @@ def product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
 
     `x` and the result may be float32, whatever the weight's dtype.
     """
+    if isinstance(weight, Deferred):
+        weight, scale = weight.current
+        x = x if scale is None else x * scale
     if isinstance(weight, Fp16Packed):
         out = torch.ops.quantized.linear_dynamic_fp16(x * weight.scale, weight.packed)
         return out if bias is None else out.add_(bias)

@@ -3,7 +3,7 @@ import platform
 import pytest
 import torch
 
-from engine.kernels.gemm.cpu import Fp16Packed, pack, product
+from engine.kernels.gemm.cpu import Fp16Packed, deferred_packing, pack, product
 from engine.kernels.gemm.linear import linear_torch
 from tests.engine.kernels.gemm.checks import USES, check_linear
 
@@ -36,6 +36,24 @@ def test_packing_costs_float32_no_precision(stored, size):
     assert (error.abs() <= 1e-4 * size * spread.T).all()
     if platform.machine() == "x86_64" and 1e-6 <= size <= 1e6:
         assert isinstance(packed, Fp16Packed) == (stored == torch.bfloat16)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_deferred_weight_works_at_once_and_ends_up_packed(scaled):
+    with torch.device("cpu"):
+        weight = torch.randn(90, 200).bfloat16().float()
+        scale = torch.randn(200) if scaled else None
+        x = torch.randn(5, 200)
+        bias = torch.randn(90)
+        expected = product(x, pack(weight, scale), bias)
+        with deferred_packing() as jobs:
+            deferred = pack(weight, scale)
+            assert deferred.current[0] is weight
+            torch.testing.assert_close(product(x, deferred, bias), expected, atol=1e-4, rtol=1e-4)
+        (job,) = jobs
+        job.result()
+        assert torch.equal(product(x, deferred, bias), expected)
+        assert type(deferred.current[0]) is type(pack(weight, scale))
 
 
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
