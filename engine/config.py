@@ -94,7 +94,7 @@ class EngineConfig(Settings):
         None,
         "fp8 quantises a 16-bit model's linear layers as they load. A quantised checkpoint needs no flag; "
         "for one, this only checks that it has the format named.",
-        choices=("fp8", "awq", "gptq", "compressed-tensors", "modelopt"),
+        choices=("fp8", "awq", "gptq", "compressed-tensors", "modelopt", "mxfp4"),
     )
     kv_cache_dtype: str = setting(
         "auto",

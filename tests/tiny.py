@@ -19,7 +19,17 @@ _SHARED = QWEN3_MOE | {"shared_expert_intermediate_size": 48}
 QWEN3_NEXT = _DELTA | _SHARED | {"family": "qwen3_next"}
 QWEN3_5 = _DELTA | {"family": "qwen3_5_text"}
 QWEN3_5_MOE = _DELTA | _SHARED | {"family": "qwen3_5_moe_text"}
+_WINDOWED = {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA3 = _WINDOWED | {"family": "gemma3_text", "head_dim": 24, "query_pre_attn_scalar": 13}
+GEMMA4 = _WINDOWED | {"family": "gemma4_text", "head_dim": 12, "global_head_dim": 24, "hidden_size_per_layer_input": 0}
+GEMMA4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "final_logit_softcapping": 6.0}
+GEMMA4_MOE = GEMMA4 | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 48}
+GPT_OSS = _WINDOWED | {"family": "gpt_oss", "num_local_experts": 6, "num_experts_per_tok": 3, "swiglu_limit": 0.8}
+GPT_OSS |= {"num_attention_heads": 6, "max_position_embeddings": 256}
+GPT_OSS["rope_parameters"] = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+GPT_OSS["rope_parameters"] |= {"rope_theta": 1e3, "truncate": False}
 _VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": WIDTH}
+_GEMMA_VISION = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -44,24 +54,25 @@ def save_tiny_model(
     }
     config = transformers.AutoConfig.for_model(family, **settings | overrides)
     kind = transformers.AutoModelForCausalLM
-    hybrid = "linear_key_head_dim" in overrides
+    offset_norms = _has_offset_norms(config)
     if vision:
         kind = transformers.AutoModelForImageTextToText
         family = family.removesuffix("_text")
-        nested = {"text_config": config.to_dict(), "vision_config": _VISION}
+        nested = {"text_config": config.to_dict(), "vision_config": _GEMMA_VISION if "gemma" in family else _VISION}
         config = transformers.AutoConfig.for_model(family, **nested, tie_word_embeddings=config.tie_word_embeddings)
     model = kind.from_config(config)
     generator = torch.Generator().manual_seed(0)
-    for name, tensor in sorted(model.named_parameters()):
+    scalars = [(name, tensor) for name, tensor in model.named_buffers() if name.endswith("layer_scalar")]
+    for name, tensor in sorted([*model.named_parameters(), *scalars]):
         mean = 0
         spread = tensor.shape[-1] ** -0.5
         if name.replace("language_model.", "") == "model.norm.weight":
             spread = 0.3  # of either sign, or a tied model would repeat one token for ever
-        elif "norm" in name:
+        elif "norm" in name or name.endswith(("router.scale", "router.per_expert_scale", "layer_scalar")):
             mean = 1
             spread = 0.2
         elif "embed_tokens" in name or "lm_head" in name:
-            spread = 1
+            spread = 0.3 if "gemma" in family else 1  # Gemma multiplies its embeddings by 8
         elif "o_proj" in name or "down_proj" in name:
             spread *= 0.2
         elif "q_proj" in name:
@@ -72,7 +83,7 @@ def save_tiny_model(
             spread = 1.5
         elif "out_proj" in name:
             spread *= 0.4
-        mean -= hybrid and "norm" in name and "linear_attn" not in name
+        mean -= offset_norms and "norm" in name and "linear_attn" not in name
         tensor.data.normal_(mean, spread, generator=generator)
     model.to(stored_as).save_pretrained(folder, max_shard_size=shard_size, save_original_format=not stacked)
 
@@ -88,6 +99,11 @@ def save_tiny_model(
     return folder
 
 
+def _has_offset_norms(config):
+    """Whether its norms scale by 1 + weight."""
+    return hasattr(config, "linear_key_head_dim") or config.model_type.startswith("gemma3")
+
+
 def save_tiny_draft(folder, target_folder, algorithm="eagle3", **overrides):
     """A draft that mostly passes the last token's embedding to the target's head.
 
@@ -97,9 +113,7 @@ def save_tiny_draft(folder, target_folder, algorithm="eagle3", **overrides):
     target = transformers.AutoModelForCausalLM.from_pretrained(target_folder, dtype=torch.float32)
     generator = torch.Generator().manual_seed(1)
     eye = torch.eye(WIDTH)
-    norm = target.model.norm.weight.data
-
-    norm = norm + hasattr(target.config, "linear_key_head_dim")
+    norm = target.get_decoder().norm.weight.data + _has_offset_norms(target.config)
 
     def noise(*shape, size):
         return torch.randn(shape, generator=generator) * size * shape[-1] ** -0.5

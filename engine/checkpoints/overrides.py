@@ -44,7 +44,8 @@ def _override_rope(config: dict[str, Any], overrides: dict[str, Any]) -> None:
             continue
         changes = _with_rope_type(_as_object(overrides[key], key)) or {"rope_type": "default"}
         if changes.get("rope_type", rope.get("rope_type")) != rope.get("rope_type"):
-            rope = {each: value for each, value in rope.items() if each in _KEYS_OF_EVERY_ROPE_TYPE}
+            layer_types = [each for each, value in rope.items() if isinstance(value, dict)]
+            rope = {each: value for each, value in rope.items() if each in (*_KEYS_OF_EVERY_ROPE_TYPE, *layer_types)}
         rope = _merge(rope, changes)
     if "rope_theta" in overrides:
         rope["rope_theta"] = overrides["rope_theta"]

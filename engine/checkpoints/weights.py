@@ -119,8 +119,8 @@ class Weights:
         self._mark_read(*weight_format.tensor_names(name, self))
         return weight_format.read(self, name, shape, part + (ALL,) * (len(shape) - len(part)))
 
-    def skip(self, prefix: str) -> int:
-        """Count the tensors under a prefix as read. Returns how many there are."""
+    def skip(self, prefix: str | tuple[str, ...]) -> int:
+        """Count the tensors under a prefix, or any of several, as read. Returns how many there are."""
         names = {name for name in self.names if name.startswith(prefix)}
         self._unread -= names
         return len(names)

@@ -34,6 +34,12 @@ class AttentionSpec:
     output_bias: bool = False
     qk_norm: NormSpec | None = None
     """A norm over each head of the queries and the keys."""
+    value_norm: bool = False
+    """Whether each head of the values is scaled to unit RMS too, with the `eps` of `qk_norm` and no weight."""
+    values_from_keys: bool = False
+    """Whether `k_proj` gives the values too, before their norm. The checkpoint then has no `v_proj`."""
+    sinks: bool = False
+    """Whether each head's softmax has one more logit, which is learnt and has no value."""
     output_gate: bool = False
     """Whether `q_proj` also gives each head a sigmoid gate for its output."""
     input_size: int | None = None
@@ -71,10 +77,11 @@ class AttentionSpec:
         kv_size = self.num_kv_heads * self.head_dim
         kv_rows = group.partition(self.num_kv_heads, self.head_dim)
         q_rows = group.partition(self.num_heads, self.query_head_size)
+        v_proj = "k_proj" if self.values_from_keys else "v_proj"
         parts = (
             LinearPart(f"{layer}.self_attn.q_proj", self.num_heads * self.query_head_size, q_rows),
             LinearPart(f"{layer}.self_attn.k_proj", kv_size, kv_rows),
-            LinearPart(f"{layer}.self_attn.v_proj", kv_size, kv_rows),
+            LinearPart(f"{layer}.self_attn.{v_proj}", kv_size, kv_rows),
         )
         return LinearSpec(parts, self.input_size or self.hidden_size, self.qkv_bias, row_order=self._row_order(group))
 
@@ -112,7 +119,12 @@ class Attention:
         self._input_eps = norm.eps
         self._gate_size = group.local_count(spec.num_heads) * spec.head_dim if spec.output_gate else 0
         self._backend = options.attention_backend
-        self._params = AttentionParams(spec.window, spec.softmax_scale)
+
+        sinks = None
+        if spec.sinks:
+            own_part = (group.partition(spec.num_heads),)
+            sinks = context.weights.stored(f"{layer}.self_attn.sinks", spec.num_heads, part=own_part).float()
+        self._params = AttentionParams(spec.window, spec.softmax_scale, sinks)
 
         self._kv_scales = None
         if options.kv_dtype == torch.float8_e4m3fn:
@@ -143,7 +155,9 @@ class Attention:
 
     def store_projected(self, qkv: Tensor, metadata: BatchMetadata) -> Tensor:
         """QK norm, RoPE and the write to the cache. `qkv` may hold keys and values alone."""
-        return rope_store(qkv, metadata, self.cos_sin, self.kv, self._qk_norm_weights, self._qk_eps)
+        return rope_store(
+            qkv, metadata, self.cos_sin, self.kv, self._qk_norm_weights, self._qk_eps, self.spec.value_norm
+        )
 
     def attend(self, queries: Tensor, metadata: BatchMetadata, residual: Tensor | None = None) -> Tensor:
         """Attention and the output projection, for what `store_kv` returned."""

@@ -1,10 +1,11 @@
 """A decoder layer: a mixer and a feed-forward block, each after a norm, each added to the residual stream."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from torch import Tensor
 
-from engine.layers.base import FeedForwardSpec, MixerSpec
+from engine.layers.base import FeedForwardSpec, Mixer, MixerSpec
 from engine.layers.context import BuildContext
 from engine.layers.linear import LinearMethod
 from engine.layers.norm import NormSpec
@@ -13,6 +14,13 @@ from engine.parallel import DpCommunicator, Ranks
 
 INPUT_NORM = "input_layernorm"
 POST_ATTENTION_NORM = "post_attention_layernorm"
+
+
+class Layer(Protocol):
+    mixer: Mixer
+
+    def __call__(self, hidden: Tensor, metadata: BatchMetadata, dp: DpCommunicator, token_slots: Tensor) -> None:
+        """Updates `hidden` in place. `token_slots` is for the rows that `dp` gathers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +32,7 @@ class LayerSpec:
     residual_scale: float = 1.0
     """Multiplies each block's output before it joins the residual stream."""
 
-    def build(self, context: BuildContext, layer: str, hidden_size: int) -> "DecoderLayer":
+    def build(self, context: BuildContext, layer: str, hidden_size: int) -> Layer:
         return DecoderLayer(self, context, layer, hidden_size)
 
     def check_split(self, ranks: Ranks) -> str | None:
@@ -47,7 +55,6 @@ class DecoderLayer:
         self._feed_forward_adds = self._scale == 1 and context.ranks.tp_group.size == 1
 
     def __call__(self, hidden: Tensor, metadata: BatchMetadata, dp: DpCommunicator, token_slots: Tensor) -> None:
-        """Updates `hidden` in place. `token_slots` is for the rows that `dp` gathers."""
         if self._mixer_adds:
             self.mixer(hidden, metadata, residual=hidden)
         else:

@@ -1,9 +1,10 @@
-"""The SwiGLU MLP."""
+"""The gated MLP."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from engine.kernels.gemm.activation import SWIGLU, Activation, activate
 from engine.layers.base import indivisible
 from engine.layers.context import BuildContext
 from engine.layers.linear import LinearMethod, LinearPart, LinearSpec
@@ -16,6 +17,7 @@ class MlpSpec:
     hidden_size: int
     intermediate_size: int
     bias: bool = False
+    activation: Activation = SWIGLU
     module: str = "mlp"
     """Its name within the layer."""
 
@@ -52,6 +54,9 @@ class MLP:
         self.gate_up_proj = context.linear(spec.gate_up_proj(layer, group), norm.weight if norm else None)
         self.down_proj = context.linear(spec.down_proj(layer, group))
         self._eps = norm.eps if norm else None
+        self._activation = spec.activation
 
     def __call__(self, hidden: Tensor, token_slots: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.down_proj(self.gate_up_proj(hidden, norm_eps=self._eps, gated=True), residual=residual)
+        fused = self._activation == SWIGLU
+        inner = self.gate_up_proj(hidden, norm_eps=self._eps, gated=fused)
+        return self.down_proj(inner if fused else activate(inner, self._activation), residual=residual)

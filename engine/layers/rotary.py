@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,11 @@ class RopeSpec:
         """[num_positions, head_dim] float32: the cosines, then the sines. Pairs that do not rotate get 1 and 0."""
         exponents = torch.arange(0, self.rotary_dim, 2, device=device).float() / self.rotary_dim
         inv_freq = 1 / self.parameters["rope_theta"] ** exponents
-        if self.parameters["rope_type"] != "default":
+        if self.parameters["rope_type"] == "proportional":
+            # The slowest pairs stand still. Unlike in partial RoPE, the others keep a whole head's frequencies.
+            inv_freq[int(self.parameters.get("partial_rotary_factor", 1) * self.rotary_dim // 2) :] = 0
+            inv_freq /= self.parameters.get("factor", 1)
+        elif self.parameters["rope_type"] != "default":
             inv_freq = inv_freq.lerp(inv_freq / self.parameters["factor"], self._interpolated(inv_freq).clamp(0, 1))
         mscale = self._yarn_mscale() if self.parameters["rope_type"] == "yarn" else 1.0
         angles = torch.arange(num_positions, device=device).float().outer(inv_freq)

@@ -48,15 +48,20 @@ class VocabShard:
 class LMHead:
     """The final norm and the projection to logits. The norm is not folded in, since the matrix is often shared."""
 
-    def __init__(self, norm: RMSNorm, weight: Tensor, shard: VocabShard | None = None) -> None:
-        """With a `shard`, `weight` holds this rank's rows."""
+    def __init__(
+        self, norm: RMSNorm, weight: Tensor, shard: VocabShard | None = None, softcap: float | None = None
+    ) -> None:
+        """With a `shard`, `weight` holds this rank's rows. A `softcap` c turns each logit z into c * tanh(z / c)."""
         self.norm = norm
         self.weight = weight
         self._packed = pack(weight)
         self._shard = shard
+        self._softcap = softcap
 
     def logits(self, normed: Tensor) -> Tensor:
         logits = linear(normed, self._packed, float_out=True)
+        if self._softcap is not None:
+            logits.div_(self._softcap).tanh_().mul_(self._softcap)
         return logits if self._shard is None else self._shard.gather_logits(logits)
 
     def __call__(self, hidden: Tensor, index: Tensor | None = None) -> Tensor:

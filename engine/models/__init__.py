@@ -13,6 +13,9 @@ from engine.models.hf_config import HfConfig
 from engine.models.spec import ModelSpec
 
 FAMILIES = (
+    "gemma3",
+    "gemma4",
+    "gpt_oss",
     "granite",
     "llama",
     "mistral",

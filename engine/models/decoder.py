@@ -57,7 +57,8 @@ class Decoder:
                 matrix = stored
         norm = spec.final_norm.build(context.weights, "model.norm", spec.hidden_size)
         # The head is linear, so scaling its input scales the logits, at no cost in a step.
-        return LMHead(replace(norm, weight=norm.weight * spec.logit_scale), matrix, self.vocab_shard)
+        scaled_norm = replace(norm, weight=norm.weight * spec.logit_scale)
+        return LMHead(scaled_norm, matrix, self.vocab_shard, spec.logit_softcap)
 
     def __call__(
         self, tokens: Tensor, metadata: BatchMetadata, padding: Padding | None = None

@@ -1,5 +1,6 @@
 """A checked `config.json`, and the specs that most families read from it in the same way."""
 
+import copy
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -26,6 +27,7 @@ _POSITIVE_KEYS = (
     "max_position_embeddings",
     "rms_norm_eps",
 )
+_PER_LAYER_KEYS = {"head_dim", "num_key_value_heads"}
 _POSITIVE_ROPE_KEYS = ("rope_theta", "factor", "original_max_position_embeddings")
 
 
@@ -47,10 +49,23 @@ class HfConfig:
             raise ConfigError(f"the config.json of {source} is not valid: {' '.join(str(error).split())}") from None
         self.text: Any = self._whole.get_text_config()
         """transformers' config of the language model."""
+        self._check("full_attention")
+
+    def of_layer(self, index: int) -> "HfConfig":
+        """This config as one layer sees it: with that layer's own settings, and the RoPE of its type."""
+        layer = copy.copy(self)
+        layer.text = self.text.per_layer_config[index]
+        layer._check(self.text.layer_types[index])
+        return layer
+
+    def _check(self, layer_type: str) -> None:
+        per_layer_keys = self.text.per_layer_attributes or set()  # only the result of `of_layer` can read these
+        if others := sorted(per_layer_keys - _PER_LAYER_KEYS):
+            raise ConfigError(f"{self.source} sets {others[0]} in per_layer_config, which is not supported")
         for key in _POSITIVE_KEYS:
-            if getattr(self.text, key, None) is not None:
+            if key not in per_layer_keys and getattr(self.text, key, None) is not None:
                 self.positive(key)
-        self._rope_parameters = self._read_rope_parameters()
+        self._rope_parameters = self._read_rope_parameters(layer_type)
 
     def positive(self, key: str) -> Any:
         return check_positive(getattr(self.text, key), key, self.source)
@@ -76,6 +91,8 @@ class HfConfig:
     def attention(self, partial_rope: bool = False, **fields: Any) -> AttentionSpec:
         """`partial_rope` says that the family honours `partial_rotary_factor`."""
         text = self.text
+        if text.per_layer_attributes:
+            raise ConfigError(f"{self.source} has a per_layer_config, which its family does not support")
         if text.num_attention_heads % text.num_key_value_heads:
             raise ConfigError(
                 f"{self.source} has {text.num_attention_heads} attention heads, "
@@ -130,9 +147,16 @@ class HfConfig:
         if self.text.hidden_act != "silu":
             raise ConfigError(f"{self.source} uses the activation {self.text.hidden_act}; only silu is supported")
 
-    def _read_rope_parameters(self) -> dict[str, Any]:
+    def _read_rope_parameters(self, layer_type: str) -> dict[str, Any]:
         rope = dict(self.text.rope_parameters)
-        if rope["rope_type"] not in ROPE_TYPES:
+        if isinstance(rope.get(layer_type), dict):
+            if loose := [key for key, value in rope.items() if not isinstance(value, dict)]:
+                raise ConfigError(
+                    f"{self.source} has RoPE settings for each type of layer, so its {loose[0]} would have no effect; "
+                    f"put it under {layer_type} in rope_parameters"
+                )
+            rope = dict(rope[layer_type])
+        if rope.get("rope_type") not in ROPE_TYPES or any(isinstance(value, dict) for value in rope.values()):
             raise self._unsupported_rope(rope)
         derives_factor = rope["rope_type"] == "yarn" and rope.get("factor") is None
         for key in _POSITIVE_ROPE_KEYS:
@@ -144,6 +168,10 @@ class HfConfig:
 
     def _rope(self, head_dim: int, partial_rope: bool) -> RopeSpec:
         fraction = self._rope_parameters.get("partial_rotary_factor", 1)
+        if self._rope_parameters["rope_type"] == "proportional":  # its table applies the fraction
+            if check_positive(fraction, "partial_rotary_factor", self.source) > 1:
+                raise self._unsupported_rope(self._rope_parameters)
+            return RopeSpec(head_dim, head_dim, self._rope_parameters)
         if not partial_rope:
             if fraction != 1:
                 raise self._unsupported_rope(self._rope_parameters)

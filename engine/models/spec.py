@@ -45,9 +45,10 @@ class ModelSpec:
     quantization: Quantization | None = None
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_softcap: float | None = None
     mtp: MtpSpec | None = None
-    vision_prefix: str | None = None
-    """Tensors under it are skipped, with a notice."""
+    vision_prefix: str | tuple[str, ...] | None = None
+    """Tensors under it, or under any of them, are skipped, with a notice."""
 
     @property
     def num_layers(self) -> int:

@@ -32,6 +32,8 @@ def pick_attention(setup: ShardSetup) -> AttentionBackend:
     lacking = next(
         filter(None, (flash.obstacle(setup.dtype, setup.kv_dtype, head_dim) for head_dim in head_dims)), None
     )
+    if any(layer.sinks for layer in setup.target.spec.attention):
+        lacking = "a model without attention sinks"
     if lacking is not None:
         if name == "flash":
             raise ConfigError(f"--attention-backend flash needs {lacking}; or use triton")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.checkpoints.hub import read_json
-from engine.checkpoints.quantization.four_bit import Fp4Format, Int4Format
+from engine.checkpoints.quantization.four_bit import Fp4Format, Int4Format, StackedMxfp4Format
 from engine.checkpoints.quantization.fp8 import Fp8Format, OnlineFp8Format
 from engine.checkpoints.quantization.scheme import EVERY_MODULE, Modules, Quantization, WeightFormat, unnested
 from engine.errors import ConfigError
@@ -119,6 +119,11 @@ def _read_fp8(settings: Settings) -> Quantization:
 
 def _read_mxfp8(settings: Settings) -> Quantization:
     return Quantization("fp8", ((EVERY_MODULE, _MXFP8),), _not_converted(settings))
+
+
+def _read_mxfp4(settings: Settings) -> Quantization:
+    """This method quantises nothing but the routed experts."""
+    return Quantization("mxfp4", ((Modules((r".*\.experts\.",)), StackedMxfp4Format()),), _not_converted(settings))
 
 
 def _read_fbgemm_fp8(settings: Settings) -> Quantization:
@@ -232,6 +237,7 @@ def _wildcards(names: list[str]) -> Modules:
 _READERS: dict[str, Callable[[Settings], Quantization]] = {
     "fp8": _read_fp8,
     "mxfp8": _read_mxfp8,
+    "mxfp4": _read_mxfp4,
     "fbgemm_fp8": _read_fbgemm_fp8,
     "awq": _read_awq,
     "gptq": _read_gptq,

@@ -133,6 +133,30 @@ class Fp4Format:
         return FourBitCodes(codes=codes, scales=scales, e2m1=True, tensor_scales=tensor_scales, divides=divides)
 
 
+@dataclass(frozen=True)
+class StackedMxfp4Format:
+    """MXFP4 as gpt-oss stores a projection of all its experts: [experts, outputs, groups, 16 bytes], and the scales."""
+
+    group_size: int = 32
+
+    def describe(self) -> str:
+        return "MXFP4"
+
+    def tensor_names(self, name: str, source: TensorSource) -> list[str]:
+        return [f"{name}_blocks", f"{name}_scales"]
+
+    def read(self, source: TensorSource, name: str, shape: tuple[int, ...], part: Part) -> FourBitCodes:
+        *leading, in_features = shape
+        columns = part[-1]
+        num_groups = ceil_div(in_features, self.group_size)
+        blocks_name, scales_name = self.tensor_names(name, source)
+        blocks_shape = (*leading, num_groups, self.group_size // 2)
+        blocks = source.stored(blocks_name, *blocks_shape, part=part[:-1], dtypes=[torch.uint8])
+        codes = unpack_nibbles(blocks.flatten(-2))[..., :in_features][..., columns].contiguous()
+        scales = source.table(scales_name, *leading, num_groups, dtypes=E8M0_DTYPES)[part[:-1]]
+        return FourBitCodes(codes=codes, scales=local_groups(scales, self.group_size, in_features, columns), e2m1=True)
+
+
 def _unpack_awq(packed: Tensor) -> Tensor:
     return unpack_nibbles(packed).unflatten(-1, (-1, 8))[..., _AWQ_NIBBLE_OF_OUTPUT].flatten(-2)
 

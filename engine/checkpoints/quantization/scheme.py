@@ -5,17 +5,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from engine.checkpoints.quantization.four_bit import Fp4Format, Int4Format
+from engine.checkpoints.quantization.four_bit import Fp4Format, Int4Format, StackedMxfp4Format
 from engine.checkpoints.quantization.fp8 import Fp8Format
 
-WeightFormat = Fp8Format | Int4Format | Fp4Format
+WeightFormat = Fp8Format | Int4Format | Fp4Format | StackedMxfp4Format
 
 _NESTED_PREFIX = "model.language_model."
+_WRAPPED_PREFIX = "language_model."  # older: before all of the language model's names, its head's too
 
 
 def unnested(name: str) -> str:
     """A model with a vision tower keeps its language model one level down. We name tensors without that level."""
-    return name.replace(_NESTED_PREFIX, "model.", 1)
+    return name.removeprefix(_WRAPPED_PREFIX).replace(_NESTED_PREFIX, "model.", 1)
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Modules:
 
     def __contains__(self, module: str) -> bool:
         nested = module.replace("model.", _NESTED_PREFIX, 1)
-        return bool(self.regex.match(module) or self.regex.match(nested))
+        return any(self.regex.match(name) for name in (module, nested, _WRAPPED_PREFIX + module))
 
 
 EVERY_MODULE = Modules(("",))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from engine.integers import ceil_div, next_power_of_2
 from engine.kernels.attention.fp8 import expand_codes, load_value_pairs
@@ -28,6 +28,7 @@ _NO_WINDOW = 1 << 30
 class AttentionParams(NamedTuple):
     window: int = 0  # each row sees only so many keys, its own included; 0 for all
     softmax_scale: float | None = None  # None is 1 / sqrt(head_dim)
+    sinks: Tensor | None = None  # [heads] float32: one more logit in each head's softmax, whose value is zero
 
 
 AttentionBackend = Callable[[Tensor, BatchMetadata, KVCache, AttentionParams], Tensor]
@@ -96,7 +97,13 @@ def attention_torch(queries: Tensor, metadata: BatchMetadata, kv: KVCache, param
         packed = by_head.reshape(segments, kv_heads, -1, head_dim)
         keys = gather(batch, 0)
         values = gather(batch, 1)
-        attended = scaled_dot_product_attention(packed, keys, values, batch.mask, scale=params.softmax_scale)
+        mask = batch.mask
+        if params.sinks is not None:  # a key and a value of zeros, so that the mask gives its whole logit
+            keys = pad(keys, (0, 0, 0, 1))
+            values = pad(values, (0, 0, 0, 1))
+            sinks = params.sinks.to(mask.dtype).view(kv_heads, group).repeat(segments, 1, query_len)
+            mask = torch.cat([mask.expand(-1, kv_heads, -1, -1), sinks[..., None]], dim=-1)
+        attended = scaled_dot_product_attention(packed, keys, values, mask, scale=params.softmax_scale)
         return attended.view(segments, kv_heads, query_len, group, head_dim).transpose(1, 2).reshape(own_queries.shape)
 
     if metadata.query_len and len(batches) == 1:
@@ -112,7 +119,7 @@ def attention_torch(queries: Tensor, metadata: BatchMetadata, kv: KVCache, param
     do_not_specialize_on_alignment=["slots", "cu_seqlens_q"],
 )
 def _attention(
-    queries: Value, keys: Value, values: Value, kv_scales: Value, out: Value, log_sums: Value,
+    queries: Value, keys: Value, values: Value, kv_scales: Value, sinks: Value, out: Value, log_sums: Value,
     slots: Value, cu_seqlens_q: Value, seq_lens: Value, page_ids: Value, positions: Value, ancestors: Value,
     segments: Value, tiles_per_segment: Value, max_pages: Value, window: Value, span: Value, scale: Value,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
@@ -174,6 +181,10 @@ def _attention(
     PAIRED_VALUES: tl.constexpr = kv_scales is not None and BLOCK_M < 64
     max_score = tl.full([BLOCK_M], -1e30, tl.float32)
     exp_sum = tl.zeros([BLOCK_M], tl.float32)
+    if sinks is not None:  # the first split alone counts the sink, as if it had seen that logit already
+        sink = tl.load(sinks + kv_head * GROUP + packed % GROUP) * 1.4426950408889634  # log2(e)
+        max_score = tl.where(split == 0, sink, max_score)
+        exp_sum += (split == 0).to(tl.float32)
     total = tl.zeros([BLOCK_M, BLOCK_D // 2 if PAIRED_VALUES else BLOCK_D], tl.float32)
     odd_total = tl.zeros_like(total)
     for block_start in range(begin, end, BLOCK_N):
@@ -282,7 +293,7 @@ def attention_tiled(
         parts = queries.new_empty(num_queries, tiling.splits, head_dim, dtype=torch.float32)
         log_sums = parts.new_empty(num_queries, tiling.splits)
     launch(
-        _attention, (tiles * kv_heads, tiling.splits), queries, *kv.planes(), kv.scales, parts, log_sums,
+        _attention, (tiles * kv_heads, tiling.splits), queries, *kv.planes(), kv.scales, params.sinks, parts, log_sums,
         metadata.slots, metadata.cu_seqlens_q, metadata.seq_lens, page_ids, metadata.positions, metadata.ancestors,
         segments, tiles_per_segment, page_ids.shape[1], params.window or _NO_WINDOW, metadata.span, scale,
         KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, PAGE_SIZE=metadata.page_tables.page_size,

@@ -35,12 +35,19 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
 
 
 def rope_store_torch(
-    qkv: Tensor, metadata: BatchMetadata, cos_sin: Tensor, kv: KVCache, norm_weights: Tensor | None, eps: float
+    qkv: Tensor,
+    metadata: BatchMetadata,
+    cos_sin: Tensor,
+    kv: KVCache,
+    norm_weights: Tensor | None,
+    eps: float,
+    norm_values: bool = False,
 ) -> Tensor:
     """Write each row's key and value to the cache, and return the queries, [rows, heads * head_dim].
 
     `qkv` may be a column slice, and may hold no queries at all. `cos_sin` is [positions, head_dim] float32.
-    `norm_weights` is [2, head_dim]: the weights of the query norm and the key norm.
+    `norm_weights` is [2, head_dim]: the weights of the query norm and the key norm. `norm_values` scales each head of
+    the values to unit RMS.
     """
     kv_heads, head_dim = kv.keys.shape[2:]
     scratch_key = ("rope", id(cos_sin))
@@ -55,6 +62,8 @@ def rope_store_torch(
         queries_and_keys = unit_rms(queries_and_keys, eps)
         queries_and_keys[:, :-kv_heads] *= norm_weights[0]
         queries_and_keys[:, -kv_heads:] *= norm_weights[1]
+    if norm_values:
+        values = unit_rms(values, eps).to(qkv.dtype)
     halves = queries_and_keys.float().unflatten(2, (2, -1))
     rotated = (halves * cos).addcmul_(halves.flip(2), signed_sin).flatten(2).to(qkv.dtype)
     queries, keys = rotated.tensor_split([-kv_heads], dim=1)
@@ -78,7 +87,7 @@ def _to_fp8(values: Value, scale: Value, DTYPE: tl.constexpr) -> Value:
 def _rope_store(
     qkv: Value, positions: Value, slot_mapping: Value, cos_sin: Value, norm_weights: Value,
     queries: Value, keys: Value, values: Value, kv_scales: Value, qkv_stride: Value, eps: Value,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, NORM_VALUES: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each row and KV head."""
@@ -93,6 +102,9 @@ def _rope_store(
     sin = tl.load(angles + HEAD_DIM // 2, mask=half_dims < HEAD_DIM // 2, other=0.0)
     dims = tl.arange(0, 2 * BLOCK_HALF)
     value = tl.load(source + ((GROUP + 1) * KV_HEADS + kv_head) * HEAD_DIM + dims, mask=dims < HEAD_DIM)
+    if NORM_VALUES:
+        value = tl.where(dims < HEAD_DIM, value.to(tl.float32), 0.0)
+        value *= tl.rsqrt(tl.sum(value * value) / HEAD_DIM + eps)
 
     # One tile holds the GROUP query heads that share this KV head, and then the key.
     head = tl.arange(0, BLOCK_HEADS)[:, None]
@@ -126,7 +138,13 @@ def _rope_store(
 
 
 def rope_store_triton(
-    qkv: Tensor, metadata: BatchMetadata, cos_sin: Tensor, kv: KVCache, norm_weights: Tensor | None, eps: float
+    qkv: Tensor,
+    metadata: BatchMetadata,
+    cos_sin: Tensor,
+    kv: KVCache,
+    norm_weights: Tensor | None,
+    eps: float,
+    norm_values: bool = False,
 ) -> Tensor:
     kv_heads, head_dim = kv.keys.shape[2:]
     group = qkv.shape[1] // (kv_heads * head_dim) - 2
@@ -134,7 +152,7 @@ def rope_store_triton(
     launch(
         _rope_store, (len(qkv), kv_heads), qkv, metadata.positions, metadata.slot_mapping, cos_sin, norm_weights,
         queries, *kv.planes(), kv.scales, qkv.stride(0), eps,
-        KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim,
+        KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, NORM_VALUES=norm_values,
         BLOCK_HEADS=next_power_of_2(group + 1), BLOCK_HALF=next_power_of_2(head_dim // 2), num_warps=2,
     )  # fmt: skip
     return queries

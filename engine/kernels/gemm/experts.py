@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from engine.integers import ceil_div, next_power_of_2
 from engine.kernels.backend import Value, follow, launch, tl, triton, twins
-from engine.kernels.gemm.swiglu import swiglu_torch
+from engine.kernels.gemm.activation import SWIGLU, Activation, activate_torch, activate_triton
 from engine.kernels.tilings import expert_tiling
 
 
@@ -21,11 +22,35 @@ class Routes(NamedTuple):
     pairs: Tensor  # [local experts, rows] int32: each expert's first `count` are its pairs, in any order
 
 
-def route_torch(logits: Tensor, token_slots: Tensor, top_k: int, renormalize: bool, local: slice) -> Routes:
-    """Send each row to its likeliest experts. Rows of slot 0 are padding, and go to no expert."""
+class ExpertParams(NamedTuple):
+    activation: Activation = SWIGLU
+    gate_up_bias: Tensor | None = None  # [experts, 2 * intermediate_size]
+    down_bias: Tensor | None = None  # [experts, hidden_size]
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether the first product applies the activation itself."""
+        return self.activation == SWIGLU and self.gate_up_bias is None
+
+    def biases_of(self, expert: int) -> list[Tensor | None]:
+        return [None if bias is None else bias[expert] for bias in (self.gate_up_bias, self.down_bias)]
+
+
+PLAIN_EXPERTS = ExpertParams()
+
+
+def route_torch(
+    logits: Tensor, token_slots: Tensor, top_k: int, renormalize: bool, local: slice, scales: Tensor | None = None
+) -> Routes:
+    """Send each row to its likeliest experts. Rows of slot 0 are padding, and go to no expert.
+
+    `scales`, [all experts] float32 and not negative, multiplies the chosen experts' weights last.
+    """
     topk_weights, experts = logits.softmax(1).topk(top_k)
     if renormalize:
         topk_weights /= topk_weights.sum(1, keepdim=True)
+    if scales is not None:
+        topk_weights *= scales[experts]
     topk_weights = topk_weights.where(
         (token_slots != 0)[:, None] & (experts >= local.start) & (experts < local.stop) & (topk_weights > 0), 0
     )
@@ -37,7 +62,8 @@ def route_torch(logits: Tensor, token_slots: Tensor, top_k: int, renormalize: bo
 
 @triton.jit(do_not_specialize=["first", "last"], do_not_specialize_on_alignment=["token_slots"])
 def _route(
-    logits: Value, token_slots: Value, topk_weights: Value, counts: Value, pairs: Value, first: Value, last: Value,
+    logits: Value, token_slots: Value, scales: Value, topk_weights: Value, counts: Value, pairs: Value,
+    first: Value, last: Value,
     N: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(PDL)
@@ -53,26 +79,37 @@ def _route(
         choice = tl.where(best, number, choice)
         values = tl.where(best, float("-inf"), values)
     topk_weight = exps / tl.sum(tl.where(choice >= 0, exps, 0.0) if RENORMALIZE else exps)
+    if scales is not None:
+        topk_weight *= tl.load(scales + expert, mask=expert < N, other=0.0)
     sent = (choice >= 0) & (expert >= first) & (expert < last) & (topk_weight > 0)
     tl.store(topk_weights + row * TOP_K + choice, topk_weight, mask=sent)
     index = tl.atomic_add(counts + expert - first, 1, mask=sent, sem="relaxed")
     tl.store(pairs + (expert - first) * tl.num_programs(0) + index, row * TOP_K + choice, mask=sent)
 
 
-def route_triton(logits: Tensor, token_slots: Tensor, top_k: int, renormalize: bool, local: slice) -> Routes:
+def route_triton(
+    logits: Tensor, token_slots: Tensor, top_k: int, renormalize: bool, local: slice, scales: Tensor | None = None
+) -> Routes:
     rows, experts = logits.shape
     num_local = local.stop - local.start
     routes = Routes(
         logits.new_zeros(rows, top_k), token_slots.new_zeros(num_local), token_slots.new_empty(num_local, rows)
     )
     launch(
-        _route, (rows,), logits, token_slots, *routes, local.start, local.stop,
+        _route, (rows,), logits, token_slots, scales, *routes, local.start, local.stop,
         N=experts, BLOCK_EXPERTS=max(next_power_of_2(experts), 32), TOP_K=top_k, RENORMALIZE=renormalize, num_warps=1,
     )  # fmt: skip
     return routes
 
 
-def fused_experts_torch(x: Tensor, routes: Routes, gate_up: Tensor, down: Tensor, residual: Tensor | None) -> Tensor:
+def fused_experts_torch(
+    x: Tensor,
+    routes: Routes,
+    gate_up: Tensor,
+    down: Tensor,
+    residual: Tensor | None,
+    params: ExpertParams = PLAIN_EXPERTS,
+) -> Tensor:
     """Each row's weighted sum of its experts' outputs. `residual` is added to in place and returned.
 
     `gate_up` is [experts, 2 * intermediate_size, hidden_size], and `down` is [experts, hidden_size, intermediate_size].
@@ -83,14 +120,17 @@ def fused_experts_torch(x: Tensor, routes: Routes, gate_up: Tensor, down: Tensor
     for expert, count in enumerate(routes.counts.tolist()):
         if count:
             pairs = routes.pairs[expert, :count]
-            results = swiglu_torch(x[pairs // top_k] @ gate_up[expert].T) @ down[expert].T
+            gate_up_bias, down_bias = params.biases_of(expert)
+            inner = activate_torch(linear(x[pairs // top_k], gate_up[expert], gate_up_bias), params.activation)
+            results = linear(inner, down[expert], down_bias)
             out.index_add_(0, pairs // top_k, results * topk_weights[pairs, None])
     return out.to(x.dtype) if residual is None else residual.add_(out)
 
 
 @triton.jit(do_not_specialize=["rows", "experts"])
 def _expert_product(
-    x: Value, weight: Value, out: Value, counts: Value, pairs: Value, rows: Value, experts: Value, N: Value, K: Value,
+    x: Value, weight: Value, bias: Value, out: Value, counts: Value, pairs: Value,
+    rows: Value, experts: Value, N: Value, K: Value,
     PAIRS_PER_ROW: tl.constexpr, GATED: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_EXPERTS: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -125,6 +165,8 @@ def _expert_product(
             up = tl.dot(weights, values, up, input_precision="ieee")
     if GATED:
         total *= tl.sigmoid(total) * up
+    elif bias is not None:
+        total += tl.load(bias + weight_rows).to(tl.float32)[:, None]
     tl.store(out + pair[None, :] * N + n[:, None], total, mask=live[None, :] & (n < N)[:, None])
 
 
@@ -147,25 +189,36 @@ def _combine(
     tl.store(out + row * N + column, total, mask=column < N)
 
 
-def fused_experts_triton(x: Tensor, routes: Routes, gate_up: Tensor, down: Tensor, residual: Tensor | None) -> Tensor:
+def fused_experts_triton(
+    x: Tensor,
+    routes: Routes,
+    gate_up: Tensor,
+    down: Tensor,
+    residual: Tensor | None,
+    params: ExpertParams = PLAIN_EXPERTS,
+) -> Tensor:
     rows, top_k = routes.topk_weights.shape
     experts = len(down)
     tiling = expert_tiling(ceil_div(rows * top_k, experts), x.element_size())
-    results = x
     most_tiles = min(experts, rows * top_k) + rows * top_k // tiling.rows
-    for weight, gated in ((gate_up, True), (down, False)):
+
+    def product(activations: Tensor, weight: Tensor, bias: Tensor | None, pairs_per_row: int, gated: bool) -> Tensor:
         columns = weight.shape[1] // (1 + gated)
         inputs = weight.shape[2]
-        activations = results
         results = x.new_empty(rows * top_k, columns)
         launch(
             _expert_product, (ceil_div(columns, tiling.columns), most_tiles),
-            activations, weight, results, routes.counts, routes.pairs, rows, experts, columns, inputs,
-            PAIRS_PER_ROW=top_k if gated else 1, GATED=gated, EVEN_K=inputs % tiling.inputs == 0,
+            activations, weight, bias, results, routes.counts, routes.pairs, rows, experts, columns, inputs,
+            PAIRS_PER_ROW=pairs_per_row, GATED=gated, EVEN_K=inputs % tiling.inputs == 0,
             BLOCK_EXPERTS=max(next_power_of_2(experts), 32), BM=tiling.rows, BN=tiling.columns, BK=tiling.inputs,
             num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
-    return combine_triton(results, routes, residual)
+        return results
+
+    inner = product(x, gate_up, params.gate_up_bias, top_k, gated=params.is_fused)
+    if not params.is_fused:
+        inner = activate_triton(inner, params.activation)
+    return combine_triton(product(inner, down, params.down_bias, 1, gated=False), routes, residual)
 
 
 def combine_triton(results: Tensor, routes: Routes, residual: Tensor | None) -> Tensor:

@@ -63,6 +63,8 @@ def fp8_gemm(
         height = 2 * N if GATED else N
         codes += expert * height * K
         scales += expert * tl.cdiv(height, BLOCK_ROWS) * row_groups
+        if bias is not None:
+            bias += expert * height
 
     weight_starts = codes + n.to(tl.int64) * K
     input_starts = x + sources.to(tl.int64) * K

@@ -45,6 +45,8 @@ def weight_only_gemm(
         sources = targets // pairs_per_row
         if row_scales is not None:
             row_scales += expert * (2 * N if GATED else N)
+        if bias is not None:
+            bias += expert * (2 * N if GATED else N)
 
     STEP: tl.constexpr = BK // SLICES
     if SLICES == 1:

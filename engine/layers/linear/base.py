@@ -8,7 +8,8 @@ from torch import Tensor
 
 from engine.checkpoints.quantization.codes import ALL
 from engine.checkpoints.weights import Weights
-from engine.kernels.gemm.experts import Routes
+from engine.kernels.gemm.activation import SWIGLU, Activation
+from engine.kernels.gemm.experts import ExpertParams, Routes
 
 
 def length_of(part: slice, size: int) -> int:
@@ -49,7 +50,7 @@ class LinearSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertsSpec:
-    """One rank's shard of a layer's routed experts, each a SwiGLU MLP."""
+    """One rank's shard of a layer's routed experts, each a gated MLP."""
 
     module: str  # such as "model.layers.0.mlp.experts"
     projections: tuple[str, str, str]  # the names of an expert's gate, up and down modules
@@ -58,6 +59,9 @@ class ExpertsSpec:
     intermediate_size: int
     local_experts: slice
     local_columns: slice  # of the intermediate dimension
+    activation: Activation = SWIGLU
+    interleaved: bool = False
+    """gpt-oss's layout: stacked, with biases. Gate and up rows alternate, and 16-bit matrices are [inputs, outputs]."""
 
     @property
     def local_shape(self) -> tuple[int, int]:
@@ -68,6 +72,8 @@ class ExpertsSpec:
     def stacked_rows(self) -> tuple[slice, slice]:
         """This rank's gate rows and up rows, in a checkpoint that stacks them as `gate_up_proj`."""
         gate = self.local_columns
+        if self.interleaved:
+            return slice(2 * gate.start, 2 * gate.stop, 2), slice(2 * gate.start + 1, 2 * gate.stop, 2)
         return gate, slice(self.intermediate_size + gate.start, self.intermediate_size + gate.stop)
 
 
@@ -97,6 +103,19 @@ class LinearMethod(Protocol):
         """What `load` will hold on the device, without bias."""
 
     def experts_bytes(self, spec: ExpertsSpec) -> int: ...
+
+
+def load_expert_params(weights: Weights, spec: ExpertsSpec) -> ExpertParams:
+    """The same in every format. The ranks' shares of an expert are summed, so only the first adds the last bias."""
+    if not spec.interleaved:
+        return ExpertParams(spec.activation)
+    gate_up_shape = (spec.num_experts, 2 * spec.intermediate_size)
+    halves = [
+        weights.take(f"{spec.module}.gate_up_proj_bias", *gate_up_shape, part=(spec.local_experts, rows))
+        for rows in spec.stacked_rows
+    ]
+    down = weights.take(f"{spec.module}.down_proj_bias", spec.num_experts, spec.hidden_size, part=(spec.local_experts,))
+    return ExpertParams(spec.activation, torch.cat(halves, dim=1), None if spec.local_columns.start else down)
 
 
 def load_bias(weights: Weights, spec: LinearSpec) -> Tensor | None:

@@ -12,9 +12,9 @@ from torch import Tensor
 from engine.checkpoints.quantization.codes import ALL
 from engine.checkpoints.weights import Weights
 from engine.kernels.gemm.cpu import Packed, pack
-from engine.kernels.gemm.experts import Routes, fused_experts
+from engine.kernels.gemm.experts import ExpertParams, Routes, fused_experts
 from engine.kernels.gemm.linear import linear
-from engine.layers.linear.base import ExpertsSpec, LinearSpec, load_bias
+from engine.layers.linear.base import ExpertsSpec, LinearSpec, load_bias, load_expert_params
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,10 @@ class DenseLinear:
 class DenseExperts:
     gate_up: Tensor  # [experts, 2 * intermediate_size, hidden_size]
     down: Tensor  # [experts, hidden_size, intermediate_size]
+    params: ExpertParams
 
     def __call__(self, x: Tensor, routes: Routes, residual: Tensor | None) -> Tensor:
-        return fused_experts(x, routes, self.gate_up, self.down, residual)
+        return fused_experts(x, routes, self.gate_up, self.down, residual, self.params)
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,9 @@ class DenseMethod:
         return DenseLinear(pack(weight, norm_weight if fold_in_pack else None), load_bias(weights, spec))
 
     def load_experts(self, weights: Weights, spec: ExpertsSpec) -> DenseExperts:
-        stacked = f"{spec.module}.gate_up_proj" in weights
-        return _load_stacked_experts(weights, spec) if stacked else _load_separate_experts(weights, spec)
+        stacked = spec.interleaved or f"{spec.module}.gate_up_proj" in weights
+        load = _load_stacked_experts if stacked else _load_separate_experts
+        return DenseExperts(*load(weights, spec), load_expert_params(weights, spec))
 
     def weight_bytes(self, spec: LinearSpec) -> int:
         return math.prod(spec.local_shape) * self.dtype.itemsize
@@ -66,19 +68,23 @@ class DenseMethod:
         return 3 * math.prod(spec.local_shape) * spec.hidden_size * self.dtype.itemsize
 
 
-def _load_stacked_experts(weights: Weights, spec: ExpertsSpec) -> DenseExperts:
+def _load_stacked_experts(weights: Weights, spec: ExpertsSpec) -> tuple[Tensor, Tensor]:
     """From two tensors that hold all experts, as transformers 5 keeps them."""
-    gate_up_shape = (spec.num_experts, 2 * spec.intermediate_size, spec.hidden_size)
+
+    def take(projection: str, outputs: int, inputs: int, rows: slice, columns: slice) -> Tensor:
+        name = f"{spec.module}.{projection}"
+        if spec.interleaved:
+            return weights.take(name, spec.num_experts, inputs, outputs, part=(spec.local_experts, columns, rows)).mT
+        return weights.take(name, spec.num_experts, outputs, inputs, part=(spec.local_experts, rows, columns))
+
     halves = [
-        weights.take(f"{spec.module}.gate_up_proj", *gate_up_shape, part=(spec.local_experts, rows))
-        for rows in spec.stacked_rows
+        take("gate_up_proj", 2 * spec.intermediate_size, spec.hidden_size, rows, ALL) for rows in spec.stacked_rows
     ]
-    down_shape = (spec.num_experts, spec.hidden_size, spec.intermediate_size)
-    down = weights.take(f"{spec.module}.down_proj", *down_shape, part=(spec.local_experts, ALL, spec.local_columns))
-    return DenseExperts(torch.cat(halves, dim=1), down)
+    down = take("down_proj", spec.hidden_size, spec.intermediate_size, ALL, spec.local_columns)
+    return torch.cat(halves, dim=1).contiguous(), down.contiguous()
 
 
-def _load_separate_experts(weights: Weights, spec: ExpertsSpec) -> DenseExperts:
+def _load_separate_experts(weights: Weights, spec: ExpertsSpec) -> tuple[Tensor, Tensor]:
     up_shape = (spec.intermediate_size, spec.hidden_size)
     gate_ups = []
     downs = []
@@ -90,4 +96,4 @@ def _load_separate_experts(weights: Weights, spec: ExpertsSpec) -> DenseExperts:
             downs.append(weights.take(down, *reversed(up_shape), part=(ALL, spec.local_columns)))
         else:
             weights.leave(gate, up, down)
-    return DenseExperts(torch.stack(gate_ups), torch.stack(downs))
+    return torch.stack(gate_ups), torch.stack(downs)

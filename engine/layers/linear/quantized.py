@@ -14,17 +14,27 @@ from torch import Tensor
 
 from engine.checkpoints.quantization import Quantization, WeightFormat
 from engine.checkpoints.quantization.codes import ALL, Codes, Fp8Codes, join, local_group_size
-from engine.checkpoints.quantization.four_bit import Int4Format
+from engine.checkpoints.quantization.four_bit import Int4Format, StackedMxfp4Format
 from engine.checkpoints.quantization.fp8 import Fp8Format
 from engine.checkpoints.weights import Weights
-from engine.kernels.gemm.experts import Routes
+from engine.errors import ConfigError
+from engine.kernels.gemm.experts import ExpertParams, Routes
 from engine.kernels.gemm.swiglu import swiglu_torch
 from engine.kernels.quantized.expand import QuantizedWeight
 from engine.kernels.quantized.experts import quantized_experts
 from engine.kernels.quantized.four_bit import four_bit_bytes, pack_four_bit
 from engine.kernels.quantized.fp8 import fp8_bytes, pack_fp8
 from engine.kernels.quantized.linear import quantized_linear
-from engine.layers.linear.base import Experts, ExpertsSpec, Linear, LinearPart, LinearSpec, length_of, load_bias
+from engine.layers.linear.base import (
+    Experts,
+    ExpertsSpec,
+    Linear,
+    LinearPart,
+    LinearSpec,
+    length_of,
+    load_bias,
+    load_expert_params,
+)
 from engine.layers.linear.dense import DenseMethod
 
 
@@ -66,9 +76,10 @@ class MixedLinear:
 class QuantizedExperts:
     gate_up: QuantizedWeight
     down: QuantizedWeight
+    params: ExpertParams
 
     def __call__(self, x: Tensor, routes: Routes, residual: Tensor | None) -> Tensor:
-        return quantized_experts(x, routes, self.gate_up, self.down, residual)
+        return quantized_experts(x, routes, self.gate_up, self.down, residual, self.params)
 
 
 class QuantizedMethod:
@@ -100,7 +111,7 @@ class QuantizedMethod:
         return QuantizedLinear(_pack(fused), load_bias(weights, spec), norm_weight)
 
     def load_experts(self, weights: Weights, spec: ExpertsSpec) -> Experts:
-        if f"{spec.module}.gate_up_proj" in weights:
+        if spec.interleaved or f"{spec.module}.gate_up_proj" in weights:
             names = [f"{spec.module}.gate_up_proj", f"{spec.module}.down_proj"]
             read = _read_stacked_experts
         else:
@@ -108,7 +119,8 @@ class QuantizedMethod:
             read = _read_separate_experts
         # One kernel runs all of a layer's experts, so a layer whose experts differ in format is expanded.
         if all(map(weights.linear_format, names)) and (codes := read(weights, spec)):
-            return QuantizedExperts(*map(_pack, codes))
+            gate_up, down = map(_pack, codes)
+            return QuantizedExperts(gate_up, down, load_expert_params(weights, spec))
         return self._dense.load_experts(weights, spec)
 
     def weight_bytes(self, spec: LinearSpec) -> int:
@@ -124,6 +136,11 @@ class QuantizedMethod:
 
     def experts_bytes(self, spec: ExpertsSpec) -> int:
         gate, up, down = (self._quantization.expected_format(f"{spec.module}.0.{name}") for name in spec.projections)
+        if gate is not None and spec.interleaved != isinstance(gate, StackedMxfp4Format):
+            raise ConfigError(
+                f"the experts in {spec.module} cannot be served in {self._quantization.describe()}: gpt-oss's are read "
+                "in 16 bits or as quant_method mxfp4, and no other family's are read as that method"
+            )
         if gate is None or down is None or gate != up:
             return self._dense.experts_bytes(spec)
         gate_bytes = _packed_bytes(gate, range(spec.intermediate_size)[spec.local_columns], spec.hidden_size, ALL)
@@ -186,4 +203,4 @@ def _packed_bytes(
         return fp8_bytes(shape, group_size, block_rows, weight_format.power_of_two_scales)
     if isinstance(weight_format, Int4Format):
         return four_bit_bytes(shape, group_size, torch.float16, zeros=not weight_format.symmetric)
-    return four_bit_bytes(shape, group_size, torch.float8_e4m3fn, row_scales=weight_format.packing != "mx")
+    return four_bit_bytes(shape, group_size, torch.float8_e4m3fn, row_scales=weight_format.group_size == 16)  # NVFP4

@@ -1,4 +1,4 @@
-"""Compiles the quantised kernels for a GPU that need not be present.
+"""Compiles the quantised kernels, and those of Gemma and gpt-oss, for a GPU that need not be present.
 
     python -m tests.engine.kernels.ahead_of_time CAPABILITY
 
@@ -16,7 +16,9 @@ from triton.compiler import ASTSource
 from engine.kernels.attention.paged import AttentionParams, attention_triton
 from engine.kernels.attention.rope import rope_store_triton
 from engine.kernels.backend import TensorDescriptor
-from engine.kernels.gemm.experts import route_torch
+from engine.kernels.gemm.activation import GEGLU, Activation
+from engine.kernels.gemm.experts import ExpertParams, fused_experts_triton, route_torch, route_triton
+from engine.kernels.post_norm import add_rms_norm_triton
 from engine.kernels.precompile import skipping_kernels
 from engine.kernels.quantized.experts import quantized_experts_triton
 from engine.kernels.quantized.linear import quantized_linear_triton
@@ -78,6 +80,39 @@ def launch_attention(query_lens):
     attention_triton(queries, metadata, kv, AttentionParams())
 
 
+def launch_windowed_attention(group, head_dim, window, sinks=None, norm_values=False):
+    for query_lens in (1, 5, [1, 9]):
+        metadata = make_rows([3, 20], query_lens)
+        kv = make_kv(metadata, 2, head_dim, torch.bfloat16)
+        qkv = torch.zeros(len(metadata.positions), (group + 2) * 2 * head_dim, dtype=torch.bfloat16)
+        queries = rope_store_triton(qkv, metadata, torch.zeros(40, head_dim), kv, None, 1e-6, norm_values)
+        attention_triton(queries, metadata, kv, AttentionParams(window, None, sinks))
+
+
+def launch_unfused_experts(name, params, hidden_size, intermediate_size):
+    gate_up, gate_up_values = random_weight(FORMATS[name], 2, 2 * intermediate_size, hidden_size)
+    down, down_values = random_weight(FORMATS[name], 2, hidden_size, intermediate_size)
+    for rows in (1, 300):
+        x = torch.zeros(rows, hidden_size, dtype=torch.bfloat16)
+        routes = route_triton(
+            torch.zeros(rows, 2), torch.ones(rows, dtype=torch.int32), 2, True, slice(0, 2), torch.ones(2)
+        )
+        quantized_experts_triton(x, routes, gate_up, down, None, params)
+        fused_experts_triton(x, routes, gate_up_values.bfloat16(), down_values.bfloat16(), None, params)
+
+
+def launch_gemma_and_gpt_oss():
+    launch_windowed_attention(8, 512, 0, norm_values=True)
+    launch_windowed_attention(2, 256, 1024, norm_values=True)
+    launch_unfused_experts("nvfp4", ExpertParams(GEGLU), 2816, 704)
+    hidden = torch.zeros(2, 5376, dtype=torch.bfloat16)
+    add_rms_norm_triton(hidden, hidden, 1e-6, torch.ones(5376), 0.5)
+
+    launch_windowed_attention(8, 64, 128, sinks=torch.zeros(16))
+    biases = (torch.zeros(2, size, dtype=torch.bfloat16) for size in (2 * 352, 2880))
+    launch_unfused_experts("mxfp4", ExpertParams(Activation("clamped_swiglu", 1.702, 7.0), *biases), 2880, 352)
+
+
 def main(capability):
     torch.cuda.is_available = lambda: True
     torch.cuda.get_device_capability = lambda: divmod(capability, 10)
@@ -95,6 +130,7 @@ def main(capability):
         launch_products("mxfp4", torch.float32, (1,), capability >= 89)
         launch_attention(1)
         launch_attention([1, 9])
+        launch_gemma_and_gpt_oss()
 
 
 if __name__ == "__main__":

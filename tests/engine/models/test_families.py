@@ -13,12 +13,30 @@ from tests.engine.support import (
     make_llm,
     random_prompts,
 )
-from tests.tiny import MIXTRAL, QWEN3_5, QWEN3_5_MOE, QWEN3_MOE, QWEN3_NEXT, save_tiny_draft, save_tiny_model
+from tests.tiny import (
+    GEMMA3,
+    GEMMA4,
+    GEMMA4_MOE,
+    GPT_OSS,
+    MIXTRAL,
+    QWEN3_5,
+    QWEN3_5_MOE,
+    QWEN3_MOE,
+    QWEN3_NEXT,
+    save_tiny_draft,
+    save_tiny_model,
+)
 
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.4, "residual_multiplier": 0.6, "logits_scaling": 2.5}
+GEMMA3_ROPE = {"full_attention": {"rope_type": "linear", "factor": 8.0}, "sliding_attention": {"rope_type": "default"}}
 MODELS = {
+    "gemma 3, with vision": (None, GEMMA3 | {"vision": True, "rope_parameters": GEMMA3_ROPE}),
+    "gemma 3, capped, with biases": (None, GEMMA3 | {"final_logit_softcapping": 3.0, "attention_bias": True}),
+    "gemma 4, with values of its own": (None, GEMMA4 | {"attention_k_eq_v": False}),
+    "gemma 4 moe, with vision": (None, GEMMA4_MOE | {"vision": True}),
+    "gpt-oss": (None, GPT_OSS),
     "granite, tied, with biases": (
         "granite",
         GRANITE | {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
@@ -48,8 +66,12 @@ MODELS = {
     "qwen3.5 moe, stacked, with vision": (None, QWEN3_5_MOE | {"vision": True, "stacked": True}),
 }
 
+SLOW = ("gemma 3, capped, with biases", "gemma 4, with values of its own")
 
-@pytest.fixture(scope="module", params=MODELS)
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in MODELS]
+)
 def model(request, tmp_path_factory):
     family, overrides = MODELS[request.param]
     return save_tiny_model(tmp_path_factory.mktemp("model"), **{"family": family} | overrides)

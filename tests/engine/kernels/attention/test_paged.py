@@ -23,6 +23,8 @@ CASES = {
     "decode, wide heads": ([0, 150], 1, 4, 256, 16, 0),
     "verify, wide heads": ([1, 150], 9, 4, 256, 16, 0),
     "prefill, wide heads": ([70, 0], [1, 70], 4, 256, 16, 0),
+    "windowed verify, sinks": ([50], 2, 2, 16, 4, 40),
+    "prefill, sinks": ([0, 9], [7, 1], 3, 16, 16, 0),
     "block": ([1, 70], 16, 4, 64, 16, 0),
     "windowed block": ([2, 130], 6, 1, 64, 16, 20),
     "tree": ([1, 100], 64, 2, 16, 16, 0),
@@ -38,11 +40,12 @@ def build(case, dtype):
     if "tree" in case:
         metadata = tree_metadata_torch(random_parents(len(context_lens), max(query_lens, 12)), metadata)
     queries = torch.randn(len(metadata.slot_mapping), 2 * group * head_dim, dtype=dtype)
+    sinks = torch.randn(2 * group, dtype=dtype).float() * 3 if "sinks" in case else None
     return (
         queries,
         metadata,
         make_kv(metadata, 2, head_dim, dtype),
-        AttentionParams(window, 0.1 if "scaled" in case else None),
+        AttentionParams(window, 0.1 if "scaled" in case else None, sinks),
     )
 
 
@@ -74,7 +77,7 @@ def test_the_twin_reads_an_fp8_cache_as_codes_times_scales():
 
 
 @pytest.mark.parametrize("splits", [1, 8])
-@pytest.mark.parametrize("case", ["windowed verify", "many rows"])
+@pytest.mark.parametrize("case", ["windowed verify", "many rows", "windowed verify, sinks"])
 def test_splitting_the_keys_changes_nothing(case, splits):
     arguments = build(case, torch.float32)
     actual = attention_tiled(AttentionTiling(16, 16, splits, 4, 2), *arguments)
@@ -83,7 +86,7 @@ def test_splitting_the_keys_changes_nothing(case, splits):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not flash.is_installed(), reason="needs the flash extra")
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [case for case in CASES if "sinks" not in case])
 def test_flash_attention_matches_triton(case):
     queries, metadata, kv, params = build(case, torch.bfloat16)
     arguments = queries, metadata, without_nan(kv), params
@@ -115,8 +118,10 @@ def test_the_twin_matches_attention_worked_row_by_row(case):
     for row, (query, slot) in enumerate(zip(queries, metadata.token_slots.tolist(), strict=True)):
         seen = torch.tensor(positions_seen(metadata, row, params.window))
         keys, values = (plane[metadata.page_tables.page_ids[slot, seen // size], seen % size] for plane in kv.planes())
-        weights = (
-            torch.einsum("hgd,khd->hgk", query.view(2, -1, head_dim), keys) * (params.softmax_scale or head_dim**-0.5)
-        ).softmax(-1)
+        scores = torch.einsum("hgd,khd->hgk", query.view(2, -1, head_dim), keys)
+        scores *= params.softmax_scale or head_dim**-0.5
+        if params.sinks is not None:
+            scores = torch.cat([scores, params.sinks.view(2, -1, 1)], dim=-1)
+        weights = scores.softmax(-1)[..., : len(seen)]
         expected.append(torch.einsum("hgk,khd->hgd", weights, values).flatten())
     assert_near(attention_torch(queries, metadata, kv, params), torch.stack(expected), torch.float32)

@@ -3,7 +3,7 @@ import torch
 
 from engine.kernels.attention.rope import KVCache, rope_store_torch, rope_store_triton
 from engine.kernels.e4m3 import encode_torch
-from tests.engine.kernels.cases import assert_near, in_fp8, make_kv, make_rows, without_nan
+from tests.engine.kernels.cases import TOLERANCE, assert_near, in_fp8, make_kv, make_rows, without_nan
 
 
 @pytest.mark.parametrize(("group", "dim", "normed"), [(3, 64, False), (4, 128, True), (1, 80, True), (0, 64, True)])
@@ -18,6 +18,21 @@ def test_rope_store_matches_its_twin(group, dim, normed, dtype):
     assert_near(queries, rope_store_torch(qkv, metadata, cos_sin, expected, norms, 1e-6), dtype)
     assert_near(actual.keys, expected.keys, dtype)
     assert torch.equal(actual.values, expected.values)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_normed_values_match_the_twins(fp8, dtype):
+    metadata = make_rows([0, 30], [3, 4])
+    qkv = torch.randn(7, 3 * 2 * 80, dtype=dtype) * 5
+    cos_sin = torch.randn(40, 80)
+    kv = without_nan(make_kv(metadata, 2, 80, dtype))
+    kv = in_fp8(kv) if fp8 else kv
+    values = []
+    for store in (rope_store_triton, rope_store_torch):
+        own = kv._replace(values=kv.values.clone())
+        store(qkv, metadata, cos_sin, own, None, 1e-6, norm_values=True)
+        values.append(own.values.float().flatten(0, 1)[metadata.slot_mapping])
+    torch.testing.assert_close(*values, atol=1e-5, rtol=0.13 if fp8 else TOLERANCE[dtype])  # a code is a step of 1/8
 
 
 @pytest.mark.parametrize("store", [rope_store_torch, rope_store_triton])

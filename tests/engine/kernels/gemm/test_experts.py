@@ -1,7 +1,15 @@
 import pytest
 import torch
 
-from engine.kernels.gemm.experts import fused_experts_torch, fused_experts_triton, route_torch, route_triton
+from engine.kernels.gemm.activation import GEGLU, SWIGLU
+from engine.kernels.gemm.experts import (
+    PLAIN_EXPERTS,
+    ExpertParams,
+    fused_experts_torch,
+    fused_experts_triton,
+    route_torch,
+    route_triton,
+)
 from tests.engine.kernels.cases import assert_near
 
 
@@ -21,7 +29,16 @@ def test_route_matches_its_twin_and_sends_no_pad_row_anywhere(renormalize, local
     assert members(actual) == [[p for p in range(60) if best[p] == e and p // 3 % 5] for e in range(6)[local]]
 
 
-def check_experts(rows, experts, top_k, hidden_size, intermediate_size, dtype, add):
+def test_an_experts_scale_multiplies_its_weight_and_does_not_change_the_choice():
+    logits = torch.randn(5, 6)
+    scales = torch.rand(6) * 4
+    arguments = logits, torch.ones(5, dtype=torch.int32), 3, True, slice(2, 6)
+    expected = route_torch(*arguments).topk_weights * scales[logits.topk(3).indices]
+    for route in (route_triton, route_torch):
+        torch.testing.assert_close(route(*arguments, scales).topk_weights, expected)
+
+
+def check_experts(rows, experts, top_k, hidden_size, intermediate_size, dtype, add, params=PLAIN_EXPERTS):
     logits = torch.randn(rows, experts + 2)
     token_slots = (1 + torch.arange(rows, dtype=torch.int32)) % 9
     logits[:, 1] += 2  # a crowded expert
@@ -37,6 +54,7 @@ def check_experts(rows, experts, top_k, hidden_size, intermediate_size, dtype, a
             gate_up,
             down,
             residual.clone() if add else None,
+            params,
         )
         for multiply, route in ((fused_experts_triton, route_triton), (fused_experts_torch, route_torch))
     )
@@ -47,6 +65,14 @@ def check_experts(rows, experts, top_k, hidden_size, intermediate_size, dtype, a
 @pytest.mark.parametrize(("rows", "add"), [(1, True), (40, False)])
 def test_fused_experts_matches_its_twin(rows, add, dtype):
     check_experts(rows, 4, 3, 72, 40, dtype, add)
+
+
+@pytest.mark.parametrize(
+    "activation", [GEGLU, pytest.param(SWIGLU, marks=pytest.mark.slow)], ids=lambda each: each.kind
+)
+def test_experts_with_biases_match_their_twin(activation, dtype):
+    params = ExpertParams(activation, torch.randn(4, 80, dtype=dtype), torch.randn(4, 72, dtype=dtype))
+    check_experts(3, 4, 3, 72, 40, dtype, True, params)
 
 
 @pytest.mark.gpu

@@ -18,5 +18,5 @@ def test_kernels_compile_and_fit_in_shared_memory(capability):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     compiled = set(done.stdout.split())
-    assert compiled >= {"weight_only_gemm", "_expand", "_rope_store", "_attention"}
+    assert compiled >= {"weight_only_gemm", "_expand", "_rope_store", "_attention", "_activate", "_add_rms_norm"}
     assert ("fp8_gemm" in compiled) == (capability >= 89)

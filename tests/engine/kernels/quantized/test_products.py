@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from engine.kernels.e4m3 import has_fp8_arithmetic
-from engine.kernels.gemm.experts import fused_experts_torch, route
+from engine.kernels.gemm.activation import GEGLU
+from engine.kernels.gemm.experts import PLAIN_EXPERTS, ExpertParams, fused_experts_torch, route
 from engine.kernels.gemm.linear import linear_torch
 from engine.kernels.quantized.activations import quantize_torch, quantize_triton
 from engine.kernels.quantized.experts import quantized_experts_torch, quantized_experts_triton
@@ -123,11 +124,11 @@ def random_routes(rows, experts, choices, width, dtype):
     return x, route(logits, owners, choices, True, slice(1, 1 + experts))
 
 
-def check_experts(gate_up, down, rows, choices, dtype, add):
+def check_experts(gate_up, down, rows, choices, dtype, add, params=PLAIN_EXPERTS):
     x, routes = random_routes(rows, down.shape[0], choices, down.shape[1], dtype)
     residual = torch.randn_like(x)
-    actual = quantized_experts_triton(x, routes, gate_up, down, residual.clone() if add else None)
-    expected = quantized_experts_torch(x, routes, gate_up, down, residual if add else None)
+    actual = quantized_experts_triton(x, routes, gate_up, down, residual.clone() if add else None, params)
+    expected = quantized_experts_torch(x, routes, gate_up, down, residual if add else None, params)
     assert expected.isfinite().all()
     if quantizes_activations(down, dtype):
         # The inner activations are quantised again, where a difference in the last bit can move a code by 12%.
@@ -162,6 +163,17 @@ def test_experts_match_their_twin(name, width, inner, rows, dtype):
     gate_up, _ = random_weight(FORMATS[name], 3, 2 * inner, width)
     down, _ = random_weight(FORMATS[name], 3, width, inner)
     check_experts(gate_up, down, rows, 3, dtype, add=rows == 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "inner"), [("mxfp4", 96, 32), pytest.param("fp8-block", 128, 128, marks=pytest.mark.slow)]
+)
+def test_experts_with_biases_and_an_unfused_activation_match_their_twin(name, width, inner, dtype):
+    skip_unless_supported(FORMATS[name])
+    gate_up, _ = random_weight(FORMATS[name], 3, 2 * inner, width)
+    down, _ = random_weight(FORMATS[name], 3, width, inner)
+    params = ExpertParams(GEGLU, torch.randn(3, 2 * inner, dtype=dtype), torch.randn(3, width, dtype=dtype))
+    check_experts(gate_up, down, 3, 3, dtype, True, params)
 
 
 @pytest.mark.gpu
