@@ -4,6 +4,7 @@ A step is planned while the one before it still runs, so a request's pages must 
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -26,11 +27,13 @@ from engine.scheduler.deadlines import Deadlines
 from engine.scheduler.grammars import GrammarTable
 from engine.scheduler.pages import PagePool
 from engine.scheduler.prefix_cache import PrefixCache
-from engine.scheduler.saved import SavePoint
 from engine.scheduler.state import Allocation, RequestState
 from engine.scheduler.waiting import WaitingQueue
 
 _Running = tuple[RequestState, Allocation]
+
+_QUEUE_LOOKAHEAD = 64
+"""How many waiting requests are considered for a part of a long prompt's step. Each costs a prefix match."""
 
 
 class ScheduledBatch(NamedTuple):
@@ -38,7 +41,7 @@ class ScheduledBatch(NamedTuple):
 
     plan: StepPlan
     sampling: dict[RequestState, Allocation]  # the requests that sample a token, in the order of the plan's segments
-    partial_prefill: _Running | None  # the request of the last segment, if some of its prompt is left for later
+    partial_prefills: list[_Running]  # the requests of the remaining segments, which leave some prompt for later
     num_speculating: int
     decode_slots: list[int]  # their segments are added to the plan once the step's draft length is chosen
 
@@ -48,6 +51,17 @@ class _Blocked(NamedTuple):
 
     state: RequestState
     num_pages: int
+
+
+class _Prompt(NamedTuple):
+    """A request, running or waiting, and how many tokens it has left to prefill."""
+
+    state: RequestState
+    num_tokens: int
+
+    def rank(self) -> tuple[int, int]:
+        """Sorts the highest priority first, and then the shortest."""
+        return -self.state.priority, self.num_tokens
 
 
 class Group:
@@ -64,6 +78,7 @@ class Group:
         self.preemptions = 0
         self._deadlines = deadlines
         self._waiting = WaitingQueue()
+        self._prefilling: dict[RequestState, Allocation] = {}  # those of `running` whose prefill is under way
         self._blocked: _Blocked | None = None
         # Requests that want logprobs, logits processing or no drafts. Without any, planning skips those checks.
         self._with_options: set[RequestState] = set()
@@ -115,17 +130,21 @@ class Group:
         sampling = self._schedule_decodes(plan, in_flight)
         decode_slots = [allocation.slot for allocation in sampling.values()]
         ran_out_of_pages = self.preemptions > preemptions_before
-        sampling.update(self._schedule_prefills(plan, not ran_out_of_pages, only))
-        partial_prefill = self._partial_prefill()
+        partial_prefills = []
+        for state, allocation in self._schedule_prefills(plan, not ran_out_of_pages, only):
+            if allocation.prefilling:
+                partial_prefills.append((state, allocation))
+            else:
+                sampling[state] = allocation
 
         num_speculating = len(sampling)
         if self._with_options:
-            states = [*sampling, partial_prefill[0]] if partial_prefill else sampling
+            states = [*sampling, *(state for state, _ in partial_prefills)]
             self._plan_options(plan, states, len(decode_slots))
             num_speculating = sum([state.speculates for state in sampling])
         if plan.prefills:
             num_speculating = 0
-        return ScheduledBatch(plan, sampling, partial_prefill, num_speculating, decode_slots)
+        return ScheduledBatch(plan, sampling, partial_prefills, num_speculating, decode_slots)
 
     def commit(self, batch: ScheduledBatch, result: StepResult) -> None:
         """Apply a step's result to the requests that were in it."""
@@ -150,10 +169,9 @@ class Group:
             self.outputs.append(output)
             if output.finish_reason:
                 self._finish(state)
-        if batch.partial_prefill:
-            state, allocation = batch.partial_prefill
+        for index, (state, allocation) in enumerate(batch.partial_prefills, len(batch.sampling)):
             if state.wants_logprobs and state.allocation is allocation:
-                state.take_logprobs(result.logprobs[len(batch.sampling)], None)
+                state.take_logprobs(result.logprobs[index], None)
 
     def _schedule_decodes(self, plan: StepPlan, in_flight: Sequence[ScheduledBatch]) -> dict[RequestState, Allocation]:
         """The requests that decode in this step. Each has the pages that it needs."""
@@ -196,32 +214,68 @@ class Group:
         return True
 
     def _schedule_prefills(self, plan: StepPlan, may_admit: bool, only: RequestState | None) -> list[_Running]:
-        """Add prefill chunks up to the step's token budget. Returns the requests whose prefill they complete."""
-        completed = []
-        reached: list[SavePoint] = []
-        budget = self.report.chunk_size
+        """Add prefill chunks up to the step's token budget. Returns their requests, those that sample first.
+
+        Prompts go in order of arrival. One that a whole step cannot finish lends up to half of its share to others.
+        """
+        scheduled: list[_Running] = []
+        chunk_size = self.report.chunk_size
+        budget = chunk_size
         while budget:
-            running = self._partial_prefill()
+            running = next(iter(self._prefilling.items()), None)
             if running is None and may_admit:
-                running = self._admit(plan, only)
+                running = self._admit(plan, only or self._waiting.first())
             if running is None:
                 break
             state, allocation = running
+            if allocation.unplanned > chunk_size and only is None:
+                borrowers = self._find_borrowers(state, allocation, may_admit)
+                budget -= self._lend(plan, borrowers, budget // 2, scheduled)
             budget -= self._add_chunk(plan, state, allocation, budget)
-            reached += [each for each in allocation.save_points if each.length <= allocation.planned]
-            allocation.save_points = tuple(each for each in allocation.save_points if each.length > allocation.planned)
-            if not allocation.prefilling:
-                completed.append(running)
+            scheduled.append(running)
         # Only now: a request that is admitted in this step cannot start from a state that this step saves.
-        for save_point in reached:
-            self.prefix_cache.states.publish(save_point)
-        return completed
+        for _, allocation in scheduled:
+            self.prefix_cache.publish_states(allocation)
+        return scheduled
+
+    def _find_borrowers(self, lender: RequestState, allocation: Allocation, may_admit: bool) -> list[_Prompt]:
+        """The prompts that rank above the lender's, best first."""
+        prompts = [_Prompt(state, other.unplanned) for state, other in self._prefilling.items()]
+        for state in islice(self._waiting, _QUEUE_LOOKAHEAD if may_admit else 0):
+            if self._awaits_prefix(state):
+                continue
+            reused = self._find_room(state)
+            if reused is None:
+                break  # those behind it would take the room that it waits for
+            prompts.append(_Prompt(state, len(state.tokens) - len(reused) * self.config.page_size))
+        lender_rank = _Prompt(lender, allocation.unplanned).rank()
+        return sorted([prompt for prompt in prompts if prompt.rank() < lender_rank], key=_Prompt.rank)
+
+    def _lend(self, plan: StepPlan, borrowers: list[_Prompt], loan: int, scheduled: list[_Running]) -> int:
+        """Add chunks of up to `loan` tokens in all, and their requests to `scheduled`. Returns the tokens used."""
+        left = loan
+        for state, num_tokens in borrowers:
+            if not left:
+                break
+            # A prompt passes others in the queue only if it ends in this step, so it cannot hold them up later.
+            if state.allocation is None and (num_tokens <= left or state is self._waiting.first()):
+                self._admit(plan, state)
+            if state.allocation is not None:
+                left -= self._add_chunk(plan, state, state.allocation, left)
+                scheduled.append((state, state.allocation))
+        return loan - left
+
+    def _awaits_prefix(self, state: RequestState) -> bool:
+        """Whether a prefill under way is about to compute pages that this waiting request can reuse."""
+        return any(self.prefix_cache.will_share(*running, state) for running in self._prefilling.items())
 
     def _add_chunk(self, plan: StepPlan, state: RequestState, allocation: Allocation, budget: int) -> int:
         """Plan the next chunk of a request's prefill, and return its length."""
         start = allocation.planned
         end = min(start + budget, allocation.prefill_end)
         allocation.planned = end
+        if not allocation.prefilling:
+            del self._prefilling[state]
         tokens = state.tokens[start:end].tolist()
         next_token = state.tokens[end] if allocation.prefilling else FROM_DEVICE
         plan.segments.append(Segment(SegmentKind.PREFILL, allocation.slot, len(tokens), tokens, next_token))
@@ -230,11 +284,6 @@ class Group:
         self.prefix_cache.share(state, allocation, num_known_tokens)
         self._blocked = None  # the blocked request may be able to share these pages
         return len(tokens)
-
-    def _partial_prefill(self) -> _Running | None:
-        """The request whose prefill is under way. Prompts are prefilled in order, so it can only be the newest."""
-        newest = next(reversed(self.running.items()), None)
-        return newest if newest and newest[1].prefilling else None
 
     def _plan_options(self, plan: StepPlan, states: Iterable[RequestState], num_decoding: int) -> None:
         """Note in the plan which segments want logprobs, and whether any needs the logits processor."""
@@ -247,10 +296,9 @@ class Group:
             if state.wants_logprobs or state.needs_logits_processing:
                 plan.needs_logits_processing = True
 
-    def _admit(self, plan: StepPlan, only: RequestState | None) -> _Running | None:
-        """Give the first waiting request a slot and the pages for its prompt, if there is room."""
-        state = only or self._waiting.first()
-        if state is None or state not in self._waiting:
+    def _admit(self, plan: StepPlan, state: RequestState | None) -> _Running | None:
+        """Give a waiting request a slot and the pages for its prompt, if there is room."""
+        if state is None or state not in self._waiting or self._awaits_prefix(state):
             return None
         reused = self._find_room(state)
         if reused is None or self.prefix_cache.will_reach_further(state, len(reused)):
@@ -267,6 +315,7 @@ class Group:
         )
         state.allocation = allocation
         self.running[state] = allocation
+        self._prefilling[state] = allocation
         self.prefix_cache.plan_states(state, allocation)
         for page in reused:
             self.pool.hold(page)
@@ -350,4 +399,5 @@ class Group:
             self.prefix_cache.states.cancel(save_point)
         self._free_slots.append(allocation.slot)
         del self.running[state]
+        self._prefilling.pop(state, None)
         state.allocation = None

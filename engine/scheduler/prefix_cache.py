@@ -29,8 +29,16 @@ class PrefixCache:
             pages.pop()
         return pages
 
+    def will_share(self, writer: RequestState, allocation: Allocation, reader: RequestState) -> bool:
+        """Whether the next page that the writer's prefill adds to the cache is one that the reader can reuse."""
+        if not self._may_reuse(reader):
+            return False
+        index = allocation.shared
+        num_full_pages = (min(allocation.prefill_end, len(reader.tokens)) - 1) // self._page_size
+        return index < num_full_pages and self._hash(writer, index) == self._hash(reader, index)
+
     def will_reach_further(self, state: RequestState, num_reusable: int) -> bool:
-        """Whether the step being planned saves a recurrent state that lets this request reuse a longer prefix."""
+        """Whether a prefill under way saves a recurrent state that lets this request reuse a longer prefix."""
         if not self.states.reserved:
             return False
         further_hashes = state.page_hashes[num_reusable : len(self._matching_pages(state))]
@@ -55,6 +63,13 @@ class PrefixCache:
             if save_point is not None:
                 allocation.save_points += (save_point,)
 
+    def publish_states(self, allocation: Allocation) -> None:
+        """Let later steps start from the recurrent states that the chunks planned so far save."""
+        for save_point in allocation.save_points:
+            if save_point.length <= allocation.planned:
+                self.states.publish(save_point)
+        allocation.save_points = tuple(each for each in allocation.save_points if each.length > allocation.planned)
+
     def share(self, state: RequestState, allocation: Allocation, num_tokens: int) -> None:
         """Add the full pages among a request's first `num_tokens` tokens, the last of which has no KV yet."""
         if not self._enabled:
@@ -68,9 +83,12 @@ class PrefixCache:
         self._pool.flush()
         self.states.flush()
 
+    def _may_reuse(self, state: RequestState) -> bool:
+        return self._enabled and state.prompt_logprobs is None  # prompt logprobs need every token to be computed
+
     def _matching_pages(self, state: RequestState) -> list[int]:
         """The longest run of the request's leading pages that the pool has."""
-        if not self._enabled or state.prompt_logprobs is not None:  # prompt logprobs need every token to be computed
+        if not self._may_reuse(state):
             return []
         pages = []
         # The last token is always computed, because its logits give the first output token.

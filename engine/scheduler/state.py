@@ -35,6 +35,11 @@ class Allocation:
     def prefilling(self) -> bool:
         return self.planned < self.prefill_end
 
+    @property
+    def unplanned(self) -> int:
+        """How many tokens of the prefill are left."""
+        return self.prefill_end - self.planned
+
 
 @dataclass(slots=True, eq=False)
 class RequestState:

@@ -2,6 +2,7 @@
 
 from bisect import insort
 from collections import OrderedDict
+from collections.abc import Iterator
 
 from engine.scheduler.state import RequestState
 
@@ -18,6 +19,10 @@ class WaitingQueue:
 
     def __contains__(self, state: RequestState) -> bool:
         return state in self._queues.get(state.priority, ())
+
+    def __iter__(self) -> Iterator[RequestState]:
+        for priority in reversed(self._priorities):
+            yield from self._queues[priority]
 
     def first(self) -> RequestState | None:
         if not self._priorities:

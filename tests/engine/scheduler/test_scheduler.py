@@ -120,8 +120,12 @@ def test_short_requests_do_not_overtake_a_long_prompt_that_waits_for_pages():
     engine.add("long", range(100, 200), 5)
     engine.add("short", [7], 5)
     engine.drain()
-    first_chunks = [chunk.tokens[0] for plan in engine.plans for chunk in plan.chunks]
-    assert first_chunks.index(100) < first_chunks.index(7)
+    admitted = [
+        next(chunk.tokens[0] for chunk in plan.chunks if chunk.slot == admission.slot)
+        for plan in engine.plans
+        for admission in plan.admissions
+    ]
+    assert admitted == [0, 100, 7]
     assert next(iter(engine.endings)) == "running"
 
 
