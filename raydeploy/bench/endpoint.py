@@ -89,7 +89,7 @@ class Endpoint:
             endpoint.model = models[0].id
         return endpoint
 
-    async def time_request(self, prompt: str, max_tokens: int) -> Timing:
+    async def time_request(self, prompt: str | list[int], max_tokens: int) -> Timing:
         bench = self._bench
         body: dict[str, Any] = {
             "model": self.model,

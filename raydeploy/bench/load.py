@@ -1,12 +1,12 @@
-"""`outrider bench serve`: a streaming load on any OpenAI endpoint, at several concurrencies."""
+"""`outrider bench serve`: a streaming load on any OpenAI endpoint, at several concurrencies or by name."""
 
 import asyncio
 import itertools
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 import aiohttp
@@ -14,6 +14,7 @@ import numpy as np
 
 from engine.text import read_prompts
 from raydeploy.bench.endpoint import Endpoint, Timing
+from raydeploy.bench.named_loads import LOADS, BenchRequest, NamedLoad
 from raydeploy.bench.results import table, write_json
 from raydeploy.bench.settings import LoadConfig
 
@@ -47,61 +48,82 @@ _COLUMNS = {
     "tokens_per_round": ("tokens/round", ".2f"),
 }
 
+_Row = dict[str, Any]
+
 
 def bench_load(bench: LoadConfig) -> None:
     files: dict[str, Sequence[str]] = {path: read_prompts(path) for path in bench.prompts} or {"built-in": _BUILT_IN}
+    if bench.loads:
+        bench = replace(bench, completions=True, ignore_eos=True)
     asyncio.run(_measure(bench, files))
 
 
 async def _measure(bench: LoadConfig, files: dict[str, Sequence[str]]) -> None:
-    prompts = _interleave(files)
-    base_names = {path: os.path.basename(path) for path in files}
-    names_are_distinct = len(set(base_names.values())) == len(files)
-    labels = base_names if names_are_distinct else {path: path for path in files}
-    rows = []
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_S)
     ) as session:
         endpoint = await Endpoint.find(session, bench)
-        for streams in bench.concurrency:
-            count = bench.requests or max(len(prompts), _REQUESTS_PER_STREAM * streams)
-            print(f"Sending {count} requests, {streams} at a time", file=sys.stderr, flush=True)
-            await _send(endpoint, itertools.repeat(("", _WARM_UP), streams), streams, _WARM_UP_TOKENS)
-            started = time.perf_counter()
-            done = await _send(endpoint, itertools.islice(itertools.cycle(prompts), count), streams, bench.max_tokens)
-            seconds = time.perf_counter() - started
-            rows.append({"concurrency": streams, "prompts": "all"} | summarise([each for _, each in done], seconds))
-            for path in files:
-                timings = [timing for source, timing in done if source == path]
-                if timings and len(files) > 1:
-                    rows.append({"concurrency": streams, "prompts": labels[path]} | summarise(timings, None))
+        if bench.loads:
+            rows = [await _measure_load(endpoint, LOADS[name]) for name in bench.loads]
+        else:
+            rows = await _measure_files(endpoint, bench, files)
     print(f"{endpoint.model} at {bench.url}; times in ms\n{table(rows, _COLUMNS)}")
     write_json(bench.json, {"settings": asdict(bench) | {"model": endpoint.model}, "rows": rows})
 
 
-def _interleave(files: dict[str, Sequence[str]]) -> list[tuple[str, str]]:
-    """Pairs of a file and a prompt, with the files taking turns so that a short run uses all of them."""
-    by_file = [[(path, prompt) for prompt in prompts] for path, prompts in files.items()]
-    return [pair for turn in itertools.zip_longest(*by_file) for pair in turn if pair is not None]
+async def _measure_load(endpoint: Endpoint, load: NamedLoad) -> _Row:
+    print(f"Sending {load.requests} requests of {load.name}, {load.streams} at a time", file=sys.stderr, flush=True)
+    # Prompts of the load's own lengths, so that the server compiles nothing while it is timed.
+    warm_up = [each._replace(max_tokens=_WARM_UP_TOKENS) for each in load.draw()[: load.streams]]
+    await _send(endpoint, warm_up, load.streams)
+    done, seconds = await _send(endpoint, load.draw(), load.streams)
+    return {"concurrency": load.streams, "prompts": load.name} | summarise([each for _, each in done], seconds)
+
+
+async def _measure_files(endpoint: Endpoint, bench: LoadConfig, files: dict[str, Sequence[str]]) -> list[_Row]:
+    requests = _interleave(files, bench.max_tokens)
+    base_names = {path: os.path.basename(path) for path in files}
+    names_are_distinct = len(set(base_names.values())) == len(files)
+    labels = base_names if names_are_distinct else {path: path for path in files}
+    rows = []
+    for streams in bench.concurrency:
+        count = bench.requests or max(len(requests), _REQUESTS_PER_STREAM * streams)
+        print(f"Sending {count} requests, {streams} at a time", file=sys.stderr, flush=True)
+        await _send(endpoint, [BenchRequest("", _WARM_UP, _WARM_UP_TOKENS)] * streams, streams)
+        done, seconds = await _send(endpoint, itertools.islice(itertools.cycle(requests), count), streams)
+        rows.append({"concurrency": streams, "prompts": "all"} | summarise([each for _, each in done], seconds))
+        for path in files:
+            timings = [timing for source, timing in done if source == path]
+            if timings and len(files) > 1:
+                rows.append({"concurrency": streams, "prompts": labels[path]} | summarise(timings, None))
+    return rows
+
+
+def _interleave(files: dict[str, Sequence[str]], max_tokens: int) -> list[BenchRequest]:
+    """The files take turns, so that a short run uses all of them."""
+    by_file = [[BenchRequest(path, prompt, max_tokens) for prompt in prompts] for path, prompts in files.items()]
+    return [request for turn in itertools.zip_longest(*by_file) for request in turn if request is not None]
 
 
 async def _send(
-    endpoint: Endpoint, prompts: Iterator[tuple[str, str]], streams: int, max_tokens: int
-) -> list[tuple[str, Timing]]:
-    """Send every prompt, `streams` at a time. Returns each request's timing with the file that it came from."""
+    endpoint: Endpoint, requests: Iterable[BenchRequest], streams: int
+) -> tuple[list[tuple[str, Timing]], float]:
+    """Send every request, `streams` at a time. Returns each one's source and timing, and the seconds that all took."""
+    unsent = iter(requests)
     done = []
 
     async def stream() -> None:
-        for name, prompt in prompts:
-            done.append((name, await endpoint.time_request(prompt, max_tokens)))
+        for source, prompt, max_tokens in unsent:
+            done.append((source, await endpoint.time_request(prompt, max_tokens)))
 
+    started = time.perf_counter()
     try:
         async with asyncio.TaskGroup() as group:
             for _ in range(streams):
                 group.create_task(stream())
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
-    return done
+    return done, time.perf_counter() - started
 
 
 def summarise(timings: Sequence[Timing], seconds: float | None) -> dict[str, Any]:

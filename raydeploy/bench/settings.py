@@ -1,12 +1,15 @@
 """The flags of the two benchmarks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 from engine.config import Settings, flag, setting
 from engine.errors import ConfigError
 from engine.sampling_params import SamplingParams
+from raydeploy.bench.named_loads import LOADS
 from raydeploy.settings import check_url
+
+_SET_BY_A_LOAD = ("concurrency", "prompts", "requests", "max_tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,10 +54,23 @@ class LoadConfig(BenchConfig):
     max_tokens: int = setting(256, "Maximum tokens in a reply.", minimum=1)
     ignore_eos: bool = setting(False, "Ignore end-of-sequence tokens, so that every reply has --max-tokens.")
     completions: bool = setting(False, "Use /v1/completions, for a model with no chat template.")
+    loads: tuple[str, ...] = setting(
+        (), f"Standard loads to run, each with its own streams and random prompts: any of {', '.join(LOADS)}."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_counts("concurrency")
+        if self.loads:
+            self._check_loads()
         if self.requests is not None and self.requests < max(self.concurrency):
             raise ConfigError(f"--requests {self.requests} cannot keep {max(self.concurrency)} streams open")
         check_url(self.url)
+
+    def _check_loads(self) -> None:
+        for name in self.loads:
+            if name not in LOADS:
+                raise ConfigError(f"--loads cannot be {name!r}; use any of {', '.join(LOADS)}, with spaces between")
+        for each in fields(self):
+            if each.name in _SET_BY_A_LOAD and getattr(self, each.name) != each.default:
+                raise ConfigError(f"each of --loads has its own {flag(each.name)}; leave out one of the two flags")
