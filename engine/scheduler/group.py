@@ -72,6 +72,7 @@ class Group:
         self.prefix_cache = PrefixCache(config, report, self.pool)
         self.requests: dict[str, RequestState] = {}  # every open request, wherever it is
         self.running: dict[RequestState, Allocation] = {}  # in order of admission
+        self.running_ids: set[str] = set()
         self.suspects: dict[str, RequestState] = {}  # kept out of the queue until their trials
         self.grammars = GrammarTable()  # a request is kept out of the queue until its grammar is compiled
         self.outputs: list[Output] = []
@@ -84,10 +85,6 @@ class Group:
         self._with_options: set[RequestState] = set()
         self._free_slots = list(range(SCRATCH_SLOT + config.group_requests, SCRATCH_SLOT, -1))
         self._reserved_rows = reserved_rows(report.max_round_rows)
-
-    def in_shards(self) -> list[str]:
-        """The ids of the running requests, and of those whose grammars the shards are compiling."""
-        return [*(state.id for state in self.running), *self.grammars.in_shards()]
 
     def add(self, state: RequestState) -> None:
         request = state.request
@@ -154,24 +151,32 @@ class Group:
         for state in self.grammars.take_compiled(result.compiled):
             has_run = state.cached_tokens is not None
             (self._waiting.prepend if has_run else self._waiting.append)(state)
+        if result.errors:
+            self._fail(batch, result.errors)
+        draft_length = plan.draft_length
+        logprobs = result.logprobs
+        outputs = self.outputs
         for index, (state, allocation) in enumerate(batch.sampling.items()):
             if state.allocation is not allocation:
-                continue  # it ended or was preempted while the step ran
-            if index in result.errors and self.grammars.isolate(state):
-                self._release(state, allocation)  # as a preemption, which ends when its own grammar is compiled
-                continue
-            if index in result.errors:
-                output = state.final_output("error", result.errors[index])
-            else:
-                output = state.extend(result.tokens[index], plan.segments[index].draft_length)
-                if state.wants_logprobs:
-                    state.take_logprobs(result.logprobs[index], output)
-            self.outputs.append(output)
+                continue  # it failed, or it ended or was preempted while the step ran
+            output = state.extend(result.tokens[index], draft_length)
+            if logprobs and state.wants_logprobs:
+                state.take_logprobs(logprobs[index], output)
+            outputs.append(output)
             if output.finish_reason:
                 self._finish(state)
         for index, (state, allocation) in enumerate(batch.partial_prefills, len(batch.sampling)):
             if state.wants_logprobs and state.allocation is allocation:
                 state.take_logprobs(result.logprobs[index], None)
+
+    def _fail(self, batch: ScheduledBatch, errors: dict[int, str]) -> None:
+        for index, (state, allocation) in enumerate(batch.sampling.items()):
+            if index not in errors or state.allocation is not allocation:
+                continue
+            if self.grammars.isolate(state):
+                self._release(state, allocation)  # as a preemption, which ends when its own grammar is compiled
+            else:
+                self.end(state, "error", errors[index])
 
     def _schedule_decodes(self, plan: StepPlan, in_flight: Sequence[ScheduledBatch]) -> dict[RequestState, Allocation]:
         """The requests that decode in this step. Each has the pages that it needs."""
@@ -187,7 +192,7 @@ class Group:
     def _prepare_decode(self, state: RequestState, plan: StepPlan, in_flight: Sequence[ScheduledBatch]) -> bool:
         """Give a request the pages for this step, preempting if they run short. Returns whether it decodes."""
         allocation = state.allocation
-        if allocation is None or allocation.prefilling:
+        if allocation is None or state in self._prefilling:
             return False
         length = len(state.tokens)
         self.prefix_cache.share(state, allocation, length)
@@ -202,14 +207,15 @@ class Group:
         # The last token has no KV yet. The pages must hold all the others, and what the steps in flight may write.
         num_rows = length - 1 + self._reserved_rows
         page_size = self.config.page_size
-        while len(allocation.pages) * page_size < num_rows:
+        spare_rows = len(allocation.pages) * page_size - num_rows
+        while spare_rows < 0:
             if self.pool.available:
                 self._append_page(allocation, self.pool.allocate(), plan)
+                spare_rows += page_size
             else:
                 self._preempt(self._next_victim())
                 if state.allocation is None:
                     return False
-        spare_rows = len(allocation.pages) * page_size - num_rows
         allocation.next_check_length = min(length + spare_rows + 1, near_end)
         return True
 
@@ -315,6 +321,7 @@ class Group:
         )
         state.allocation = allocation
         self.running[state] = allocation
+        self.running_ids.add(state.id)
         self._prefilling[state] = allocation
         self.prefix_cache.plan_states(state, allocation)
         for page in reused:
@@ -399,5 +406,6 @@ class Group:
             self.prefix_cache.states.cancel(save_point)
         self._free_slots.append(allocation.slot)
         del self.running[state]
+        self.running_ids.remove(state.id)
         self._prefilling.pop(state, None)
         state.allocation = None

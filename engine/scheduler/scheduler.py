@@ -8,12 +8,14 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import zip_longest
 from typing import NamedTuple
 
 from engine.config import EngineConfig
 from engine.errors import QueueFullError, RequestError
 from engine.protocol import (
+    SCRATCH_SLOT,
     STEPS_IN_FLIGHT,
     TRIAL_TOKENS,
     FinishReason,
@@ -87,7 +89,10 @@ class Scheduler:
 
     def in_shards(self) -> set[str]:
         """The ids of the requests that the shards are working on, and that could therefore crash one."""
-        return {request_id for group in self._groups for request_id in group.in_shards()}
+        request_ids: set[str] = set()
+        for group in self._groups:
+            request_ids.update(group.running_ids, group.grammars.in_shards())
+        return request_ids
 
     def add(self, request: Request) -> None:
         """Queue a request, or raise `RequestError` or `QueueFullError`."""
@@ -248,6 +253,7 @@ class Scheduler:
         needs_logits_processing = any(plan.needs_logits_processing for plan in plans)
         draft_length = self._choose_draft_length(batches)
         bucket = self._choose_bucket(batches, prefilling)
+        row_counts = []
         for batch in batches:
             plan = batch.plan
             plan.bucket = bucket
@@ -255,10 +261,10 @@ class Scheduler:
             # All groups replay the same graph. Without one, a group verifies drafts unless it prefills itself.
             if bucket or (batch.decode_slots and not plan.prefills):
                 plan.draft_length = draft_length
-            kind = SegmentKind.VERIFY if plan.draft_length else SegmentKind.DECODE
-            length = 1 + plan.draft_length
-            plan.segments[:0] = [Segment(kind, slot, length) for slot in batch.decode_slots]
-        self._pad(plans, prefilling, graph_rows=bucket * (1 + draft_length))
+            row_counts.append(plan.rows + len(batch.decode_slots) * (1 + plan.draft_length))
+            by_slot = _decode_segments(self.config.group_requests, plan.draft_length)
+            plan.segments[:0] = [by_slot[slot] for slot in batch.decode_slots]
+        self._pad(plans, row_counts, prefilling, graph_rows=bucket * (1 + draft_length))
         return None if prefilling else draft_length
 
     def _choose_draft_length(self, batches: list[ScheduledBatch]) -> int:
@@ -277,9 +283,8 @@ class Scheduler:
         index = bisect_left(buckets, size)
         return buckets[index] if index < len(buckets) else 0
 
-    def _pad(self, plans: list[StepPlan], prefilling: bool, graph_rows: int) -> None:
+    def _pad(self, plans: list[StepPlan], row_counts: list[int], prefilling: bool, graph_rows: int) -> None:
         """Choose the padding under DP attention, and count the pad rows."""
-        row_counts = [plan.rows for plan in plans]
         padding = choose_padding(row_counts, prefilling, graph_rows) if len(plans) > 1 else None
         if padding is not None:
             draft_length = max(plan.draft_length for plan in plans)
@@ -321,3 +326,10 @@ class Scheduler:
         plans = [batch.plan for batch in self._in_flight[0].batches]
         summaries = "; ".join(plan.summary() for plan in plans)
         return f"step {plans[0].step}: {summaries}"
+
+
+@cache
+def _decode_segments(num_slots: int, draft_length: int) -> tuple[Segment, ...]:
+    """Each slot's segment in a round. All plans share these, so nothing may change one."""
+    kind = SegmentKind.VERIFY if draft_length else SegmentKind.DECODE
+    return tuple(Segment(kind, slot, 1 + draft_length) for slot in range(SCRATCH_SLOT + 1 + num_slots))

@@ -12,16 +12,15 @@ class RunningRequests:
 
     def __init__(self) -> None:
         self._in_last_step: set[str] = set()
-        self._announced: set[str] = set()
+        self._leaving: set[str] = set()  # in the step before the last, and not in the last
 
     def update(self, in_step: set[str]) -> tuple[set[str], set[str]]:
         """Take the requests of a new step. Returns those that now count as running, and those that no longer do."""
         # The step before is still in flight, so a request that was preempted just now can still crash a shard.
-        running = in_step | self._in_last_step
-        started = running - self._announced
-        stopped = self._announced - running
+        started = in_step - self._in_last_step - self._leaving
+        stopped = self._leaving - in_step
+        self._leaving = self._in_last_step - in_step
         self._in_last_step = in_step
-        self._announced = running
         return started, stopped
 
 

@@ -1,5 +1,6 @@
 """A full queue through crashes: the real orchestrator, scheduler and blame, over a scripted shard."""
 
+import random
 from collections import deque
 
 import msgspec
@@ -135,3 +136,16 @@ def test_a_waiting_request_is_suspected_only_of_a_fault_in_the_orchestrator(at_f
     attempts = Attempts()
     attempts.record(judge("a", "it failed", None, orchestrator_at_fault=at_fault), 0)
     assert attempts.strikes == at_fault
+
+
+def test_the_announced_requests_are_always_those_of_the_last_two_steps():
+    rng = random.Random(0)
+    running = RunningRequests()
+    announced = set()
+    before = set()
+    for _ in range(200):
+        in_step = set(rng.sample("abcdef", rng.randrange(7)))
+        started, stopped = running.update(set(in_step))
+        assert (started, stopped) == ((in_step | before) - announced, announced - in_step - before)
+        announced = in_step | before
+        before = in_step
