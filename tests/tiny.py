@@ -28,6 +28,15 @@ GPT_OSS = _WINDOWED | {"family": "gpt_oss", "num_local_experts": 6, "num_experts
 GPT_OSS |= {"num_attention_heads": 6, "max_position_embeddings": 256}
 GPT_OSS["rope_parameters"] = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 GPT_OSS["rope_parameters"] |= {"rope_theta": 1e3, "truncate": False}
+# The families that route by sigmoid scores. Their `rms_norm_eps` is large enough to show.
+_SIGMOID = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "rms_norm_eps": 1e-3}
+_SIGMOID |= {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.7, "first_k_dense_replace": 1}
+GLM4_MOE = _SIGMOID | {"family": "glm4_moe", "num_attention_heads": 6, "attention_bias": True, "use_qk_norm": True}
+MINIMAX_M2 = {"family": "minimax_m2", "num_local_experts": 6, "num_experts_per_tok": 2, "num_attention_heads": 6}
+MINIMAX_M2 |= {"head_dim": 24, "rotary_dim": 12, "partial_rotary_factor": 0.5}
+QWEN3_VL = {"family": "qwen3_vl_text", "vision": True}
+QWEN3_VL["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+QWEN3_VL_MOE = QWEN3_VL | QWEN3_MOE | {"family": "qwen3_vl_moe_text", "tie_word_embeddings": False}
 _VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": WIDTH}
 _GEMMA_VISION = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
 TEMPLATE = (
@@ -85,6 +94,9 @@ def save_tiny_model(
             spread *= 0.4
         mean -= offset_norms and "norm" in name and "linear_attn" not in name
         tensor.data.normal_(mean, spread, generator=generator)
+    for name, tensor in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            tensor.normal_(0, 0.2, generator=generator)
     model.to(stored_as).save_pretrained(folder, max_shard_size=shard_size, save_original_format=not stacked)
 
     specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -104,13 +116,20 @@ def _has_offset_norms(config):
     return hasattr(config, "linear_key_head_dim") or config.model_type.startswith("gemma3")
 
 
+def load_oracle(folder):
+    """transformers' model in float32. Some families have no class for their text alone."""
+    has_text_class = type(transformers.AutoConfig.from_pretrained(folder)) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    kind = transformers.AutoModelForCausalLM if has_text_class else transformers.AutoModelForImageTextToText
+    return kind.from_pretrained(folder, dtype=torch.float32)
+
+
 def save_tiny_draft(folder, target_folder, algorithm="eagle3", **overrides):
     """A draft that mostly passes the last token's embedding to the target's head.
 
     The auxiliary hidden states and the earlier rows add enough to change many guesses, so wrong draft KV shows in the
     acceptance.
     """
-    target = transformers.AutoModelForCausalLM.from_pretrained(target_folder, dtype=torch.float32)
+    target = load_oracle(target_folder)
     generator = torch.Generator().manual_seed(1)
     eye = torch.eye(WIDTH)
     norm = target.get_decoder().norm.weight.data + _has_offset_norms(target.config)

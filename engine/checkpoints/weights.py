@@ -71,8 +71,15 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self.names
 
-    def numel(self, name: str) -> int:
-        return self._readers[name]().numel()
+    def peek(self, name: str) -> Tensor:
+        """The tensor in its mapped file, for its shape and dtype. This does not count as reading it."""
+        return self._readers[name]()
+
+    def transpose(self, name: str) -> None:
+        """From now on, read a stack of matrices with its last two axes swapped, and the scales of its blocks too."""
+        for each in (name, f"{name}_scale", f"{name}_scale_inv"):
+            if each in self.names and self.peek(each).ndim == 3:
+                self._readers[each] = partial(_transposed, self._readers[each])
 
     def stored(self, name: str, *shape: int, part: Part = (), dtypes: Sequence[torch.dtype] = ()) -> Tensor:
         """The tensor on the device, in the file's own dtype. Files are mapped, so only `part` of it is read."""
@@ -177,6 +184,10 @@ class Weights:
                 f"the checkpoint in {self.folder} holds tensors that its architecture does not use: "
                 f"{', '.join(names[:4])}{more}"
             )
+
+
+def _transposed(read: Callable[[], Tensor]) -> Tensor:
+    return read().mT
 
 
 def _is_wide_float(tensor: Tensor) -> bool:

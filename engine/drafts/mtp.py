@@ -47,7 +47,7 @@ class MtpSource(StepwiseSource):
         dummy = config.load_format == "dummy"
         if target.spec.mtp is None or not (dummy or has_mtp(target)):
             raise ConfigError(
-                f"{target.name} has no MTP head (mtp.* tensors, in a family that has them); "
+                f"{target.name} has no MTP head (mtp.* tensors or an extra layer, in a family that has one); "
                 "drop --speculative-algorithm mtp, or use ngram"
             )
         if config.speculative_taps is not None:
@@ -76,6 +76,7 @@ class MtpSource(StepwiseSource):
     def load(self, context: DraftContext) -> "Mtp":
         options = context.options
         weights = self._reader(self._target.folder, options.dtype, options.device, self._target.spec.quantization)
+        weights.skip(tuple(f"{module}." for module in self.spec.repeated_modules))
         with weights.exactly(self.spec.prefix):
             return Mtp(self, BuildContext(weights, options, self.layer_ranks(context.target.ranks)), context)
 

@@ -20,7 +20,7 @@ def read_kv_scales(weights: Weights, layer: str, num_kv_heads: int, own_heads: s
         name = next((name for name in names if name in weights), None)
         if name is None:
             continue
-        count = 1 if weights.numel(name) == 1 else num_kv_heads
+        count = 1 if weights.peek(name).numel() == 1 else num_kv_heads
         scales[row] = weights.table(name, count, dtypes=_DTYPES)
         if not (scales[row] > 0).all():
             raise ConfigError(

@@ -1,12 +1,15 @@
-"""A mixture of experts with a softmax top-k router, and optionally a gated shared expert."""
+"""A mixture of experts with a softmax or a sigmoid top-k router, and optionally a shared expert."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from engine.kernels.gemm.experts import route
+from engine.checkpoints.weights import Weights
+from engine.kernels.gemm.experts import Routes, route
 from engine.kernels.gemm.linear import linear
+from engine.kernels.gemm.sigmoid_routes import SigmoidRouting, route_sigmoid
 from engine.layers.base import indivisible
 from engine.layers.context import BuildContext
 from engine.layers.linear import ExpertsSpec, LinearMethod
@@ -20,6 +23,8 @@ class MoeNames(NamedTuple):
 
     module: str = "mlp"
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    correction_bias: str = "gate.e_score_correction_bias"
+    """A sigmoid router's, within the block."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +36,13 @@ class MoeSpec:
     top_k: int
     renormalize: bool = True
     """Whether a row's `top_k` weights are scaled to sum to 1."""
+    sigmoid_routing: SigmoidRouting | None = None
+    """`None` routes by a softmax."""
     shared_expert: MlpSpec | None = None
+    shared_expert_gate: bool = True
+    """Whether a sigmoid gate scales the shared expert's output."""
+    transposed_stacks: bool = False
+    """Whether the family's checkpoints may stack the experts' matrices as [experts, inputs, outputs]."""
     names: tuple[MoeNames, ...] = (MoeNames(),)
     """The namings that the family's checkpoints use, the usual one first."""
 
@@ -71,22 +82,54 @@ class MoE:
     def __init__(self, spec: MoeSpec, context: BuildContext, layer: str, norm: RMSNorm) -> None:
         weights = context.weights
         names = next((each for each in spec.names if f"{layer}.{each.module}.gate.weight" in weights), spec.names[0])
+        module = f"{layer}.{names.module}"
         experts = spec.experts(layer, names, context.ranks)
         self.spec = spec
         self.norm = norm
-        self.router = weights.take(f"{layer}.{names.module}.gate.weight", spec.num_experts, spec.hidden_size)
+        self.router = _load_router(weights, f"{module}.gate.weight", spec)
+        if spec.sigmoid_routing is not None:
+            self.correction_bias = weights.stored(f"{module}.{names.correction_bias}", spec.num_experts).float()
+        if spec.transposed_stacks:
+            _undo_transposition(weights, experts)
         self.experts = context.linear_method.load_experts(weights, experts)
         self._local_experts = experts.local_experts
         self.shared_expert = None
+        self.shared_gate = None
         if spec.shared_expert is not None:
             self.shared_expert = spec.shared_expert.build(context, layer, norm=None)
-            self.shared_gate = weights.take(f"{layer}.{names.module}.shared_expert_gate.weight", 1, spec.hidden_size).T
+            if spec.shared_expert_gate:
+                self.shared_gate = weights.take(f"{module}.shared_expert_gate.weight", 1, spec.hidden_size).T
 
     def __call__(self, hidden: Tensor, token_slots: Tensor, residual: Tensor | None = None) -> Tensor:
         x = self.norm(hidden)
-        router_logits = linear(x, self.router, float_out=True)
-        routes = route(router_logits, token_slots, self.spec.top_k, self.spec.renormalize, self._local_experts)
-        out = self.experts(x, routes, residual)
-        if self.shared_expert is not None:
-            out.addcmul_(self.shared_expert(x, token_slots), (x @ self.shared_gate).sigmoid_())
-        return out
+        out = self.experts(x, self._route(x, token_slots), residual)
+        if self.shared_expert is None:
+            return out
+        if self.shared_gate is None:
+            return self.shared_expert(x, token_slots, residual=out)
+        return out.addcmul_(self.shared_expert(x, token_slots), (x @ self.shared_gate).sigmoid_())
+
+    def _route(self, x: Tensor, token_slots: Tensor) -> Routes:
+        spec = self.spec
+        logits = linear(x, self.router, float_out=True) if self.router.dtype == x.dtype else x.float() @ self.router.T
+        choice = (spec.top_k, spec.renormalize, self._local_experts)
+        if spec.sigmoid_routing is None:
+            return route(logits, token_slots, *choice)
+        return route_sigmoid(logits, self.correction_bias, token_slots, spec.sigmoid_routing, *choice)
+
+
+def _load_router(weights: Weights, name: str, spec: MoeSpec) -> Tensor:
+    """Sigmoid scores lie close together, so such a router stays in float32 if the checkpoint has it so."""
+    shape = (spec.num_experts, spec.hidden_size)
+    if spec.sigmoid_routing is not None and name in weights and weights.peek(name).dtype == torch.float32:
+        return weights.stored(name, *shape)
+    return weights.take(name, *shape)
+
+
+def _undo_transposition(weights: Weights, spec: ExpertsSpec) -> None:
+    """The shapes tell: one of the two matrices may be square, but not both."""
+    names = (f"{spec.module}.gate_up_proj", f"{spec.module}.down_proj")
+    transposed_shapes = [(spec.hidden_size, 2 * spec.intermediate_size), (spec.intermediate_size, spec.hidden_size)]
+    if [weights.peek(name).shape[1:] for name in names if name in weights] == transposed_shapes:
+        for name in names:
+            weights.transpose(name)

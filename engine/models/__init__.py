@@ -16,8 +16,10 @@ FAMILIES = (
     "gemma3",
     "gemma4",
     "gpt_oss",
+    "glm4_moe",
     "granite",
     "llama",
+    "minimax_m2",
     "mistral",
     "mixtral",
     "qwen2",
@@ -25,6 +27,7 @@ FAMILIES = (
     "qwen3_moe",
     "qwen3_next",
     "qwen3_5",
+    "qwen3_vl",
 )
 """Each module has `ARCHITECTURES`, from a config's architecture to its `model_type`, and `parse(HfConfig)`."""
 

@@ -44,10 +44,10 @@ class HfConfig:
         self.source = source
         try:
             # transformers fills in the family's defaults, and brings old spellings up to date.
-            self._whole = AutoConfig.for_model(**raw)
+            self.whole = AutoConfig.for_model(**raw)
         except Exception as error:  # transformers validates with several libraries, each with its own errors.
             raise ConfigError(f"the config.json of {source} is not valid: {' '.join(str(error).split())}") from None
-        self.text: Any = self._whole.get_text_config()
+        self.text: Any = self.whole.get_text_config()
         """transformers' config of the language model."""
         self._check("full_attention")
 
@@ -69,6 +69,12 @@ class HfConfig:
 
     def positive(self, key: str) -> Any:
         return check_positive(getattr(self.text, key), key, self.source)
+
+    def require(self, **values: Any) -> None:
+        """Refuse the model if it gives one of these keys another value."""
+        for key, value in values.items():
+            if (found := getattr(self.text, key, value)) != value:
+                raise ConfigError(f"{self.source} sets {key} to {found!r}; only {value!r} is supported")
 
     def layer_types(self, *supported: str) -> list[str]:
         """Each layer's type. Where the config lists none, all are of the last supported type."""
@@ -138,8 +144,8 @@ class HfConfig:
             max_positions=max_positions,
             layers=layers,
             final_norm=layers[-1].norm,
-            tie_word_embeddings=self._whole.tie_word_embeddings or text.tie_word_embeddings,
-            dtype=str(text.dtype or self._whole.dtype).removeprefix("torch."),
+            tie_word_embeddings=self.whole.tie_word_embeddings or text.tie_word_embeddings,
+            dtype=str(text.dtype or self.whole.dtype).removeprefix("torch."),
             **fields,
         )
 

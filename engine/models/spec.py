@@ -28,6 +28,8 @@ class MtpSpec:
     embedding_norm_module: str
     hidden_norm_module: str
     final_norm_module: str
+    repeated_modules: tuple[str, ...] = ()
+    """Copies of the target's embedding and LM head, which some checkpoints keep with it. They are not read."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,12 +5,12 @@ import re
 
 import pytest
 import torch
-import transformers
 
 from engine import LLM, SamplingParams
 from engine.errors import ConfigError
 from engine.protocol import Request
 from tests.tiny import VOCAB
+from tests.tiny import load_oracle as load_oracle
 
 PINNED = {"dtype": "float32", "max_total_tokens": 16384, "max_running_requests": 24, "speculative_adaptive": False}
 
@@ -45,10 +45,6 @@ def assert_pool_is_whole(llm):
     stats = llm.scheduler.stats()
     assert (stats.running, stats.waiting, stats.active_pages) == (0, 0, 0)
     assert stats.free_pages + stats.cached_pages == llm.shard.report.pages * llm.config.groups
-
-
-def load_oracle(model):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
 
 @torch.no_grad()

@@ -51,12 +51,17 @@ def route_torch(
         topk_weights /= topk_weights.sum(1, keepdim=True)
     if scales is not None:
         topk_weights *= scales[experts]
+    return routes_torch(topk_weights, experts, token_slots, local)
+
+
+def routes_torch(topk_weights: Tensor, experts: Tensor, token_slots: Tensor, local: slice) -> Routes:
+    """From each row's chosen `experts` and their weights, both [rows, top_k]."""
     topk_weights = topk_weights.where(
         (token_slots != 0)[:, None] & (experts >= local.start) & (experts < local.stop) & (topk_weights > 0), 0
     )
-    numbers = torch.arange(local.start, local.stop, device=logits.device)
+    numbers = torch.arange(local.start, local.stop, device=experts.device)
     chosen = (experts.flatten() == numbers[:, None]) & (topk_weights.flatten() > 0)
-    pairs = (~chosen).byte().argsort(dim=1, stable=True)[:, : len(logits)]
+    pairs = (~chosen).byte().argsort(dim=1, stable=True)[:, : len(experts)]
     return Routes(topk_weights, chosen.sum(1).int(), pairs.int().contiguous())
 
 

@@ -17,12 +17,16 @@ from tests.tiny import (
     GEMMA3,
     GEMMA4,
     GEMMA4_MOE,
+    GLM4_MOE,
     GPT_OSS,
+    MINIMAX_M2,
     MIXTRAL,
     QWEN3_5,
     QWEN3_5_MOE,
     QWEN3_MOE,
     QWEN3_NEXT,
+    QWEN3_VL,
+    QWEN3_VL_MOE,
     save_tiny_draft,
     save_tiny_model,
 )
@@ -32,6 +36,15 @@ SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.4, "residual_multiplier": 0.6, "logits_scaling": 2.5}
 GEMMA3_ROPE = {"full_attention": {"rope_type": "linear", "factor": 8.0}, "sliding_attention": {"rope_type": "default"}}
 MODELS = {
+    "glm-4.5": (None, GLM4_MOE),
+    "glm-4.5, stacked, no groups": (
+        None,
+        GLM4_MOE | {"stacked": True, "n_group": 1, "topk_group": 1, "n_shared_experts": 2, "norm_topk_prob": False},
+    ),
+    "minimax-m2": (None, MINIMAX_M2),
+    "minimax-m2, stacked": (None, MINIMAX_M2 | {"stacked": True}),
+    "qwen3-vl, tied": (None, QWEN3_VL | {"tie_word_embeddings": True}),
+    "qwen3-vl moe": (None, QWEN3_VL_MOE),
     "gemma 3, with vision": (None, GEMMA3 | {"vision": True, "rope_parameters": GEMMA3_ROPE}),
     "gemma 3, capped, with biases": (None, GEMMA3 | {"final_logit_softcapping": 3.0, "attention_bias": True}),
     "gemma 4, with values of its own": (None, GEMMA4 | {"attention_k_eq_v": False}),
@@ -66,7 +79,15 @@ MODELS = {
     "qwen3.5 moe, stacked, with vision": (None, QWEN3_5_MOE | {"vision": True, "stacked": True}),
 }
 
-SLOW = ("gemma 3, capped, with biases", "gemma 4, with values of its own")
+SLOW = (
+    "glm-4.5",
+    "glm-4.5, stacked, no groups",
+    "minimax-m2, stacked",
+    "qwen3-vl, tied",
+    "qwen3-vl moe",
+    "gemma 3, capped, with biases",
+    "gemma 4, with values of its own",
+)
 
 
 @pytest.fixture(

@@ -1,0 +1,53 @@
+"""Qwen3-VL's published experts are stacked as [experts, inputs, outputs], which transformers does not save."""
+
+import json
+import shutil
+
+import pytest
+from safetensors.torch import load_file
+
+from engine import EngineConfig
+from engine.preflight import preflight
+from tests.engine.models.layouts import DP, TP, assert_split_gives_transformers_tokens
+from tests.engine.support import assert_greedy_in_transformers, greedy, load_oracle, make_llm, random_prompts, tokens_of
+from tests.tiny import QWEN3_VL_MOE, edit_checkpoint, quantise_checkpoint, save_tiny_draft, save_tiny_model
+
+PROMPTS = random_prompts(3, 20)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Its `gate_up_proj` is square, so only `down_proj` shows which way round the matrices are."""
+    return save_tiny_model(tmp_path_factory.mktemp("model"), **QWEN3_VL_MOE, stacked=True)
+
+
+def transposed(source, folder):
+    tensors = load_file(source / "model.safetensors")
+    stacks = {name: tensor.mT.contiguous() for name, tensor in tensors.items() if ".experts." in name}
+    return edit_checkpoint(shutil.copytree(source, folder), tensors=stacks)
+
+
+def test_transposed_experts_give_transformers_tokens(model, tmp_path):
+    completions = make_llm(transposed(model, tmp_path / "published")).generate(PROMPTS, greedy(20))
+    assert_greedy_in_transformers(load_oracle(model), PROMPTS, completions)
+
+
+def test_transposed_fp8_experts_have_their_scales_transposed_too(model, tmp_path):
+    quantised = quantise_checkpoint(shutil.copytree(model, tmp_path / "fp8"), block=(16, 16))
+    folders = (quantised, transposed(quantised, tmp_path / "published"))
+    expected, actual = (tokens_of(make_llm(folder).generate(PROMPTS, greedy(20))) for folder in folders)
+    assert actual == expected
+
+
+def test_the_outer_config_says_whether_the_head_is_tied(model, tmp_path):
+    config = json.loads((model / "config.json").read_text())
+    del config["text_config"]["tie_word_embeddings"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert not preflight(EngineConfig(model=str(tmp_path)), weights=False).target.spec.tie_word_embeddings
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [TP, DP | {"ep_size": 2}], ids=["tp", "dp attention"])
+def test_transposed_experts_are_split_rightly(model, tmp_path, layout):
+    draft = save_tiny_draft(tmp_path / "draft", model)
+    assert_split_gives_transformers_tokens(transposed(model, tmp_path / "published"), draft, layout, model)
