@@ -25,10 +25,19 @@ def read_eos_tokens(folder: Path, overrides: Mapping[str, Any] | None = None) ->
 def _tokenizer_eos(folder: Path) -> list[int]:
     config_path = folder / "tokenizer_config.json"
     tokenizer_path = folder / "tokenizer.json"
-    if not (config_path.is_file() and tokenizer_path.is_file()):
+    if not config_path.is_file():
         return []
-    match read_json(config_path).get("eos_token"), read_json(tokenizer_path).get("added_tokens"):
-        case str(text) | {"content": str(text)}, list(added):
-            ids = (each.get("id") for each in added if isinstance(each, dict) and each.get("content") == text)
+    config = read_json(config_path)
+    added = read_json(tokenizer_path).get("added_tokens") if tokenizer_path.is_file() else _added_tokens(config)
+    match config.get("eos_token"), added:
+        case str(text) | {"content": str(text)}, list(entries):
+            ids = (each.get("id") for each in entries if isinstance(each, dict) and each.get("content") == text)
             return [each for each in ids if type(each) is int]
     return []
+
+
+def _added_tokens(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """From tokenizer_config.json, in the form that tokenizer.json gives them."""
+    by_id = config.get("added_tokens_decoder")
+    entries = by_id.items() if isinstance(by_id, dict) else ()
+    return [entry | {"id": int(key)} for key, entry in entries if key.isdecimal() and isinstance(entry, dict)]

@@ -10,7 +10,7 @@ from engine.checkpoints.overrides import apply_overrides
 from engine.config import EngineConfig
 from engine.errors import ConfigError
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "tiktoken.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
 _PICKLED_WEIGHTS = "pytorch_model.bin"
 _ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", _PICKLED_WEIGHTS, f"{_PICKLED_WEIGHTS}.index.json")
@@ -69,7 +69,8 @@ def _fetch(name: str, weights: bool, revision: str | None) -> Path:
 
 
 def _is_complete(folder: Path, weights: bool) -> bool:
-    files = weight_files(folder) if weights else [folder / "tokenizer.json"]
+    tokenizer = "tiktoken.model" if (folder / "tiktoken.model").is_file() else "tokenizer.json"
+    files = weight_files(folder) if weights else [folder / tokenizer]
     return all(file.is_file() for file in [folder / "config.json", *files])
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from engine.errors import ConfigError, RequestError
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _MARKERS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
 """Replies are parsed at these, so they keep their text even in a vocabulary that calls them special."""
@@ -39,16 +39,25 @@ def _hash(value: object) -> bytes:
     return blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=16).digest()
 
 
+def _load(folder: Path) -> Any:
+    """The imports are late, since they take seconds."""
+    if (folder / "tiktoken.model").is_file() and not (folder / "tokenizer.json").is_file():
+        from engine.text.kimi_tokenizer import load_kimi_tokenizer
+
+        return load_kimi_tokenizer(folder)
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
 class Tokenizer:
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         """`chat_template` is Jinja source that replaces the model's own template."""
         # Given config.json alone, transformers would make up a tokenizer with an empty vocabulary.
         if not any((Path(folder) / name).is_file() for name in _VOCABULARY_FILES):
             raise ConfigError(f"{folder} has no tokenizer: it needs one of {', '.join(_VOCABULARY_FILES)}")
-        from transformers import AutoTokenizer  # imported late, since it takes seconds
-
         try:
-            self.hf: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.hf: Any = _load(Path(folder))
         except Exception as error:  # each file format fails with its own type
             raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from None
         if chat_template is not None:
