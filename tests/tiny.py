@@ -34,11 +34,22 @@ _SIGMOID |= {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.7, "first
 GLM4_MOE = _SIGMOID | {"family": "glm4_moe", "num_attention_heads": 6, "attention_bias": True, "use_qk_norm": True}
 MINIMAX_M2 = {"family": "minimax_m2", "num_local_experts": 6, "num_experts_per_tok": 2, "num_attention_heads": 6}
 MINIMAX_M2 |= {"head_dim": 24, "rotary_dim": 12, "partial_rotary_factor": 0.5}
+_LATENT = _SIGMOID | {"num_attention_heads": 6, "num_key_value_heads": 6, "q_lora_rank": 40, "kv_lora_rank": 24}
+_LATENT |= {"qk_nope_head_dim": 10, "qk_rope_head_dim": 12, "head_dim": 12, "v_head_dim": 14}
+DEEPSEEK_V3 = _LATENT | {"family": "deepseek_v3", "max_position_embeddings": 256}
+DEEPSEEK_V3["rope_parameters"] = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+DEEPSEEK_V3["rope_parameters"] |= {"rope_theta": 1e3, "mscale": 1.3, "mscale_all_dim": 0.8}
+KIMI_K25 = DEEPSEEK_V3 | {"vision": "kimi_k25", "n_group": 1, "topk_group": 1, "num_nextn_predict_layers": 0}
+GLM4_MOE_LITE = _LATENT | {"family": "glm4_moe_lite"}
+# With few heads, many tokens would score exactly 0, and transformers does not say how it breaks ties.
+_INDEXER = {"index_topk": 13, "index_n_heads": 28, "index_head_dim": 20}
+DEEPSEEK_V32 = DEEPSEEK_V3 | _INDEXER | {"family": "deepseek_v32"}
+GLM5 = _LATENT | _INDEXER | {"family": "glm_moe_dsa", "indexer_types": ["full", "full", "shared", "shared"]}
 QWEN3_VL = {"family": "qwen3_vl_text", "vision": True}
 QWEN3_VL["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
 QWEN3_VL_MOE = QWEN3_VL | QWEN3_MOE | {"family": "qwen3_vl_moe_text", "tie_word_embeddings": False}
 _VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": WIDTH}
-_GEMMA_VISION = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+_OTHER_VISION = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -66,8 +77,8 @@ def save_tiny_model(
     offset_norms = _has_offset_norms(config)
     if vision:
         kind = transformers.AutoModelForImageTextToText
-        family = family.removesuffix("_text")
-        nested = {"text_config": config.to_dict(), "vision_config": _GEMMA_VISION if "gemma" in family else _VISION}
+        family = family.removesuffix("_text") if vision is True else vision
+        nested = {"text_config": config.to_dict(), "vision_config": _VISION if "qwen" in family else _OTHER_VISION}
         config = transformers.AutoConfig.for_model(family, **nested, tie_word_embeddings=config.tie_word_embeddings)
     model = kind.from_config(config)
     generator = torch.Generator().manual_seed(0)
@@ -84,7 +95,7 @@ def save_tiny_model(
             spread = 0.3 if "gemma" in family else 1  # Gemma multiplies its embeddings by 8
         elif "o_proj" in name or "down_proj" in name:
             spread *= 0.2
-        elif "q_proj" in name:
+        elif "q_proj" in name or "q_b_proj" in name:
             spread *= 3
         elif "A_log" in name:
             # From heads that forget at once to those that keep a hundred tokens

@@ -11,6 +11,7 @@ from engine.drafts.checkpoint import DraftFiles
 from engine.drafts.stepwise import StepwiseDrafter, StepwiseSource
 from engine.errors import ConfigError
 from engine.kernels.norm import rms_norm
+from engine.layers.attention import AttentionSpec
 from engine.layers.context import BuildContext
 from engine.layers.linear import LinearSpec
 from engine.layers.norm import RMSNorm
@@ -29,6 +30,7 @@ def default_aux_layers(num_layers: int) -> tuple[int, ...]:
 
 class Eagle3Source(StepwiseSource):
     algorithm = "eagle3"
+    attention: AttentionSpec
 
     @staticmethod
     def matches(files: DraftFiles) -> bool:

@@ -14,6 +14,7 @@ from engine.errors import ConfigError
 from engine.kernels.norm import rms_norm
 from engine.layers.attention import AttentionSpec
 from engine.layers.context import BuildContext
+from engine.layers.latent_attention import LatentAttentionSpec
 from engine.layers.linear import LinearSpec, find_linear_method
 from engine.layers.moe import MoeSpec
 from engine.layers.norm import RMSNorm
@@ -55,7 +56,7 @@ class MtpSource(StepwiseSource):
         if config.speculative_eagle_topk > 1 and config.groups > 1:
             raise ConfigError("an MTP head drafts no trees under DP attention; drop --speculative-eagle-topk")
         self.spec = target.spec.mtp
-        super().__init__(cast(AttentionSpec, self.spec.layer.mixer), config)
+        super().__init__(cast(AttentionSpec | LatentAttentionSpec, self.spec.layer.mixer), config)
         self.aux_layers: tuple[int, ...] = (target.spec.num_layers,)
         self._target = target
         self._reader = DummyWeights if dummy else Weights

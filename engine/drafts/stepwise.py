@@ -20,6 +20,7 @@ from engine.kernels.speculation.accept import Accepted
 from engine.kernels.speculation.tree import tree_metadata
 from engine.layers.attention import Attention, AttentionSpec
 from engine.layers.base import FeedForward
+from engine.layers.latent_attention import LatentAttention, LatentAttentionSpec
 from engine.metadata import VERIFY_KINDS, BatchMetadata, PageTables
 from engine.parallel import ONE_RANK, DpCommunicator, Ranks
 from engine.protocol import Padding
@@ -30,7 +31,7 @@ _PREDICTS_AHEAD = 2  # row t predicts token t + 2
 class StepwiseSource:
     kv_lookahead = 1
 
-    def __init__(self, attention: AttentionSpec, config: EngineConfig) -> None:
+    def __init__(self, attention: AttentionSpec | LatentAttentionSpec, config: EngineConfig) -> None:
         self.attention = attention
         self.size = TreeSize.of(config)
         self.draft_length = self.size.num_nodes
@@ -41,8 +42,7 @@ class StepwiseSource:
         return ONE_RANK
 
     def state_size(self, ranks: Ranks) -> int:
-        num_heads = self.layer_ranks(ranks).attn_tp_group.local_count(self.attention.num_heads)
-        return self.attention.hidden_size + num_heads * self.attention.query_head_size
+        return self.attention.hidden_size + self.attention.query_size(self.layer_ranks(ranks))
 
     def cache_specs(self, ranks: Ranks, dtype: torch.dtype, kv_dtype: torch.dtype) -> list[PagedCacheSpec]:
         return [self.attention.cache_spec(self.layer_ranks(ranks), dtype, kv_dtype)]
@@ -51,7 +51,7 @@ class StepwiseSource:
 class StepwiseDrafter(ABC):
     def __init__(
         self,
-        attention: Attention,
+        attention: Attention | LatentAttention,
         feed_forward: FeedForward,
         vocabulary: Tensor | None,
         source: StepwiseSource,

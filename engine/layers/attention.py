@@ -68,6 +68,10 @@ class AttentionSpec:
     def retained_per_row(self, ranks: Ranks) -> int:
         return 0
 
+    def query_size(self, ranks: Ranks) -> int:
+        """Of a row of what `store_kv` returns."""
+        return ranks.attn_tp_group.local_count(self.num_heads) * self.query_head_size
+
     @property
     def query_head_size(self) -> int:
         """A head's query, and its gate if it has one."""

@@ -13,6 +13,8 @@ from engine.models.hf_config import HfConfig
 from engine.models.spec import ModelSpec
 
 FAMILIES = (
+    "deepseek_v3",
+    "deepseek_v32",
     "gemma3",
     "gemma4",
     "gpt_oss",
@@ -29,10 +31,14 @@ FAMILIES = (
     "qwen3_5",
     "qwen3_vl",
 )
-"""Each module has `ARCHITECTURES`, from a config's architecture to its `model_type`, and `parse(HfConfig)`."""
+"""Each module has `ARCHITECTURES`, from a config's architecture to its `model_type`, and `parse(HfConfig)`.
+
+It may have `ALIASES`, from a `model_type` that transformers does not know to the one that it means.
+"""
 
 _MODULES = [importlib.import_module(f"{__name__}.{family}") for family in FAMILIES]
 _MODEL_TYPES = {name: model_type for module in _MODULES for name, model_type in module.ARCHITECTURES.items()}
+_ALIASES = {alias: known for module in _MODULES for alias, known in getattr(module, "ALIASES", {}).items()}
 _PARSERS = {model_type: module.parse for module in _MODULES for model_type in module.ARCHITECTURES.values()}
 
 
@@ -51,6 +57,8 @@ def find_target(config: EngineConfig, *, weights: bool = True) -> TargetSource:
     """Fetch the model's config, refuse the model if it is not supported, and only then fetch any `weights`."""
     folder = fetch_model(config)
     raw = read_model_config(folder, config.hf_overrides)
+    if known_type := _ALIASES.get(str(raw.get("model_type"))):
+        raw["model_type"] = known_type
     architecture = architecture_of(raw)
     if architecture not in _MODEL_TYPES or _MODEL_TYPES[architecture] != raw.get("model_type"):
         raise ConfigError(

@@ -110,9 +110,27 @@ class HfConfig:
             num_heads=text.num_attention_heads,
             num_kv_heads=text.num_key_value_heads,
             head_dim=head_dim,
-            rope=self._rope(head_dim, partial_rope),
+            rope=self.rope(head_dim, partial_rope),
             **fields,
         )
+
+    def rope(self, head_dim: int, partial_rope: bool = False) -> RopeSpec:
+        fraction = self._rope_parameters.get("partial_rotary_factor", 1)
+        if self._rope_parameters["rope_type"] == "proportional":  # its table applies the fraction
+            if check_positive(fraction, "partial_rotary_factor", self.source) > 1:
+                raise self._unsupported_rope(self._rope_parameters)
+            return RopeSpec(head_dim, head_dim, self._rope_parameters)
+        if not partial_rope:
+            if fraction != 1:
+                raise self._unsupported_rope(self._rope_parameters)
+            return RopeSpec(head_dim, head_dim, self._rope_parameters)
+        rotary_dim = int(head_dim * check_positive(fraction, "partial_rotary_factor", self.source))
+        if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
+            raise ConfigError(
+                f"partial_rotary_factor of {self.source} rotates {rotary_dim} of a head's {head_dim} dimensions; "
+                "that must be an even number, and at most all of them"
+            )
+        return RopeSpec(head_dim, rotary_dim, self._rope_parameters)
 
     def mlp(self, size_key: str = "intermediate_size", **fields: Any) -> MlpSpec:
         self._check_activation()
@@ -171,24 +189,6 @@ class HfConfig:
         if derives_factor:
             rope["factor"] = self.text.max_position_embeddings / rope["original_max_position_embeddings"]
         return rope
-
-    def _rope(self, head_dim: int, partial_rope: bool) -> RopeSpec:
-        fraction = self._rope_parameters.get("partial_rotary_factor", 1)
-        if self._rope_parameters["rope_type"] == "proportional":  # its table applies the fraction
-            if check_positive(fraction, "partial_rotary_factor", self.source) > 1:
-                raise self._unsupported_rope(self._rope_parameters)
-            return RopeSpec(head_dim, head_dim, self._rope_parameters)
-        if not partial_rope:
-            if fraction != 1:
-                raise self._unsupported_rope(self._rope_parameters)
-            return RopeSpec(head_dim, head_dim, self._rope_parameters)
-        rotary_dim = int(head_dim * check_positive(fraction, "partial_rotary_factor", self.source))
-        if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
-            raise ConfigError(
-                f"partial_rotary_factor of {self.source} rotates {rotary_dim} of a head's {head_dim} dimensions; "
-                "that must be an even number, and at most all of them"
-            )
-        return RopeSpec(head_dim, rotary_dim, self._rope_parameters)
 
     def _unsupported_rope(self, rope: dict[str, Any]) -> ConfigError:
         return ConfigError(f"{self.source} uses RoPE settings {rope}; supported: whole-head {', '.join(ROPE_TYPES)}")

@@ -9,6 +9,7 @@ from engine.cache import CacheSpec, RecurrentCacheSpec
 from engine.checkpoints.quantization import Quantization
 from engine.layers.attention import AttentionSpec
 from engine.layers.decoder_layer import LayerSpec
+from engine.layers.latent_attention import LatentAttentionSpec
 from engine.layers.linear import find_linear_method
 from engine.layers.moe import MoeSpec
 from engine.layers.norm import NormSpec
@@ -58,8 +59,12 @@ class ModelSpec:
 
     @property
     def attention(self) -> list[AttentionSpec]:
-        """Of each layer that has attention."""
+        """Of each layer that has grouped-query attention."""
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
+
+    @property
+    def latent_attention(self) -> list[LatentAttentionSpec]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, LatentAttentionSpec)]
 
     @property
     def has_experts(self) -> bool:

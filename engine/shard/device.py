@@ -28,6 +28,10 @@ def pick_attention(setup: ShardSetup) -> AttentionBackend:
         raise ConfigError(f"--attention-backend {name} needs a GPU; drop the flag on a CPU")
     if name == "triton" or setup.device_type == "cpu":
         return attention
+    if setup.target.spec.latent_attention:
+        if name == "flash":
+            raise ConfigError(f"--attention-backend flash has no latent attention for {setup.target.name}; use triton")
+        return attention  # for a draft
     head_dims = {layer.head_dim for layer in setup.target.spec.attention}
     lacking = next(
         filter(None, (flash.obstacle(setup.dtype, setup.kv_dtype, head_dim) for head_dim in head_dims)), None

@@ -10,9 +10,11 @@ from engine.cache import PagedCacheSpec, RecurrentCacheSpec
 from engine.config import EngineConfig
 from engine.errors import ConfigError
 from engine.integers import ceil_div
+from engine.kernels.latent.selection import MAX_SCORE_BYTES
 from engine.kernels.quantized.linear import MAX_EXPANDED_BYTES
 from engine.layers.linear.dense import DenseMethod
 from engine.layers.moe import MoeSpec
+from engine.layers.sparse_attention import SparseAttentionSpec
 from engine.sampling import LogitsProcessor
 from engine.sampling.logprobs import LOGPROB_CHUNK_ROWS
 from engine.shard.setup import ShardSetup
@@ -83,7 +85,7 @@ def _ways_to_shrink_weights(setup: ShardSetup) -> str:
 def load_margin(setup: ShardSetup) -> int:
     """An allowance for what loading takes beyond `weight_bytes`, which counts only the large matrices."""
     spec = setup.target.spec
-    head_dim = max(attention.head_dim for attention in spec.attention)
+    head_dim = max(mixer.rope.head_dim for mixer in spec.attention or spec.latent_attention)
     num_rope_tables = 2 if setup.draft else 1
     rope_bytes = num_rope_tables * setup.max_positions * head_dim * torch.float32.itemsize
     return rope_bytes + int(_UNCOUNTED_WEIGHT_SHARE * setup.weight_bytes)
@@ -128,7 +130,16 @@ def _activation_bytes(setup: ShardSetup) -> int:
     retained = sampled_rows * sum(layer.mixer.retained_per_row(ranks) for layer in spec.layers)
     logit_copies = 1 if ranks.attn_tp_group.size == 1 else 3  # gathering the ranks' logits makes two more
     logit_bytes = logit_copies * sampled_rows * spec.vocab_size * torch.float32.itemsize
-    return (setup.max_step_rows * per_row + retained) * setup.dtype.itemsize + logit_bytes + _expanded_bytes(setup)
+    scratch_bytes = logit_bytes + _expanded_bytes(setup) + _index_score_bytes(setup)
+    return (setup.max_step_rows * per_row + retained) * setup.dtype.itemsize + scratch_bytes
+
+
+def _index_score_bytes(setup: ShardSetup) -> int:
+    """On a GPU, the indexer of sparse attention has room for each row's scores over the longest context."""
+    is_sparse = any(isinstance(mixer, SparseAttentionSpec) for mixer in setup.target.spec.latent_attention)
+    if not is_sparse or setup.device_type == "cpu":
+        return 0
+    return min(setup.max_step_rows * setup.max_positions * torch.float32.itemsize, MAX_SCORE_BYTES)
 
 
 def _expanded_bytes(setup: ShardSetup) -> int:

@@ -16,6 +16,8 @@ _WRAPPED_PREFIX = "language_model."  # older: before all of the language model's
 
 def unnested(name: str) -> str:
     """A model with a vision tower keeps its language model one level down. We name tensors without that level."""
+    # When transformers saves Kimi K2.5, it gives the layers the name that the vision tower's have.
+    name = name.replace("language_model.model.blocks.", "model.layers.", 1)
     return name.removeprefix(_WRAPPED_PREFIX).replace(_NESTED_PREFIX, "model.", 1)
 
 

@@ -94,6 +94,10 @@ class Experts(Protocol):
 
 
 class LinearMethod(Protocol):
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the weights that are not quantised."""
+
     def load(self, weights: Weights, spec: LinearSpec, norm_weight: Tensor | None = None) -> Linear:
         """`norm_weight`, [local columns] float32, is that of the RMSNorm before the layer. The method applies it."""
 

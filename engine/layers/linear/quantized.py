@@ -86,6 +86,7 @@ class QuantizedMethod:
     """Modules that the checkpoint leaves in 16 bits go to the dense method."""
 
     def __init__(self, quantization: Quantization, dtype: torch.dtype) -> None:
+        self.dtype = dtype
         self._quantization = quantization
         self._dense = DenseMethod(dtype)
 

@@ -14,11 +14,16 @@ from tests.engine.support import (
     random_prompts,
 )
 from tests.tiny import (
+    DEEPSEEK_V3,
+    DEEPSEEK_V32,
     GEMMA3,
     GEMMA4,
     GEMMA4_MOE,
     GLM4_MOE,
+    GLM4_MOE_LITE,
+    GLM5,
     GPT_OSS,
+    KIMI_K25,
     MINIMAX_M2,
     MIXTRAL,
     QWEN3_5,
@@ -36,6 +41,16 @@ SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.4, "residual_multiplier": 0.6, "logits_scaling": 2.5}
 GEMMA3_ROPE = {"full_attention": {"rope_type": "linear", "factor": 8.0}, "sliding_attention": {"rope_type": "default"}}
 MODELS = {
+    "deepseek-v3": (None, DEEPSEEK_V3),
+    "deepseek-v3, no query latent, rope in halves": (
+        None,
+        DEEPSEEK_V3 | {"q_lora_rank": None, "rope_interleave": False},
+    ),
+    "deepseek-v3.2": (None, DEEPSEEK_V32),
+    "kimi k2.5": (None, KIMI_K25),
+    "kimi k2.5, stacked": (None, KIMI_K25 | {"stacked": True}),
+    "glm-4.7-flash": (None, GLM4_MOE_LITE),
+    "glm-5.2": (None, GLM5),
     "glm-4.5": (None, GLM4_MOE),
     "glm-4.5, stacked, no groups": (
         None,
@@ -80,6 +95,12 @@ MODELS = {
 }
 
 SLOW = (
+    "deepseek-v3, no query latent, rope in halves",
+    "deepseek-v3.2",
+    "kimi k2.5",
+    "kimi k2.5, stacked",
+    "glm-4.7-flash",
+    "glm-5.2",
     "glm-4.5",
     "glm-4.5, stacked, no groups",
     "minimax-m2, stacked",

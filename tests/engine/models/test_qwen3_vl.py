@@ -32,6 +32,7 @@ def test_transposed_experts_give_transformers_tokens(model, tmp_path):
     assert_greedy_in_transformers(load_oracle(model), PROMPTS, completions)
 
 
+@pytest.mark.slow
 def test_transposed_fp8_experts_have_their_scales_transposed_too(model, tmp_path):
     quantised = quantise_checkpoint(shutil.copytree(model, tmp_path / "fp8"), block=(16, 16))
     folders = (quantised, transposed(quantised, tmp_path / "published"))

@@ -1,0 +1,192 @@
+"""The indexer of sparse attention: it scores a row's earlier tokens against a small key each, and selects the best.
+
+Both kernels loop over the tokens that a row has, and not over the longest context, so a graph's cost follows the text.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.integers import ceil_div, next_power_of_2
+from engine.kernels.backend import Value, follow, launch, processor_count, tl, triton, twins
+from engine.kernels.e4m3 import has_fp8_arithmetic
+from engine.kernels.latent.store import plane_entries
+from engine.kernels.latent.tiles import load_tile
+from engine.metadata import BatchMetadata
+
+MAX_SCORE_BYTES = 1 << 29
+"""Rows are scored in batches, so that their scores for the longest context take no more than this."""
+
+
+class Selection(NamedTuple):
+    kv_indices: Tensor  # [rows, top_k] int32, as in `slot_mapping`: each row's first `count`, in the order of the text
+    counts: Tensor  # [rows] int32
+
+
+def read_entries(plane: Tensor, kv_indices: Tensor) -> Tensor:
+    """[len(kv_indices), width] in float32."""
+    return plane_entries(plane).index_select(0, kv_indices).view(plane.dtype).float()
+
+
+def select_tokens_torch(
+    queries: Tensor, head_weights: Tensor, metadata: BatchMetadata, plane: Tensor, top_k: int
+) -> Selection:
+    """The `top_k` tokens with the best scores among those that each row sees. Of equal scores, the earliest wins.
+
+    A score is the sum over heads of `head_weight * relu(query . key)`. `queries` is contiguous [rows, heads, width],
+    `head_weights` is [rows, heads] and may be a column slice, and `plane` is [pages, page_size, width].
+    """
+    page_size = metadata.page_tables.page_size
+    selection = Selection(metadata.slots.new_zeros(len(queries), top_k), metadata.slots.new_zeros(len(queries)))
+    starts = metadata.cu_seqlens_q.tolist()
+    for segment, seq_len in enumerate(metadata.seq_lens.tolist()):
+        entry = torch.arange(seq_len, device=queries.device)
+        pages = metadata.page_tables.page_ids[metadata.slots[segment], entry // page_size]
+        kv_indices = pages * page_size + entry % page_size
+        keys = read_entries(plane, kv_indices)
+        for row in range(starts[segment], starts[segment + 1]):
+            visible = entry[: seq_len - (starts[segment + 1] - row) + 1]
+            if metadata.ancestors is not None:
+                node = visible - (seq_len - metadata.span)
+                visible = visible[(node < 0) | (metadata.ancestors[row] >> node.clamp(min=0) & 1).bool()]
+            if len(visible) > top_k:
+                scores = (keys[visible] @ queries[row].float().T).relu() @ head_weights[row].float()
+                visible = visible[scores.argsort(descending=True, stable=True)[:top_k].sort().values]
+            selection.kv_indices[row, : len(visible)] = kv_indices[visible]
+            selection.counts[row] = len(visible)
+    return selection
+
+
+@triton.jit
+def _num_candidates(row: Value, positions: Value, seq_lens: Value, ancestors: Value, query_len: Value) -> Value:
+    """The entries of a row's request, up to its own. A tree's node may be stored later than its position."""
+    if ancestors is not None:
+        count = tl.load(seq_lens + row // query_len) - query_len + row % query_len + 1
+    else:
+        count = tl.load(positions + row) + 1
+    return count
+
+
+@triton.jit(
+    do_not_specialize=["first_row", "query_len", "span", "max_pages", "weights_stride"],
+    do_not_specialize_on_alignment=["head_weights"],
+)
+def _score_tokens(
+    queries: Value, head_weights: Value, keys: Value, scores: Value,
+    token_slots: Value, positions: Value, seq_lens: Value, ancestors: Value, page_ids: Value,
+    first_row: Value, query_len: Value, span: Value, max_pages: Value, weights_stride: Value,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, PAGE_SIZE: tl.constexpr, NATIVE_FP8: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_WIDTH: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """The programs of a row take its blocks of keys in turn. A tree's other branches score minus infinity."""
+    follow(PDL)
+    row = first_row + tl.program_id(0)
+    end = _num_candidates(row, positions, seq_lens, ancestors, query_len)
+    page_table = page_ids + tl.load(token_slots + row) * max_pages
+    own_scores = scores + tl.program_id(0).to(tl.int64) * max_pages * PAGE_SIZE
+    head = tl.arange(0, BLOCK_HEADS)
+    DTYPE: tl.constexpr = queries.dtype.element_ty
+    query_starts = queries + (row.to(tl.int64) * HEADS + head) * WIDTH
+    query = tl.trans(load_tile(query_starts, head < HEADS, WIDTH, BLOCK_WIDTH, DTYPE, NATIVE_FP8))
+    weight = tl.load(head_weights + row.to(tl.int64) * weights_stride + head, mask=head < HEADS, other=0.0)
+    if ancestors is not None:
+        ancestor_bits = tl.load(ancestors + row)
+        first_node = tl.load(seq_lens + row // query_len) - span
+    for block_start in range(tl.program_id(1) * BLOCK_N, end, tl.num_programs(1) * BLOCK_N):
+        entry = block_start + tl.arange(0, BLOCK_N)
+        in_range = entry < end
+        kv_index = tl.load(page_table + entry // PAGE_SIZE, mask=in_range, other=0) * PAGE_SIZE + entry % PAGE_SIZE
+        key = load_tile(keys + kv_index.to(tl.int64) * WIDTH, in_range, WIDTH, BLOCK_WIDTH, DTYPE, NATIVE_FP8)
+        products = tl.dot(key, query, input_precision="ieee")
+        score = tl.sum(tl.maximum(products, 0.0) * weight.to(tl.float32)[None, :], 1)
+        if ancestors is not None:
+            node = entry - first_node
+            score = tl.where((node < 0) | (ancestor_bits >> (node & 63) & 1 != 0), score, float("-inf"))
+        tl.store(own_scores + entry, score, mask=in_range)
+
+
+@triton.jit
+def _ordered_bits(scores: Value) -> Value:
+    """Integers in the same order as the float32 `scores`."""
+    bits = scores.to(tl.int32, bitcast=True)
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit(do_not_specialize=["first_row", "query_len", "max_pages"])
+def _select_best(
+    scores: Value, kv_indices: Value, counts: Value,
+    token_slots: Value, positions: Value, seq_lens: Value, ancestors: Value, page_ids: Value,
+    first_row: Value, query_len: Value, max_pages: Value,
+    TOP_K: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for each row. It finds the TOP_K-th best score a byte at a time, and then keeps what reaches it."""
+    follow(PDL)
+    row = first_row + tl.program_id(0)
+    end = _num_candidates(row, positions, seq_lens, ancestors, query_len)
+    own_scores = scores + tl.program_id(0).to(tl.int64) * max_pages * PAGE_SIZE
+    bins = tl.arange(0, 256)
+    threshold = tl.full([], -128, tl.int32)  # its leading bytes so far, of which the last is at its lowest
+    num_above = tl.zeros([], tl.int32)
+    for shift in tl.static_range(24, -8, -8):
+        # Scores whose earlier bytes differ from the threshold's fall in the first bin or the last.
+        histogram = tl.zeros([256], tl.int32)
+        for start in range(0, tl.where(end > TOP_K, end, 0), BLOCK):
+            entry = start + tl.arange(0, BLOCK)
+            leading = _ordered_bits(tl.load(own_scores + entry, mask=entry < end, other=float("-inf"))) >> shift
+            histogram += tl.histogram(tl.minimum(tl.maximum(leading, threshold), threshold + 255) - threshold, 256)
+        at_least = tl.sum(histogram) - tl.cumsum(histogram, 0) + histogram
+        byte = tl.max(tl.where(at_least >= TOP_K, bins, 0))
+        num_above = tl.maximum(num_above, tl.sum(tl.where(bins > byte, histogram, 0)))
+        threshold += byte
+        if shift > 0:
+            threshold *= 256
+
+    page_table = page_ids + tl.load(token_slots + row) * max_pages
+    num_ties = tl.zeros([], tl.int32)
+    count = tl.zeros([], tl.int32)
+    for start in range(0, end, BLOCK):
+        entry = start + tl.arange(0, BLOCK)
+        score = tl.load(own_scores + entry, mask=entry < end, other=float("-inf"))
+        ordered = _ordered_bits(score)
+        tied = (ordered == threshold).to(tl.int32)
+        wins_tie = (tied == 1) & (num_above + num_ties + tl.cumsum(tied, 0) <= TOP_K)
+        kept = ((ordered > threshold) | wins_tie) & (score != float("-inf"))
+        place = count + tl.cumsum(kept.to(tl.int32), 0) - 1
+        kv_index = tl.load(page_table + entry // PAGE_SIZE, mask=kept, other=0) * PAGE_SIZE + entry % PAGE_SIZE
+        tl.store(kv_indices + row.to(tl.int64) * TOP_K + place, kv_index, mask=kept)
+        num_ties += tl.sum(tied)
+        count += tl.sum(kept.to(tl.int32))
+    tl.store(counts + row, count)
+
+
+def select_tokens_triton(
+    queries: Tensor, head_weights: Tensor, metadata: BatchMetadata, plane: Tensor, top_k: int
+) -> Selection:
+    rows, heads, width = queries.shape
+    page_ids = metadata.page_tables.page_ids
+    page_size = metadata.page_tables.page_size
+    max_pages = page_ids.shape[1]
+    batch_rows = min(rows, max(MAX_SCORE_BYTES // (max_pages * page_size * torch.float32.itemsize), 1))
+    scores = queries.new_empty(batch_rows, max_pages * page_size, dtype=torch.float32)
+    selection = Selection(metadata.slots.new_empty(rows, top_k), metadata.slots.new_empty(rows))
+    places = (metadata.token_slots, metadata.positions, metadata.seq_lens, metadata.ancestors, page_ids)
+    block_n = 128 if queries.itemsize == 2 else 16
+    for first_row in range(0, rows, batch_rows):
+        num_rows = min(batch_rows, rows - first_row)
+        splits = min(ceil_div(2 * processor_count(), num_rows), ceil_div(max_pages * page_size, block_n))
+        launch(
+            _score_tokens, (num_rows, splits), queries, head_weights, plane_entries(plane), scores, *places,
+            first_row, metadata.query_len, metadata.span, max_pages, head_weights.stride(0),
+            HEADS=heads, WIDTH=width, PAGE_SIZE=page_size, NATIVE_FP8=has_fp8_arithmetic(),
+            BLOCK_HEADS=max(next_power_of_2(heads), 16), BLOCK_WIDTH=max(next_power_of_2(width), 16), BLOCK_N=block_n,
+            num_warps=8, num_stages=2,
+        )  # fmt: skip
+        launch(
+            _select_best, (num_rows,), scores, *selection, *places, first_row, metadata.query_len, max_pages,
+            TOP_K=top_k, PAGE_SIZE=page_size, BLOCK=2 * next_power_of_2(top_k), num_warps=16,
+        )  # fmt: skip
+    return selection
+
+
+select_tokens = twins(select_tokens_torch, select_tokens_triton)

@@ -1,0 +1,126 @@
+"""What the dense and the sparse latent kernels share: an online softmax over tiles of the cache, and their tilings.
+
+A query is a row and a head. All queries of a tile read the same entries, each of which is a latent and a RoPE key.
+The latent serves as the key's first part and as the value, so it is read once.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.integers import ceil_div, next_power_of_2
+from engine.kernels.attention.fp8 import expand_codes
+from engine.kernels.attention.paged import _merge_splits
+from engine.kernels.backend import Value, is_hopper, launch, processor_count, tl, triton
+from engine.kernels.e4m3 import has_fp8_arithmetic
+from engine.kernels.tilings import AttentionTiling
+
+_MAX_SPLITS = 32
+
+
+class LatentQueries(NamedTuple):
+    """Both are contiguous."""
+
+    latent: Tensor  # [rows, heads, kv_lora_rank]: the part without RoPE, with the keys' up projection absorbed
+    rope: Tensor  # [rows, heads, rope_dim]
+
+
+def latent_tiling(streams: int, queries_per_stream: int, itemsize: int) -> AttentionTiling:
+    """A stream is the queries that read the same entries. `queries_per_stream` is 0 in a step that prefills.
+
+    These tiles fit in shared memory at a latent of 512, and have not been timed. At 64 rows Hopper would multiply
+    asynchronously, and the latent, which has two readers, would need `await_product`.
+    """
+    large = itemsize == 2 and is_hopper()
+    rows = 32 if large and not 0 < queries_per_stream <= 16 else 16
+    splits = 1
+    if queries_per_stream:
+        wanted = min(processor_count() // (streams * ceil_div(queries_per_stream, rows)), _MAX_SPLITS)
+        splits = max(next_power_of_2(wanted + 1) // 2, 1)  # rounded down to a power of two
+    return AttentionTiling(rows, 64, splits, 8, 5) if large else AttentionTiling(rows, 64 // itemsize, splits, 8, 1)
+
+
+def tile_options(tiling: AttentionTiling, queries: LatentQueries) -> dict[str, int]:
+    """The compile-time arguments that both kernels take."""
+    _, heads, rank = queries.latent.shape
+    rope_dim = queries.rope.shape[2]
+    return {
+        "HEADS": heads,
+        "RANK": rank,
+        "ROPE_DIM": rope_dim,
+        "NATIVE_FP8": has_fp8_arithmetic(),
+        "BLOCK_M": tiling.rows,
+        "BLOCK_N": tiling.keys,
+        "BLOCK_RANK": max(next_power_of_2(rank), 16),
+        "BLOCK_ROPE": max(next_power_of_2(rope_dim), 16),
+        "num_warps": tiling.warps,
+        "num_stages": tiling.stages,
+    }
+
+
+def allocate_parts(queries: LatentQueries, splits: int) -> tuple[Tensor, Tensor | None]:
+    """Each split's output, and the log of its softmax's sum. A single split writes the result itself."""
+    if splits == 1:
+        return torch.empty_like(queries.latent), None
+    rows, heads, rank = queries.latent.shape
+    parts = queries.latent.new_empty(rows * heads, splits, rank, dtype=torch.float32)
+    return parts, parts.new_empty(rows * heads, splits)
+
+
+def merge_parts(queries: LatentQueries, parts: Tensor, log_sums: Tensor | None) -> Tensor:
+    if log_sums is None:
+        return parts
+    num_queries, splits, rank = parts.shape
+    out = torch.empty_like(queries.latent)
+    launch(
+        _merge_splits, (num_queries,), parts, log_sums, out, num_queries,
+        SPLITS=splits, HEAD_DIM=rank, BLOCK_M=1, BLOCK_D=next_power_of_2(rank), num_warps=8 if splits > 8 else 4,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def load_tile(
+    starts: Value, live: Value, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DTYPE: tl.constexpr, NATIVE_FP8: tl.constexpr
+) -> Value:
+    """[n, BLOCK]: WIDTH numbers from each of `starts` [n], and zeros beyond them or where it is not `live`."""
+    column = tl.arange(0, BLOCK)[None, :]
+    tile = tl.load(starts[:, None] + column, mask=live[:, None] & (column < WIDTH), other=0.0)
+    if tile.dtype == tl.uint8:
+        tile = expand_codes(tile, tl.float16, NATIVE_FP8).to(DTYPE)
+    return tile
+
+
+@triton.jit
+def attend_tile(
+    query: Value, rope_query: Value, entries: Value, kv_index: Value, in_range: Value, visible: Value, scale: Value,
+    max_score: Value, exp_sum: Value, total: Value,
+    RANK: tl.constexpr, ROPE_DIM: tl.constexpr, NATIVE_FP8: tl.constexpr,
+) -> tuple[Value, Value, Value]:  # fmt: skip
+    """Add the entries at `kv_index` to an online softmax, which works in powers of two."""
+    starts = entries + kv_index.to(tl.int64) * (RANK + ROPE_DIM)
+    latent = load_tile(starts, in_range, RANK, query.shape[1], query.dtype, NATIVE_FP8)
+    rope_key = load_tile(starts + RANK, in_range, ROPE_DIM, rope_query.shape[1], query.dtype, NATIVE_FP8)
+    scores = tl.dot(query, tl.trans(latent), input_precision="ieee")
+    scores = tl.dot(rope_query, tl.trans(rope_key), scores, input_precision="ieee")
+    scores = tl.where(visible, scores * scale, float("-inf"))
+    new_max = tl.maximum(max_score, tl.max(scores, 1))
+    decay = tl.exp2(max_score - new_max)
+    weights = tl.exp2(scores - new_max[:, None])
+    total = tl.dot(weights.to(latent.dtype), latent, total * decay[:, None], input_precision="ieee")
+    return new_max, exp_sum * decay + tl.sum(weights, 1), total
+
+
+@triton.jit
+def store_part(
+    parts: Value, log_sums: Value, query_index: Value, live: Value, max_score: Value, exp_sum: Value, total: Value,
+    RANK: tl.constexpr,
+) -> None:  # fmt: skip
+    """The grid's second axis is the split."""
+    exp_sum = tl.maximum(exp_sum, 1e-30)
+    index = query_index * tl.num_programs(1) + tl.program_id(1)
+    if log_sums is not None:
+        tl.store(log_sums + index, max_score + tl.log2(exp_sum), mask=live)
+    column = tl.arange(0, total.shape[1])[None, :]
+    tl.store(parts + index[:, None] * RANK + column, total / exp_sum[:, None], mask=live[:, None] & (column < RANK))

@@ -1,0 +1,23 @@
+import pytest
+import torch
+
+from engine.kernels.latent.dense import latent_attention_torch, latent_attention_triton
+from tests.engine.kernels.cases import assert_near
+from tests.engine.kernels.latent.cases import RANK, ROPE_DIM, make_plane, make_queries, make_step, steps
+
+
+def check(case, dtype, kv_dtype):
+    metadata, heads = make_step(case)
+    arguments = (make_plane(metadata, RANK + ROPE_DIM, kv_dtype), make_queries(metadata, heads, dtype), metadata, 0.2)
+    assert_near(latent_attention_triton(*arguments), latent_attention_torch(*arguments), dtype)
+
+
+@pytest.mark.parametrize("case", steps("prefill beside decodes", "tree"))
+def test_latent_attention_matches_its_twin(case):
+    check(case, torch.float32, torch.float32)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fp8", [False, True])
+def test_latent_attention_matches_its_twin_in_each_type(dtype, fp8):
+    check("verify", dtype, torch.float8_e4m3fn if fp8 else dtype)
