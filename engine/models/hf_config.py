@@ -155,6 +155,8 @@ class HfConfig:
         rope = self._rope_parameters
         if rope["rope_type"] == "yarn":
             max_positions = max(max_positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
+        if "tie_word_embeddings" not in fields:
+            fields["tie_word_embeddings"] = self.whole.tie_word_embeddings or text.tie_word_embeddings
         return ModelSpec(
             vocab_size=text.vocab_size,
             hidden_size=text.hidden_size,
@@ -162,7 +164,6 @@ class HfConfig:
             max_positions=max_positions,
             layers=layers,
             final_norm=layers[-1].norm,
-            tie_word_embeddings=self.whole.tie_word_embeddings or text.tie_word_embeddings,
             dtype=str(text.dtype or self.whole.dtype).removeprefix("torch."),
             **fields,
         )

@@ -1,7 +1,6 @@
 """The text of Qwen3-VL, dense and MoE. Without images its three RoPE axes are equal, which makes it Qwen3."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from engine.layers.base import FeedForwardSpec
 from engine.layers.decoder_layer import LayerSpec
@@ -25,6 +24,5 @@ def parse(config: HfConfig) -> ModelSpec:
         feed_forwards = [config.mlp()] * config.text.num_hidden_layers
     attention = qwen3.attention(config, window=0)
     layers = [LayerSpec(mixer=attention, feed_forward=block, norm=config.norm()) for block in feed_forwards]
-    spec = config.model(layers, vision_prefix="model.visual.")
-    # The text config ties the head by default, but only the outer one counts.
-    return replace(spec, tie_word_embeddings=config.whole.tie_word_embeddings)
+    # Only the outer config says whether the head is tied. The text's lacks the key, or has a default that is wrong.
+    return config.model(layers, vision_prefix="model.visual.", tie_word_embeddings=config.whole.tie_word_embeddings)

@@ -1,13 +1,11 @@
 """Qwen3-VL's published experts are stacked as [experts, inputs, outputs], which transformers does not save."""
 
-import json
 import shutil
 
 import pytest
 from safetensors.torch import load_file
 
-from engine import EngineConfig
-from engine.preflight import preflight
+from engine.models import parse_spec
 from tests.engine.models.layouts import DP, TP, assert_split_gives_transformers_tokens
 from tests.engine.support import assert_greedy_in_transformers, greedy, load_oracle, make_llm, random_prompts, tokens_of
 from tests.tiny import QWEN3_VL_MOE, edit_checkpoint, quantise_checkpoint, save_tiny_draft, save_tiny_model
@@ -40,11 +38,11 @@ def test_transposed_fp8_experts_have_their_scales_transposed_too(model, tmp_path
     assert actual == expected
 
 
-def test_the_outer_config_says_whether_the_head_is_tied(model, tmp_path):
-    config = json.loads((model / "config.json").read_text())
-    del config["text_config"]["tie_word_embeddings"]
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert not preflight(EngineConfig(model=str(tmp_path)), weights=False).target.spec.tie_word_embeddings
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_vl_moe"])
+def test_the_outer_config_says_whether_the_head_is_tied(model_type, tied):
+    config = {"model_type": model_type, "text_config": {"num_hidden_layers": 1}, "tie_word_embeddings": tied}
+    assert parse_spec(config, "the model").tie_word_embeddings == tied
 
 
 @pytest.mark.slow
