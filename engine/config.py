@@ -145,7 +145,8 @@ class EngineConfig(Settings):
     )
     speculative_num_steps: int | None = setting(
         None,
-        f"Maximum draft length. Default: {DEFAULT_DRAFT_LENGTH} for EAGLE and MTP, 7 for ngram, one block for DFlash.",
+        f"Maximum draft length. Default: {DEFAULT_DRAFT_LENGTH} for EAGLE and MTP, 7 for ngram, 15 for suffix, "
+        "one block for DFlash and DSpark.",
         minimum=1,
     )
     speculative_eagle_topk: int = setting(

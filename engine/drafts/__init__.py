@@ -41,7 +41,7 @@ def find_draft(config: EngineConfig, target: TargetSource) -> DraftSource | None
         return None
     files = DraftFiles(folder, dummy=not target.has_weights)
     found = _detect_method(files)
-    if algorithm not in (None, found):
+    if algorithm not in (None, found, DRAFT_METHODS[found].variant_of):
         raise ConfigError(f"{files.name} is for {found}, not {algorithm}; drop or change --speculative-algorithm")
     return _source_class(found)(target, config, files)
 
@@ -55,7 +55,8 @@ def _detect_method(files: DraftFiles) -> str:
         if _source_class(algorithm).matches(files):
             return algorithm
     raise ConfigError(
-        f"{files.name} is a {files.architecture}, not an EAGLE, EAGLE-3 or DFlash draft that is supported"
+        f"{files.name} is a {files.architecture}, "
+        "not an EAGLE, EAGLE-3, DFlash, DFlash 2 or DSpark draft that is supported"
     )
 
 

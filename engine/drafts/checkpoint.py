@@ -27,7 +27,6 @@ SHORTLIST_FILE = "shortlist.json"
 """Optional, for a draft that borrows its target's head: `{"token_ids": [...]}`, the only tokens that it scores."""
 
 _LAYER_TYPES = ("llama", "qwen2", "qwen3")
-_LOOK_ALIKES = {"markov_rank": "DSpark", "projector_type": "Domino", "spec_config": "SpecForge's spec_config form"}
 
 
 class DraftLayers(NamedTuple):
@@ -52,9 +51,8 @@ class DraftFiles:
         self.quantization = read_quantization(self.config, folder, self.name)
         self._reader = DummyWeights if dummy else Weights
         self._tensor_names = self._reader(folder, torch.float32, torch.device("cpu")).names
-        for key, kind in _LOOK_ALIKES.items():
-            if self.config.get(key) or self.section("dflash_config").get(key):
-                raise ConfigError(f"{self.name} sets {key}, so it is {kind}, which is not supported")
+        if self.config.get("spec_config"):
+            raise ConfigError(f"{self.name} is in SpecForge's spec_config form, which is not supported")
 
     @property
     def original_eagle_version(self) -> int | None:

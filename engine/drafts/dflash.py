@@ -1,9 +1,10 @@
 """DFlash, in the z-lab and `speculators` layouts.
 
 The target's auxiliary hidden states become every layer's context KV. One pass over a block, which holds the root and
-then mask tokens, predicts the token at each mask.
+then mask tokens, predicts the token at each mask. DFlash 2 and DSpark extend the classes here.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from engine.drafts.checkpoint import DraftFiles
 from engine.errors import ConfigError
 from engine.kernels.attention.slot_mapping import build_metadata
 from engine.kernels.speculation.accept import Accepted
+from engine.layers.attention import AttentionSpec
 from engine.layers.context import BuildContext
 from engine.layers.linear import LinearPart, LinearSpec
 from engine.layers.norm import RMSNorm
@@ -26,6 +28,8 @@ from engine.models import TargetSource
 from engine.models.hf_config import check_positive
 from engine.parallel import ONE_RANK, Ranks
 from engine.protocol import Padding
+
+_OWN_KEYS = {"markov_rank": "dspark", "selector_rank": "dflash2"}
 
 
 def default_aux_layers(num_layers: int, count: int) -> tuple[int, ...]:
@@ -37,6 +41,7 @@ def default_aux_layers(num_layers: int, count: int) -> tuple[int, ...]:
 class DFlashSource:
     algorithm = "dflash"
     kv_lookahead = 0
+    default_sample_from_anchor = False
 
     @staticmethod
     def matches(files: DraftFiles) -> bool:
@@ -44,7 +49,8 @@ class DFlashSource:
 
     def __init__(self, target: TargetSource, config: EngineConfig, files: DraftFiles) -> None:
         self.files = files
-        self._target = target.spec
+        self.target = target.spec
+        self._refuse_look_alikes()
         layers = files.read_layers(target.spec)
         # The layers are Qwen3's, even where `speculators` describes them with a Llama config.
         self.layers = layers._replace(
@@ -53,36 +59,37 @@ class DFlashSource:
         )
         num_layers = target.spec.num_layers
         files.check_fit("hidden size", layers.hidden_size, target.spec.hidden_size)
-        files.check_fit("layer count", self._option("num_target_layers", num_layers), num_layers)
-        listed = [(self._option("target_layer_ids"), 1), (self._option("aux_hidden_state_layer_ids"), 0)]
+        files.check_fit("layer count", self.option("num_target_layers", num_layers), num_layers)
+        listed = [(self.option("target_layer_ids"), 1), (self.option("aux_hidden_state_layer_ids"), 0)]
         default = default_aux_layers(num_layers, len(layers.attention))
         self.aux_layers = files.read_aux_layers(listed, default, config.speculative_taps, num_layers)
 
-        self.mask_token = self._option("mask_token_id")
+        self.mask_token = self.option("mask_token_id")
         if type(self.mask_token) is not int or not 0 <= self.mask_token < target.spec.vocab_size:
             raise ConfigError(f"{files.name} needs a mask_token_id in the vocabulary, not {self.mask_token!r}")
-        self.block_size = self._option("block_size", 16)
+        self.block_size = self.option("block_size", 16)
         largest = min([MAX_VERIFY_ROWS, *(attention.window for attention in layers.attention if attention.window)])
         if type(self.block_size) is not int or not 2 <= self.block_size <= largest:
             raise ConfigError(f"{files.name} has a block_size of {self.block_size!r}; it must be from 2 to {largest}")
-        if self._option("sample_from_anchor"):
-            raise ConfigError(f"{files.name} sets sample_from_anchor, which is not supported")
+        # With `sample_from_anchor` each row predicts the token after it, so the root's row gives a draft too.
+        self.first_draft_row = 0 if self.option("sample_from_anchor", self.default_sample_from_anchor) else 1
         self.embedding_scale = self._scale("input_embedding_scale")
         self.logit_scale = self._scale("output_multiplier")
-        self.logit_cap = self._scale("final_logit_softcapping") if self._option("final_logit_softcapping") else None
+        self.logit_cap = self._scale("final_logit_softcapping") if self.option("final_logit_softcapping") else None
 
         self.scratch_rows = self.block_size
-        self.draft_length = config.chain_length(self.block_size - 1)
-        if self.draft_length >= self.block_size:
+        max_drafts = min(self.block_size - self.first_draft_row, MAX_VERIFY_ROWS - 1)
+        self.draft_length = config.chain_length(max_drafts)
+        if self.draft_length > max_drafts:
             raise ConfigError(
-                f"{files.name} has a block of {self.block_size}, so it drafts at most {self.block_size - 1} tokens, "
+                f"{files.name} has a block of {self.block_size}, so it drafts at most {max_drafts} tokens, "
                 f"not {self.draft_length}; lower --speculative-num-steps or --speculative-num-draft-tokens"
             )
 
     def is_causal(self, window: int) -> bool:
         """Unless the config says otherwise, windowed layers are causal and the others are not."""
-        default = bool(window) and not self._option("sliding_window_non_causal")
-        return self._option("is_causal", self._option("causal", default))
+        default = bool(window) and not self.option("sliding_window_non_causal")
+        return self.option("is_causal", self.option("causal", default))
 
     def state_size(self, ranks: Ranks) -> int:
         return 0
@@ -93,21 +100,59 @@ class DFlashSource:
     def weight_bytes(self, ranks: Ranks, dtype: torch.dtype) -> int:
         kv_size = sum(2 * attention.num_kv_heads * attention.head_dim for attention in self.layers.attention)
         fc_and_context_kv = (len(self.aux_layers) * self.layers.hidden_size + kv_size) * self.layers.hidden_size
-        return fc_and_context_kv * dtype.itemsize + self.files.weight_bytes(self.layers, self._target, ranks, dtype)
+        return fc_and_context_kv * dtype.itemsize + self.files.weight_bytes(self.layers, self.target, ranks, dtype)
 
     def load(self, context: DraftContext) -> "DFlash":
         with self.files.open(context.options) as build:
             return DFlash(self, build, context)
 
-    def _option(self, key: str, default: Any = None) -> Any:
+    def option(self, key: str, default: Any = None) -> Any:
+        """Some layouts keep their keys under `dflash_config`, and others at the top level."""
         given = self.files.section("dflash_config").get(key, self.files.config.get(key))
         return default if given is None else given
 
+    def size_option(self, key: str, minimum: int = 1, maximum: float = math.inf) -> int:
+        size = self.option(key)
+        if type(size) is not int or not minimum <= size <= maximum:
+            bounds = f"at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
+            raise ConfigError(f"{self.files.name} has a {key} of {size!r}; it must be a whole number {bounds}")
+        return size
+
+    def _refuse_look_alikes(self) -> None:
+        """Other methods keep DFlash's architecture name, and differ by a key."""
+        name = self.files.name
+        projector = self.option("projector_type", self.algorithm)
+        if projector != self.algorithm:
+            raise ConfigError(
+                f"{name} is a {self.files.architecture} with projector_type {projector}, which is not supported"
+            )
+        for key, algorithm in _OWN_KEYS.items():
+            if self.option(key) and algorithm != self.algorithm:
+                raise ConfigError(
+                    f"{name} is a {self.files.architecture} with {algorithm}'s {key}, which is not supported"
+                )
+
     def _scale(self, key: str) -> float:
-        return check_positive(self._option(key, 1), key, self.files.name)
+        return check_positive(self.option(key, 1), key, self.files.name)
+
+
+class DFlashLayer:
+    def __init__(self, source: DFlashSource, spec: AttentionSpec, build: BuildContext, layer: str) -> None:
+        layers = source.layers
+        input_norm = layers.norm.build(build.weights, f"{layer}.input_layernorm", layers.hidden_size)
+        mlp_norm = layers.norm.build(build.weights, f"{layer}.post_attention_layernorm", layers.hidden_size)
+        self.attention = spec.build(build, layer, input_norm)
+        self.mlp = layers.mlp.build(build, layer, mlp_norm)
+
+    def __call__(self, hidden: Tensor, metadata: BatchMetadata) -> None:
+        """Updates `hidden` in place."""
+        self.attention(hidden, metadata, residual=hidden)
+        self.mlp(hidden, metadata.token_slots, residual=hidden)
 
 
 class DFlash:
+    layer_class: type[DFlashLayer] = DFlashLayer
+
     def __init__(self, source: DFlashSource, build: BuildContext, context: DraftContext) -> None:
         layers = source.layers
         weights = build.weights
@@ -122,15 +167,14 @@ class DFlash:
         self.mask_tokens = torch.full((1, source.block_size - 1), source.mask_token, device=weights.device).int()
         self.fc = build.linear(LinearSpec.single("fc", hidden_size, len(source.aux_layers) * hidden_size))
 
-        self.attentions = []
-        self.mlps = []
+        self.layers = []
         kv_parts = []
         for index, attention in enumerate(layers.attention):
             layer = f"layers.{index}"
-            self.attentions.append(attention.build(build, layer, norm(f"{layer}.input_layernorm")))
-            self.mlps.append(layers.mlp.build(build, layer, norm(f"{layer}.post_attention_layernorm")))
+            self.layers.append(self.layer_class(source, attention, build, layer))
             kv_size = attention.num_kv_heads * attention.head_dim
             kv_parts += [LinearPart(f"{layer}.self_attn.{name}", kv_size) for name in ("k_proj", "v_proj")]
+        self.attentions = [layer.attention for layer in self.layers]
         self.causal = [source.is_causal(attention.window) for attention in layers.attention]
         # Context rows skip each layer's own input norm, so one product gives their KV for all layers.
         context_kv = LinearSpec(tuple(kv_parts), hidden_size, layers.attention[0].qkv_bias)
@@ -165,14 +209,19 @@ class DFlash:
         hidden = self.embedding.index_select(0, tokens.flatten())
         if source.embedding_scale != 1:
             hidden *= source.embedding_scale
-        for attention, mlp, is_causal in zip(self.attentions, self.mlps, self.causal, strict=True):
-            attention(hidden, causal if is_causal else bidirectional, residual=hidden)
-            mlp(hidden, causal.token_slots, residual=hidden)
+        for layer, is_causal in zip(self.layers, self.causal, strict=True):
+            layer(hidden, causal if is_causal else bidirectional)
 
-        logits = self.lm_head(hidden.view(*tokens.shape, -1)[:, 1 : 1 + draft_length].flatten(0, 1))
+        draft_rows = hidden.view(*tokens.shape, -1).narrow(1, source.first_draft_row, draft_length)
+        normed = self.lm_head.norm(draft_rows.flatten(0, 1))
+        logits = self.lm_head.logits(normed)
         if source.logit_scale != 1:
             logits *= source.logit_scale
         if source.logit_cap:
             logits = (logits / source.logit_cap).tanh() * source.logit_cap
+        return Proposal(self.choose(logits, normed, roots, slots, page_tables))
+
+    def choose(self, logits: Tensor, normed: Tensor, roots: Tensor, slots: Tensor, page_tables: PageTables) -> Tensor:
+        """The drafts, [segments, draft_length]. `logits` and `normed`, the LM head's input, have a row for each."""
         drafted = build_metadata(slots, page_tables, VERIFY_KINDS, len(logits), offset=1)
-        return Proposal(self.sampler.guess(logits, drafted, 0, self.vocabulary).view(-1, draft_length))
+        return self.sampler.guess(logits, drafted, 0, self.vocabulary).view(len(slots), -1)

@@ -14,7 +14,6 @@ from engine.models import TargetSource
 from engine.parallel import Ranks
 from engine.protocol import Padding
 
-_DEFAULT_DRAFT_LENGTH = 7
 _MAX_MATCH = 6
 _CACHE_SPEC = PagedCacheSpec(planes=((),), dtype=torch.int32)
 
@@ -24,11 +23,12 @@ class NgramSource:
     aux_layers: tuple[int, ...] = ()
     kv_lookahead = 1
     scratch_rows = 0
+    default_draft_length = 7
 
     def __init__(self, target: TargetSource, config: EngineConfig) -> None:
         if config.speculative_taps is not None:
-            raise ConfigError("ngram reads no layers; drop --speculative-taps")
-        self.draft_length = config.chain_length(_DEFAULT_DRAFT_LENGTH)
+            raise ConfigError(f"{self.algorithm} reads no layers; drop --speculative-taps")
+        self.draft_length = config.chain_length(self.default_draft_length)
 
     def state_size(self, ranks: Ranks) -> int:
         return 0

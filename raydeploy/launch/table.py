@@ -73,6 +73,7 @@ ALIASES = [
     ),
     *rules(
         Alias("--speculative-num-steps"),
+        sglang="--speculative-dspark-block-size=",
         vllm="--speculative-config.num_speculative_tokens= --spec-tokens= --num-speculative-tokens=",
     ),
     *rules(Alias("--speculative-num-draft-tokens"), sglang="--speculative-dflash-block-size="),
@@ -245,9 +246,9 @@ REFUSED = [
     ),
     *rules(
         Refuse("this kind of draft is not supported; see docs/speculation.md", ("false",)),
-        sglang="--enable-multi-layer-eagle --speculative-dspark-* --speculative-domino-* --speculative-dfly-*",
+        sglang="--enable-multi-layer-eagle --speculative-domino-* --speculative-dfly-*",
         vllm="""
-            --speculative-config.parallel_drafting= --speculative-config.dspark_* --speculative-config.xpress_*
+            --speculative-config.parallel_drafting= --speculative-config.xpress_*
             --speculative-config.speculator_options=
         """,
     ),
@@ -389,7 +390,7 @@ IGNORED = [
         sglang="""
             --speculative-ngram-* --speculative-token-map= --speculative-attention-mode= --speculative-adaptive-config=
             --speculative-use-rejection-sampling --speculative-use-block-verification --speculative-draft-load-format=
-            --speculative-draft-window-size= --speculative-draft-sink-size=
+            --speculative-draft-window-size= --speculative-draft-sink-size= --speculative-dspark-*
         """,
         vllm="""
             --speculative-config.draft_* --speculative-config.prompt_lookup_* --speculative-config.*_backend
@@ -398,7 +399,7 @@ IGNORED = [
             --speculative-config.use_local_argmax_reduction= --speculative-config.enable_adaptive_verification=
             --speculative-config.num_speculative_tokens_per_batch_size=
             --speculative-config.index_share_for_mtp_iteration= --speculative-config.prefill_context_kv_only=
-            --speculative-draft-tensor-parallel-size= --ngram-prompt-lookup-*
+            --speculative-draft-tensor-parallel-size= --ngram-prompt-lookup-* --speculative-config.dspark_*
         """,
     ),
     # How fast the weights load

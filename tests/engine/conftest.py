@@ -1,7 +1,7 @@
 import pytest
 
+from tests.engine.drafts.variants import save_draft
 from tests.engine.support import make_llm, tokens_of
-from tests.tiny import save_tiny_draft
 
 TREE = {"speculative_num_steps": 3, "speculative_eagle_topk": 3, "speculative_num_draft_tokens": 9}
 METHODS = {
@@ -10,13 +10,18 @@ METHODS = {
     "eagle": ("eagle", {}),
     "eagle tree": ("eagle", TREE),
     "dflash": ("dflash", {}),
+    "dflash2": ("dflash2", {}),
+    "dspark": ("dspark", {}),
     "ngram": (None, {"speculative_algorithm": "ngram"}),
+    "suffix": (None, {"speculative_algorithm": "suffix", "speculative_num_steps": 7}),
 }
+# These share most of their code with another method, so `make test` has only their own tests.
+VARIANTS = ("eagle tree", "dflash2", "dspark", "suffix")
 
 
 def methods(*slow):
-    """Each method, as a parameter. `make test` has trees with EAGLE-3 only, since both EAGLE kinds share their code."""
-    return [pytest.param(name, marks=[pytest.mark.slow] * (name in ("eagle tree", *slow))) for name in METHODS]
+    """Each method, as a parameter."""
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in (*VARIANTS, *slow))) for name in METHODS]
 
 
 @pytest.fixture(scope="session")
@@ -41,7 +46,7 @@ def plain_tokens(plain):
 def speculate(request, tiny_model, tmp_path_factory):
     """Makes engines for the tiny model, with each draft method in turn."""
     algorithm, options = METHODS[request.param]
-    draft = algorithm and save_tiny_draft(tmp_path_factory.mktemp("draft"), tiny_model, algorithm)
+    draft = algorithm and save_draft(tmp_path_factory.mktemp("draft"), tiny_model, algorithm)
 
     def make(**fields):
         return make_llm(tiny_model, draft, **options | fields)

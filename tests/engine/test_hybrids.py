@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from engine import EngineConfig, SamplingParams
 from engine.checkpoints.eos import read_eos_tokens
+from engine.draft_methods import takes_checkpoint
 from engine.drafts.base import Proposal
 from engine.kernels import backend
 from engine.preflight import preflight
@@ -17,9 +18,8 @@ from engine.protocol import Output, Request
 from engine.scheduler import Scheduler
 from engine.shard.batch import Shape
 from engine.shard.graphs import Eager
-from engine.train import TrainConfig
-from engine.train.trainer import train_draft
 from tests.engine.drafts.recording import record_rounds
+from tests.engine.drafts.variants import save_draft
 from tests.engine.mtp import add_mtp
 from tests.engine.parallel.split import SplitLLM
 from tests.engine.parallel.tampering import pad_rounds, poison
@@ -34,7 +34,7 @@ from tests.engine.support import (
     refusal,
     tokens_of,
 )
-from tests.tiny import EOS, QWEN3_5, QWEN3_NEXT, edit_checkpoint, save_tiny_draft, save_tiny_model
+from tests.tiny import EOS, QWEN3_5, QWEN3_NEXT, edit_checkpoint, save_tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -60,9 +60,9 @@ def mixed_load(llm, tokens=40):
     return llm.generate([*random_prompts(1, 70, 23), [5, 9] * 8], params)
 
 
-@pytest.mark.parametrize("method", ["mtp", "eagle3", "dflash", "ngram"])
+@pytest.mark.parametrize("method", ["mtp", "eagle3", "dflash", "dflash2", "dspark", "ngram", "suffix"])
 def test_each_draft_gives_plain_decodings_tokens_through_preemption(hybrid, undrafted, tmp_path, method):
-    draft = save_tiny_draft(tmp_path, hybrid, method) if method in ("eagle3", "dflash") else None
+    draft = save_draft(tmp_path, hybrid, method) if takes_checkpoint(method) else None
     llm = make_llm(hybrid, draft, speculative_algorithm=method, max_total_tokens=176, page_size=4)
     completions = mixed_load(llm)
     assert tokens_of(completions) == tokens_of(mixed_load(undrafted))
@@ -269,8 +269,6 @@ def test_what_a_hybrid_cannot_do_is_refused_by_name(hybrid, tiny_model, tmp_path
             make_llm(model, **fields)
     with refusal("2 linear-attention key heads", "4 ranks"):
         preflight(EngineConfig(model=str(hybrid), tp_size=4))
-    with refusal("cannot be trained for a hybrid"):
-        train_draft(TrainConfig(model=str(hybrid), out=str(tmp_path / "draft")))
 
 
 def test_a_config_alone_gives_a_model_and_a_head_to_time(hybrid, tmp_path):

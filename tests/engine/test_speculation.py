@@ -191,7 +191,8 @@ def test_a_cached_prefix_gives_the_same_text_and_acceptance(speculate):
 
 def test_a_page_is_reused_only_with_the_token_that_its_last_draft_row_saw(plain, drafted):
     (page,) = random_prompts(16, seed=5)
-    for llm, expected in ((plain, 16), (drafted, 16 if drafted.shard.report.algorithm == "dflash" else 0)):
+    is_block_draft = drafted.shard.report.algorithm in ("dflash", "dflash2", "dspark")
+    for llm, expected in ((plain, 16), (drafted, 16 if is_block_draft else 0)):
         llm.generate([[*page, 10, 11]], greedy(1))
         assert llm.generate([[*page, 20, 21]], greedy(1))[0].cached_tokens == expected
         assert llm.generate([[*page, 10, 21]], greedy(1))[0].cached_tokens == 16

@@ -36,7 +36,7 @@ def ngram_lookup_torch(
 
 
 @triton.jit
-def _load_tokens(history: Value, page_table: Value, position: Value, mask: Value, PAGE_SIZE: tl.constexpr) -> Value:
+def load_tokens(history: Value, page_table: Value, position: Value, mask: Value, PAGE_SIZE: tl.constexpr) -> Value:
     page = tl.load(page_table + position // PAGE_SIZE, mask=mask, other=0)
     return tl.load(history + page * PAGE_SIZE + position % PAGE_SIZE, mask=mask, other=-1)
 
@@ -59,17 +59,17 @@ def _ngram_lookup(
         matching = is_earlier
         score = position  # plus `length` for each matching token
         for lag in tl.static_range(MAX_MATCH):
-            suffix_token = _load_tokens(history, page_table, length - 1 - lag, lag < length, PAGE_SIZE)
+            suffix_token = load_tokens(history, page_table, length - 1 - lag, lag < length, PAGE_SIZE)
             in_text = is_earlier & (position >= lag)
             matching &= in_text
-            matching &= _load_tokens(history, page_table, position - lag, in_text, PAGE_SIZE) == suffix_token
+            matching &= load_tokens(history, page_table, position - lag, in_text, PAGE_SIZE) == suffix_token
             score += matching.to(tl.int32) * length
         best_scores = tl.maximum(best_scores, tl.where(is_earlier, score, -1))
     best_score = tl.max(best_scores)
     match_end = tl.where(best_score >= 0, best_score % length, -1)
     draft = tl.arange(0, BLOCK_DRAFTS)
     source = match_end + 1 + draft % (length - 1 - match_end)
-    tokens = _load_tokens(history, page_table, source, draft < draft_length, PAGE_SIZE)
+    tokens = load_tokens(history, page_table, source, draft < draft_length, PAGE_SIZE)
     tl.store(out + tl.program_id(0) * draft_length + draft, tokens, mask=draft < draft_length)
 
 

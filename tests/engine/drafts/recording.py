@@ -3,7 +3,7 @@
 import torch
 
 from engine import SamplingParams
-from tests.engine.support import rounds_of
+from tests.engine.support import greedy, rounds_of
 
 
 def record_rounds(llm, prompt, tokens=60):
@@ -32,3 +32,21 @@ def record_rounds(llm, prompt, tokens=60):
         text = text + emitted
         own = slice(number * draft_length, (number + 1) * draft_length)
         yield text, torch.stack(logits[own]), drafts[own]
+
+
+def record_blocks(llm, prompt, tokens=40):
+    """The same for a block draft and a greedy request, with the logits as they are before the drafts are chosen."""
+    drafter = llm.shard.step.drafter
+    blocks = []
+    choose = drafter.choose
+
+    def recording(logits, *rest):
+        drafts = choose(logits, *rest)
+        blocks.append((logits.cpu(), drafts[0].tolist()))
+        return drafts
+
+    drafter.choose = recording
+    text = prompt
+    for emitted, block in zip(rounds_of(llm, prompt, greedy(tokens))[:-1], blocks, strict=False):
+        text = text + emitted
+        yield text, *block

@@ -12,8 +12,9 @@ from engine import LLM
 from engine.drafts.checkpoint import SHORTLIST_FILE
 from engine.scheduler.tuner import Tuner
 from raydeploy import cli
+from tests.engine.drafts.variants import save_draft
 from tests.engine.support import accepted, assert_nearly_greedy, greedy, load_oracle, make_llm, random_prompts, refusal
-from tests.tiny import VOCAB, WIDTH, edit_checkpoint, pickle_checkpoint, save_tiny_draft, save_tiny_model
+from tests.tiny import VOCAB, WIDTH, edit_checkpoint, pickle_checkpoint, save_tiny_model
 
 IDS = "eagle_aux_hidden_state_layer_ids"
 PROMPTS = random_prompts(5, 9, 14, 30)
@@ -24,7 +25,7 @@ OFFSETS = KEPT_IDS - torch.arange(len(KEPT_IDS))
 
 @pytest.fixture
 def draft_of(tiny_model, tmp_path):
-    return lambda algorithm, **config: save_tiny_draft(tmp_path / algorithm, tiny_model, algorithm, **config)
+    return lambda algorithm, **config: save_draft(tmp_path / algorithm, tiny_model, algorithm, **config)
 
 
 @pytest.fixture
@@ -59,6 +60,8 @@ def rewrite_as_speculators(draft, **config):
         ("eagle3", "LlamaForCausalLMEagle3"),
         ("eagle3", "Eagle3LlamaForCausalLM"),
         ("dflash", "DFlashDraftModel"),
+        ("dflash2", "DFlash2DraftModel"),
+        ("dspark", "Qwen3DSparkModel"),
     ],
 )
 def test_the_method_is_told_from_the_checkpoint(tiny_model, draft_of, algorithm, architecture):
@@ -160,11 +163,23 @@ def test_bad_layer_ids_are_refused(tiny_model, draft_of, algorithm, config, word
 @pytest.mark.parametrize(
     ("algorithm", "config", "words"),
     [
-        ("dflash", {"architectures": ["DFlash2DraftModel"]}, ["DFlash2DraftModel"]),
-        ("dflash", {"markov_rank": 8}, ["DSpark", "not supported"]),
-        ("dflash", {"dflash_config": {"projector_type": "domino"}}, ["Domino", "not supported"]),
-        ("dflash", {"speculators_model_type": "dspark"}, ["is a dspark"]),
-        ("dflash", {"sample_from_anchor": True}, ["sample_from_anchor", "not supported"]),
+        ("dflash", {"architectures": ["DFlash2DraftModel"]}, ["conv_kernel_size of None"]),
+        ("dflash", {"markov_rank": 8}, ["DFlashDraftModel with dspark's markov_rank", "not supported"]),
+        ("dflash", {"selector_rank": 8}, ["DFlashDraftModel with dflash2's selector_rank", "not supported"]),
+        ("dflash", {"dflash_config": {"projector_type": "domino"}}, ["projector_type domino", "not supported"]),
+        ("dflash", {"architectures": ["DominoDraftModel"]}, ["is a DominoDraftModel"]),
+        ("dflash", {"speculators_model_type": "xpress"}, ["is a xpress"]),
+        ("dflash2", {"projector_type": "lilicorr"}, ["projector_type lilicorr", "not supported"]),
+        ("dflash2", {"conv_kernel_size": 7}, ["conv_kernel_size of 7", "from 1 to 6"]),
+        ("dflash2", {"conv_group_size": 24}, ["conv_group_size of 24", "must divide its hidden size, 64"]),
+        ("dflash2", {"selector_rank": "8"}, ["selector_rank of '8'", "at least 1"]),
+        ("dflash2", {"selector_rank": 4}, ["predecessor_codebook", "[259, 8]", "[259, 4]"]),
+        ("dflash2", {"selector_top_k": 0}, ["selector_top_k of 0", "from 1 to 256"]),
+        ("dspark", {"architectures": ["Gemma4DSparkModel"]}, ["is a Gemma4DSparkModel"]),
+        ("dspark", {"markov_head_type": "lstm"}, ["markov_head_type of lstm", "vanilla, gated, rnn"]),
+        ("dspark", {"markov_head_type": "gated"}, ["lacks the tensor markov_head.gate_proj.weight"]),
+        ("dspark", {"markov_rank": -1}, ["markov_rank of -1"]),
+        ("dspark", {"markov_rank": 0}, ["does not use: markov_head.markov_w1.weight"]),
         ("dflash", {"dflash_config": {"target_layer_ids": [0, 2]}}, ["needs a mask_token_id"]),
         ("dflash", {"dflash_config": {"mask_token_id": VOCAB}}, ["mask_token_id in the vocabulary, not 259"]),
         ("dflash", {"block_size": 1}, ["block_size of 1"]),
@@ -198,7 +213,7 @@ def test_a_draft_that_loads_but_was_made_for_other_weights_is_reported_once(tiny
 
 
 def test_a_whole_model_is_not_taken_for_a_draft(tiny_model):
-    with refusal("is a LlamaForCausalLM, not an EAGLE, EAGLE-3 or DFlash draft"):
+    with refusal("is a LlamaForCausalLM, not an EAGLE, EAGLE-3, DFlash, DFlash 2 or DSpark draft"):
         make_llm(tiny_model, tiny_model)
 
 
@@ -208,6 +223,8 @@ def test_a_whole_model_is_not_taken_for_a_draft(tiny_model):
         ("eagle", "layers.0.input_layernorm.weight", "layers.0.post_attention_layernorm.weight"),
         ("eagle3", "fc_norm.0.weight", "midlayer.hidden_norm.weight"),
         ("dflash", "layers.0.attention_conv.base_kernel", "layers.0.self_attn.k_norm.weight"),
+        ("dflash2", "markov_head.markov_w1.weight", "candidate_selector.successor_codebook"),
+        ("dspark", "layers.0.mlp_conv.base_kernel", "markov_head.markov_w2.weight"),
     ],
 )
 def test_an_unread_or_a_missing_tensor_is_named(tiny_model, draft_of, algorithm, unread, needed):
@@ -232,12 +249,15 @@ def test_a_dflash_draft_for_a_deeper_model_is_refused(tiny_model, draft_of):
 
 
 @pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
-@pytest.mark.parametrize("algorithm", ["eagle", "eagle3", "dflash"])
+@pytest.mark.parametrize(
+    "algorithm",
+    ["eagle", "eagle3", "dflash", *(pytest.param(each, marks=pytest.mark.slow) for each in ("dflash2", "dspark"))],
+)
 def test_a_draft_of_any_dtype_serves_a_bfloat16_target(tmp_path, algorithm, dtype):
     model = save_tiny_model(tmp_path / "model", stored_as=torch.bfloat16)
     counts = []
     for stored_as in ("bfloat16", "float16", "float32"):
-        draft = save_tiny_draft(tmp_path / stored_as, model, algorithm, torch_dtype=stored_as)
+        draft = save_draft(tmp_path / stored_as, model, algorithm, torch_dtype=stored_as)
         tensors = {name: x.to(getattr(torch, stored_as)) for name, x in load_file(draft / "model.safetensors").items()}
         llm = make_llm(model, edit_checkpoint(draft, tensors=tensors), dtype=dtype)
         counts.append(accepted(llm.generate(random_prompts(*range(5, 21)), greedy(40))))
@@ -253,6 +273,9 @@ def test_a_draft_of_any_dtype_serves_a_bfloat16_target(tmp_path, algorithm, dtyp
         (None, {"speculative_algorithm": "ngram", "speculative_eagle_topk": 2}, ["drop --speculative-eagle-topk"]),
         ("dflash", {"speculative_eagle_topk": 2}, ["drop --speculative-eagle-topk"]),
         ("dflash", {"speculative_num_steps": 6}, ["block of 6", "at most 5"]),
+        ("dspark", {"speculative_num_steps": 7}, ["block of 6", "at most 6"]),
+        ("dspark", {"speculative_algorithm": "dflash"}, ["is for dspark, not dflash"]),
+        ("dflash", {"speculative_algorithm": "dflash2"}, ["is for dflash, not dflash2"]),
         ("eagle", {"speculative_taps": (4,)}, ["drop --speculative-taps"]),
         ("eagle3", {"speculative_taps": (1, 2, 9)}, ["--speculative-taps", "from 0 to 4"]),
         ("eagle3", {"speculative_eagle_topk": 10, "speculative_num_steps": 8}, ["expands 70 nodes"]),

@@ -18,6 +18,7 @@ from engine.kernels import backend
 from engine.kernels.precompile import skipping_kernels
 from engine.kernels.quantized.fp8 import has_fp8_arithmetic
 from engine.shard.batch import Shape
+from tests.engine.drafts.variants import save_draft
 from tests.engine.support import make_llm
 from tests.tiny import QWEN3_NEXT, edit_checkpoint, save_tiny_draft, save_tiny_model
 
@@ -65,7 +66,9 @@ def main(folder):
 
     tiny = save_tiny_model(folder / "tiny")
     run_steps(tiny, save_tiny_draft(folder / "eagle3", tiny), speculative_eagle_topk=2, speculative_num_steps=3)
-    run_steps(tiny, save_tiny_draft(folder / "dflash", tiny, "dflash"))
+    for algorithm in ("dflash", "dflash2", "dspark"):
+        run_steps(tiny, save_draft(folder / algorithm, tiny, algorithm))
+    run_steps(tiny, speculative_algorithm="suffix")
     run_steps(save_tiny_model(folder / "hybrid", **QWEN3_NEXT), speculative_algorithm="mtp")
     experts = {"family": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
     wide = save_tiny_model(folder / "wide", **SIZES, **experts, mlp_only_layers=[0])

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from engine import SamplingParams
 from engine.protocol import Padding, Request
 from tests.engine.conftest import METHODS, methods
+from tests.engine.drafts.variants import save_draft
 from tests.engine.parallel.split import RankError, SplitLLM
 from tests.engine.parallel.tampering import nudge_the_second_rank, pad_rounds, poison
 from tests.engine.support import accepted, assert_pool_is_whole, greedy, make_llm, random_prompts, tokens_of
@@ -64,7 +65,7 @@ def assert_same_as_one_rank(split, single):
 def test_each_draft_method_under_each_layout(moe, tmp_path, method, layout):
     """On a GPU the rounds are graphs, with NCCL inside them, and no step may wait for the device."""
     algorithm, fields = METHODS[method]
-    draft = algorithm and save_tiny_draft(tmp_path, moe, algorithm)
+    draft = algorithm and save_draft(tmp_path, moe, algorithm)
     fields = fields | {"max_running_requests": 6}
     with SplitLLM(moe, draft, **fields | LAYOUTS[layout]) as split:
         drafts = assert_same_as_one_rank(split, make_llm(moe, draft, **fields))
@@ -164,7 +165,7 @@ def test_a_near_tie_on_one_rank_cannot_part_the_ranks(tmp_path, method):
     algorithm, fields = METHODS[method]
     head = load_file(folder / "model.safetensors")["lm_head.weight"].clone()
     head[1::2] = head[:-1:2]
-    draft = save_tiny_draft(tmp_path / "draft", edit_checkpoint(folder, tensors={"lm_head.weight": head}), algorithm)
+    draft = save_draft(tmp_path / "draft", edit_checkpoint(folder, tensors={"lm_head.weight": head}), algorithm)
     prompts = random_prompts(*[3 + n % 9 for n in range(200)])
     runs = []
     for prepare in ((), (nudge_the_second_rank,)):

@@ -58,6 +58,11 @@ EAGLE3 = {"speculative_algorithm": "eagle3", "speculative_draft_model_path": "d"
         ("""-sc '{"method": "eagle3", "model": "d", "num_speculative_tokens": 3, "quantization": null}'""", EAGLE3),
         ("""-sc '{"model": "d", "draft_tensor_parallel_size": 1}' -sc.method eagle3 --spec-tokens 3""", EAGLE3),
         ("""-sc '{"model": "[ngram]", "prompt_lookup_max": 4}'""", {"speculative_algorithm": "ngram"}),
+        (
+            "--speculative-algorithm DSPARK --speculative-dspark-block-size 5 --speculative-dspark-sps-table-path t",
+            {"speculative_algorithm": "dspark", "speculative_num_steps": 5},
+        ),
+        ("""-sc '{"method": "dspark", "dspark_draft_topk": 16}'""", {"speculative_algorithm": "dspark"}),
         ("m -sc.model m -sc.enforce_eager true", {"model": "m", "speculative_algorithm": "mtp"}),
         (
             """--json-model-override-args '{"a": {"b": 1}}' --hf-overrides.a.c 2.5 --hf_overrides.d_e yarn""",

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import torch
 from specforge.algorithms.model_providers import resolve_eagle_capture_layers
 from specforge.export.checkpoint_io import apply_legacy_rope_scaling
+from specforge.modeling.draft.dspark import DSparkDraftModel
 from specforge.modeling.draft.llama3_eagle import LlamaForCausalLMEagle3
-from transformers import LlamaConfig
+from transformers import LlamaConfig, Qwen3Config
 
 from tests.engine.drafts.makers.remote import answer_calls
 from tests.engine.drafts.makers.weights import DECODER, assert_loaded_exactly, randomise, vocabulary_tables
@@ -49,6 +50,33 @@ def logits(folder, target, rounds):
             steps.append(draft.compute_logits(hidden)[0, -1])
         answers.append(steps)
     return {"logits": answers, "tokens": draft.d2t + torch.arange(len(draft.d2t))}
+
+
+def save_dspark(folder, target, **settings):
+    layers = load_oracle(target).config.num_hidden_layers
+    randomise(DSparkDraftModel(Qwen3Config(**DECODER | settings, num_target_layers=layers))).save_pretrained(folder)
+
+
+def dspark_logits(folder, target, rounds):
+    """As in the package's trainer, where each row of a block predicts the token after it."""
+    draft, report = DSparkDraftModel.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert_loaded_exactly(report)
+    target = load_oracle(target)
+    answers = []
+    for text, drafts in rounds:
+        block = torch.tensor([[text[-1]] + [draft.mask_token_id] * (draft.block_size - 1)])
+        hidden = draft(
+            position_ids=torch.arange(len(text) - 1 + draft.block_size)[None],
+            noise_embedding=target.get_input_embeddings()(block),
+            target_hidden=aux_hidden_in(target, text[:-1], [layer + 1 for layer in draft.target_layer_ids]),
+        )[:, : len(drafts)]
+        previous = torch.tensor([[text[-1], *drafts[:-1]]])
+        answers.append(
+            draft.apply_logits_head(target.lm_head(hidden), prev_token_ids=previous, hidden_states=hidden)[0]
+        )
+    return {"logits": answers, "tokens": None}
 
 
 if __name__ == "__main__":

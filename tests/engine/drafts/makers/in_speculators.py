@@ -10,6 +10,8 @@ import torch
 from speculators import SpeculatorModel, SpeculatorModelConfig
 from speculators.convert.eagle.eagle3_converter import Eagle3Converter
 from speculators.models.dflash.core import DFlashDraftModel
+from speculators.models.dflash2.core import DFlash2DraftModel
+from speculators.models.dspark.core import DSparkDraftModel
 from speculators.models.eagle3.core import Eagle3DraftModel
 from transformers import AutoConfig
 
@@ -17,11 +19,18 @@ from tests.engine.drafts.makers.remote import answer_calls
 from tests.engine.drafts.makers.weights import DECODER, randomise, vocabulary_tables
 from tests.engine.support import aux_hidden_in, load_oracle
 
+MODELS = {
+    "eagle3": Eagle3DraftModel,
+    "dflash": DFlashDraftModel,
+    "dflash2": DFlash2DraftModel,
+    "dspark": DSparkDraftModel,
+}
+
 
 def save(folder, target, algorithm="eagle3", family="llama", reduced=True, decoder=None, **settings):
     t2d, d2t = vocabulary_tables(reduced)
     given = {"norm_before_residual": False, "ttt_steps": 3, "draft_attn_impl": "eager"} | settings
-    draft = {"eagle3": Eagle3DraftModel, "dflash": DFlashDraftModel}[algorithm].from_training_args(
+    draft = MODELS[algorithm].from_training_args(
         AutoConfig.for_model(family, **DECODER | (decoder or {})),
         t2d,
         d2t,
@@ -46,6 +55,7 @@ def logits(folder, target, rounds):
     run = eagle3_logits if isinstance(draft, Eagle3DraftModel) else dflash_logits
     return {
         "logits": [run(draft, target, text, drafts) for text, drafts in rounds],
+        "paths": [dflash2_path(draft, target, *each) for each in rounds if isinstance(draft, DFlash2DraftModel)],
         "tokens": None if draft.d2t is None else draft.d2t + torch.arange(len(draft.d2t)),
     }
 
@@ -65,14 +75,33 @@ def eagle3_logits(draft, target, text, drafts):
     return steps
 
 
-def dflash_logits(draft, target, text, drafts):
-    """The package draws its anchors from the loss mask, short of the last block of the text."""
+def run_block(draft, target, text, drafts):
+    """For each draft: the LM head's input, its logits, and the token before.
+
+    The package draws its anchors from the loss mask, short of the last block of the text.
+    """
     tokens = text + [0] * draft.block_size
     ids = torch.tensor([tokens])
     aux_hidden = aux_hidden_in(target, tokens, draft.target_layer_ids)
     anchor = torch.arange(len(tokens))[None] == len(text) - 1
     unused = aux_hidden[..., : draft.hidden_size]
-    return draft._backbone_forward(aux_hidden, ids, anchor, unused, torch.zeros_like(ids), max_anchors=1)[1][0, 1:]
+    hidden, logits, *_ = draft._backbone_forward(aux_hidden, ids, anchor, unused, torch.zeros_like(ids), max_anchors=1)
+    rows = slice(0 if draft.config.sample_from_anchor else 1, None)
+    return hidden[:, rows], logits[:, rows], torch.tensor([[text[-1], *drafts[:-1]]])
+
+
+def dflash_logits(draft, target, text, drafts):
+    hidden, logits, previous = run_block(draft, target, text, drafts)
+    if getattr(draft, "markov_head", None):
+        logits += draft.markov_head.block_bias(prev_token_ids=previous, hidden_states=hidden)
+    return logits[0]
+
+
+def dflash2_path(draft, target, text, drafts):
+    """The selector's choice at each position, given the draft before it."""
+    hidden, logits, previous = run_block(draft, target, text, drafts)
+    candidates, scores = draft.candidate_selector.select(logits, hidden, previous)
+    return candidates.gather(2, scores.argmax(2, keepdim=True)).flatten()
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ DECODER = {
     "rms_norm_eps": 1e-2,
     "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
 }
+_UNIT_SPREAD = ("lm_head", "embed_tokens", "markov_head.markov_w1", "candidate_selector.predecessor_codebook")
 
 
 def randomise(model, keep=("embed_tokens",)):
@@ -25,7 +26,7 @@ def randomise(model, keep=("embed_tokens",)):
         if "norm" in name:
             tensor.data.uniform_(0.5, 1.5, generator=generator)
         else:
-            spread = 1 if name.startswith(("lm_head", "embed_tokens")) else 1.5 * tensor.shape[-1] ** -0.5
+            spread = 1 if name.startswith(_UNIT_SPREAD) or "base_kernel" in name else 1.5 * tensor.shape[-1] ** -0.5
             tensor.data.normal_(0, spread, generator=generator)
     return model
 
