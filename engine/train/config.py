@@ -6,11 +6,18 @@ from dataclasses import dataclass
 from engine.config import DEFAULT_MODEL, MAX_VERIFY_ROWS, Settings, flag, setting
 from engine.errors import ConfigError
 
+_ONLY_FOR = {
+    "borrow_head": ("eagle3",),
+    "num_layers": ("dflash", "dflash2"),
+    "block_size": ("dflash", "dflash2"),
+    "selector_rank": ("dflash2",),
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(Settings):
     model: str = setting(DEFAULT_MODEL, "Hugging Face name or folder of the target.", aliases=("model_path",))
-    algorithm: str = setting("eagle3", "Draft method.", choices=("eagle3", "dflash"))
+    algorithm: str = setting("eagle3", "Draft method.", choices=("eagle3", "dflash", "dflash2"))
     out: str | None = setting(None, "Folder for the draft (required). The same command again resumes from it.")
     minutes: float = setting(10.0, "Time budget over all runs. A quarter is spent generating conversations.")
     prompts: str | None = setting(
@@ -25,8 +32,13 @@ class TrainConfig(Settings):
     )
     num_kv_heads: int | None = setting(None, "KV heads of the draft. Default: the target's.", minimum=1)
     borrow_head: bool = setting(False, "eagle3: save no output head, for a smaller file, and use the target's.")
-    num_layers: int | None = setting(None, "dflash: layers of the draft. Default: 5.", minimum=1)
-    block_size: int | None = setting(None, "dflash: tokens in a block: drafts plus one. Default: 16.", minimum=2)
+    num_layers: int | None = setting(None, "dflash, dflash2: layers of the draft. Default: 5.", minimum=1)
+    block_size: int | None = setting(
+        None, "dflash, dflash2: tokens in a block: drafts plus one. Default: 16.", minimum=2
+    )
+    selector_rank: int | None = setting(
+        None, "dflash2: columns of the selector's two tables, which have a row for each token. Default: 256.", minimum=1
+    )
     seed: int = setting(0, "Seed for the conversations, the initial weights and the batches.", minimum=0)
 
     def __post_init__(self) -> None:
@@ -41,6 +53,6 @@ class TrainConfig(Settings):
             raise ConfigError(f"--seed must be below 2**32, not {self.seed}")
         if (self.block_size or 0) > MAX_VERIFY_ROWS:
             raise ConfigError(f"--block-size can be at most {MAX_VERIFY_ROWS}, not {self.block_size}")
-        for name, algorithm in (("borrow_head", "eagle3"), ("num_layers", "dflash"), ("block_size", "dflash")):
-            if getattr(self, name) and self.algorithm != algorithm:
-                raise ConfigError(f"{flag(name)} is for --algorithm {algorithm} alone")
+        for name, algorithms in _ONLY_FOR.items():
+            if getattr(self, name) and self.algorithm not in algorithms:
+                raise ConfigError(f"{flag(name)} is for --algorithm {' or '.join(algorithms)} alone")

@@ -1,5 +1,7 @@
 """Training DFlash on many blocks of a conversation at once, and saving it in the z-lab layout."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -76,8 +78,7 @@ class DFlashStudent(Student):
         positions = torch.cat([context_positions.expand(batch_size, -1), block_positions], dim=1)
         rope_table = self.spec.rope.table(length + self.block_size, device)[positions][:, None]
 
-        for layer in self.layers:
-            x = layer.input_layernorm(hidden)
+        def attend(layer: Any, x: Tensor) -> Tensor:
             kv_input = torch.cat([context, x], dim=1)
             query = self.project_heads(layer, "q", x)
             key = self.project_heads(layer, "k", kv_input)
@@ -85,8 +86,15 @@ class DFlashStudent(Student):
             cos_sin = rope_table.to(value.dtype)
             query = rotate(_norm_heads(query, layer.self_attn.q_norm), cos_sin[:, :, length:])
             key = rotate(_norm_heads(key, layer.self_attn.k_norm), cos_sin)
-            hidden = self.finish_layer(layer, hidden, query, key, value, mask)
+            return self.attend(layer, query, key, value, mask)
+
+        for layer in self.layers:
+            hidden = self.run_layer(layer, hidden, partial(attend, layer))
         return self.norm(hidden).unflatten(1, (num_blocks, self.block_size))
+
+    def run_layer(self, layer: Any, hidden: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
+        hidden = hidden + attend(layer.input_layernorm(hidden))
+        return hidden + self.mlp(layer, layer.post_attention_layernorm(hidden))
 
     def export(self, head: Tensor, vocabulary: Tensor) -> Export:
         config = {

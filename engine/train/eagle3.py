@@ -56,9 +56,9 @@ class Eagle3Student(Student):
             keys.append(rotate(key, cos_sin))
             values.append(value)
             step_mask = mask[:, : (step + 1) * length]
-            hidden = self.finish_layer(
-                layer, hidden, rotate(query, cos_sin), torch.cat(keys, 2), torch.cat(values, 2), step_mask
-            )
+            query = rotate(query, cos_sin)
+            hidden = hidden + self.attend(layer, query, torch.cat(keys, 2), torch.cat(values, 2), step_mask)
+            hidden = hidden + self.mlp(layer, layer.post_attention_layernorm(hidden))
             target_rows = (rows + 1 + step).expand(batch_size, -1)
             predictions.append(Predictions(self.norm(hidden), target_rows, _STEP_DECAY**step))
         return predictions

@@ -25,11 +25,13 @@ class Fit:
         self.steps = 0
         self.seconds = 0.0
         self._peak_learning_rate = 0.07 * student.spec.hidden_size**-0.5
-        matrices = [parameter for parameter in student.parameters() if parameter.ndim == 2]
-        norms = [parameter for parameter in student.parameters() if parameter.ndim == 1]
+        # Muon is for the linear layers. Norms, convolutions and tables of embeddings take AdamW.
+        linear_weights = {module.weight for module in student.modules() if isinstance(module, torch.nn.Linear)}
+        matrices = [parameter for parameter in student.parameters() if parameter in linear_weights]
+        others = [parameter for parameter in student.parameters() if parameter not in linear_weights]
         self._optimizers = [
             torch.optim.Muon(matrices, weight_decay=0.05, adjust_lr_fn="match_rms_adamw"),
-            torch.optim.AdamW(norms, betas=(0.9, 0.95), weight_decay=0),
+            torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=0),
         ]
         if saved is not None:
             self.steps = saved["steps"]
@@ -85,7 +87,7 @@ class Fit:
             self.student.calibrate(batch)
         with torch.autocast("cuda", torch.bfloat16, enabled=self.teacher.device.type == "cuda"):
             predictions = self.student.predict(batch)
-        loss = torch.stack([batch.loss(*each) for each in predictions]).sum() / batch.in_reply.sum()
+        loss = self.student.loss(batch, predictions) / batch.in_reply.sum()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.student.parameters(), 1.0)
         for optimizer in self._optimizers:

@@ -1,7 +1,8 @@
-"""The sizes of a model with one kind of layer, from which a draft takes its own."""
+"""The sizes of a model and of its first attention layer, from which a draft takes its own."""
 
 from dataclasses import dataclass
 
+from engine.errors import ConfigError
 from engine.layers.rotary import RopeSpec
 from engine.models.spec import ModelSpec
 
@@ -21,11 +22,14 @@ class ModelShape:
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "ModelShape":
+        if not spec.attention:
+            raise ConfigError("drafts cannot be trained for a model with latent attention; serve it with mtp or ngram")
         attention = spec.attention[0]
         return cls(
             vocab_size=spec.vocab_size,
             hidden_size=spec.hidden_size,
-            intermediate_size=spec.intermediate_size,
+            # The config of a model with experts in every layer may give none.
+            intermediate_size=spec.intermediate_size or 3 * spec.hidden_size,
             num_layers=spec.num_layers,
             num_heads=attention.num_heads,
             num_kv_heads=attention.num_kv_heads,

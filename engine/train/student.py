@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention, silu
@@ -53,6 +54,10 @@ class Student(nn.Module, ABC):
     def export(self, head: Tensor, vocabulary: Tensor) -> Export:
         """`head` is the target's LM head, and `vocabulary` holds the ids of the most frequent tokens."""
 
+    def loss(self, batch: TrainingBatch, predictions: list[Predictions]) -> Tensor:
+        """Summed over the predictions. Only its gradient has a meaning."""
+        return torch.stack([batch.loss(*each) for each in predictions]).sum()
+
     def calibrate(self, batch: TrainingBatch) -> None:
         """Called with the first batch of a new run, before any update."""
 
@@ -87,18 +92,17 @@ class Student(nn.Module, ABC):
         """Apply the q, k or v projection, and return [batch, heads, rows, head_dim]."""
         return layer.self_attn[f"{name}_proj"](x).unflatten(2, (-1, self.spec.head_dim)).transpose(1, 2)
 
-    def finish_layer(
-        self, layer: Any, hidden: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
-    ) -> Tensor:
-        """Attention, its output projection and the MLP, with their residuals."""
+    def attend(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+        """Attention and its output projection."""
         if (group_size := self.spec.num_heads // self.spec.num_kv_heads) > 1:
             key = key.repeat_interleave(group_size, dim=1)
             value = value.repeat_interleave(group_size, dim=1)
         with sdpa_kernel(_BACKENDS):
             attended = scaled_dot_product_attention(query, key, value, mask)
-        hidden = hidden + layer.self_attn.o_proj(attended.transpose(1, 2).flatten(2))
-        x = layer.post_attention_layernorm(hidden)
-        return hidden + layer.mlp.down_proj(silu(layer.mlp.gate_proj(x)) * layer.mlp.up_proj(x))
+        return layer.self_attn.o_proj(attended.transpose(1, 2).flatten(2))
+
+    def mlp(self, layer: Any, x: Tensor) -> Tensor:
+        return layer.mlp.down_proj(silu(layer.mlp.gate_proj(x)) * layer.mlp.up_proj(x))
 
     def decoder_config(self) -> dict[str, Any]:
         spec = self.spec

@@ -29,6 +29,9 @@ class TrainingBatch(NamedTuple):
     embedding: Tensor  # the target's embedding matrix
     head: Tensor  # the rows of the target's LM head that this batch trains on
     head_tokens: Tensor  # their ids
+    target_features: (
+        Tensor  # [batch, length, hidden_size]: the input of the target's head, over the labels' temperature
+    )
 
     def loss(self, features: Tensor, rows: Tensor, weights: Tensor | float) -> Tensor:
         """A surrogate for the cross-entropy with the target's `rows`. It has the same gradient, but another value.
@@ -40,6 +43,11 @@ class TrainingBatch(NamedTuple):
             error = _expected_row(features, self.head).float() - self.labels.take_along_dim(rows[..., None], dim=1)
             gradient = error * (weights * self.in_reply.gather(1, rows))[..., None]
         return (features * gradient).sum()
+
+    def probabilities_among(self, rows: Tensor, columns: Tensor) -> Tensor:
+        """The target's distribution after each of its `rows`, given that the token is one of the head's `columns`."""
+        features = self.target_features.take_along_dim(rows[..., None], dim=1)
+        return torch.einsum("...kh,...h->...k", self.head[columns], features).float().softmax(-1)
 
     @torch.no_grad()
     def agreement(self, features: Tensor, rows: Tensor) -> float:
@@ -76,6 +84,7 @@ class Teacher:
         self.target = target
         self.device = target.embedding.device
         self._num_pages = 0
+        self._num_slots = 0
         self.vocabulary = torch.tensor(vocabulary, device=self.device)
         rare_tokens = sorted(set(range(target.spec.vocab_size)) - set(vocabulary))
         self._rare_tokens = torch.tensor(rare_tokens, dtype=torch.int64, device=self.device)
@@ -101,17 +110,20 @@ class Teacher:
         sampled_rare = self._rare_tokens[torch.randperm(len(self._rare_tokens), device=self.device)[:num_rare]]
         head_tokens = torch.cat([self.vocabulary, sampled_rare])
         head = (self.target.lm_head.weight[head_tokens] - self._mean_row).to(hidden.dtype)
-        labels = _expected_row(self.target.lm_head.norm(hidden) / _LABEL_TEMPERATURE, head)
+        features = self.target.lm_head.norm(hidden).view(batch_size, length, -1) / _LABEL_TEMPERATURE
+        labels = _expected_row(features, head)
         aux_hidden = aux_hidden.view(batch_size, length, -1)
-        labels = labels.view(batch_size, length, -1)
-        return TrainingBatch(tokens, aux_hidden, labels, in_reply, self.target.embedding, head, head_tokens)
+        return TrainingBatch(tokens, aux_hidden, labels, in_reply, self.target.embedding, head, head_tokens, features)
 
     def _prefill_metadata(self, batch_size: int, pages_each: int) -> BatchMetadata:
-        """Give each conversation a slot and its own pages, and grow the KV pool if it has too few."""
+        """Give each conversation a slot and its own pages, and grow the pools if they have too few."""
         num_pages = batch_size * pages_each
         if num_pages > self._num_pages:
             self._num_pages = num_pages
             self.target.kv_pool.allocate(num_pages, _PAGE_SIZE)
+        if 1 + batch_size > self._num_slots:  # a prefill from position 0 ignores the state that its slot holds
+            self._num_slots = 1 + batch_size
+            self.target.state_pool.allocate(self._num_slots, num_saved=0, max_round_rows=1)
         counting = torch.arange(num_pages + 1, dtype=torch.int32, device=self.device)
         # Slots start at 1, because the rows of slot 0 are padding and would reach no expert. Its table is never read.
         slots = 1 + counting[:batch_size]

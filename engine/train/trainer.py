@@ -7,13 +7,13 @@ import shlex
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 
 from engine.checkpoints.weights import Weights
-from engine.config import EngineConfig
+from engine.config import Default, EngineConfig
 from engine.errors import ConfigError
 from engine.layers.context import BuildContext, BuildOptions
 from engine.llm import LLM
@@ -26,6 +26,7 @@ from engine.train.config import TrainConfig
 from engine.train.conversations import Conversation
 from engine.train.corpus import Corpus
 from engine.train.dflash import DFlashStudent
+from engine.train.dflash2 import DFlash2Student
 from engine.train.eagle3 import Eagle3Student
 from engine.train.fit import Fit
 from engine.train.shape import ModelShape
@@ -33,7 +34,11 @@ from engine.train.store import Store
 from engine.train.student import Student
 from engine.train.teacher import Teacher, most_frequent_tokens
 
-STUDENTS = {"eagle3": Eagle3Student, "dflash": DFlashStudent}
+STUDENTS: dict[str, Callable[[ModelShape, TrainConfig], Student]] = {
+    "eagle3": Eagle3Student,
+    "dflash": DFlashStudent,
+    "dflash2": DFlash2Student,
+}
 _WRITING_SHARE = 0.25
 _MAX_CONTEXT_LENGTH = 2048
 _MAX_RUNNING_REQUESTS = {"cuda": 768, "cpu": 8}
@@ -46,8 +51,6 @@ def train_draft(config: TrainConfig) -> float:
     prompts = read_prompts(config.prompts) if config.prompts else []
     device = pick_device(config.device)
     source = find_target(EngineConfig(model=config.model))
-    if source.spec.has_recurrent_state:
-        raise ConfigError(f"drafts cannot be trained for a hybrid such as {config.model}; serve it with mtp or ngram")
     torch.manual_seed(config.seed)
     shape = ModelShape.of(source.spec)
     student = STUDENTS[config.algorithm](shape, config)
@@ -59,7 +62,8 @@ def train_draft(config: TrainConfig) -> float:
         device=device.type,
         dtype=dtype,
         context_length=min(source.spec.max_positions, _MAX_CONTEXT_LENGTH),
-        max_running_requests=_MAX_RUNNING_REQUESTS[device.type],
+        # As a default it is lowered if memory is short, which it is when each request has a recurrent state.
+        max_running_requests=Default(_MAX_RUNNING_REQUESTS[device.type]),
         max_queued_requests=0,
         speculative_adaptive=False,
     )
@@ -105,7 +109,7 @@ def _measure(
     engine: EngineConfig, store: Store, steps: int, training: list[Conversation], held_out: list[Conversation]
 ) -> float:
     """Serve the saved draft, measure its tokens per round, and write its model card."""
-    llm = LLM(engine, speculative_draft_model_path=str(store.folder), max_running_requests=len(held_out))
+    llm = LLM(engine, speculative_draft_model_path=str(store.folder), max_running_requests=Default(len(held_out)))
     params = SamplingParams(temperature=0, max_tokens=_TEST_TOKENS[engine.device])
     completions = llm.generate([each.prompt for each in held_out], params)
     num_accepted = sum(completion.accepted_drafts for completion in completions)

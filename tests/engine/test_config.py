@@ -65,6 +65,7 @@ def test_flags_that_contradict_each_other_are_refused():
         ({"algorithm": "dflash", "block_size": 65}, "--block-size can be at most 64"),
         ({"algorithm": "dflash", "borrow_head": True}, "--borrow-head is for --algorithm eagle3"),
         ({"num_layers": 2}, "--num-layers is for --algorithm dflash"),
+        ({"algorithm": "dflash", "selector_rank": 8}, "--selector-rank is for --algorithm dflash2"),
     ],
 )
 def test_a_bad_training_setting_is_refused(fields, message):

@@ -11,15 +11,17 @@ import torch
 from safetensors.torch import load_file
 
 from engine.text import Tokenizer
-from engine.train import conversations, fit
+from engine.train import conversations, fit, trainer
 from engine.train.conversations import Conversation
 from engine.train.corpus import Corpus
 from engine.train.teacher import Teacher
 from raydeploy import cli
+from tests.engine.checkpoints.quantization.writers import write_format
 from tests.engine.support import accepted, greedy, make_llm, random_prompts, refusal, tokens_of
-from tests.tiny import VOCAB, edit_checkpoint, save_tiny_model
+from tests.tiny import QWEN3_5_MOE, VOCAB, edit_checkpoint, save_tiny_model
 
 DFLASH = {"algorithm": "dflash", "num_layers": 1, "block_size": 4}
+DFLASH2 = DFLASH | {"algorithm": "dflash2", "selector_rank": 32}
 
 
 def saved(out, name):
@@ -54,11 +56,12 @@ def fail_with(error):
         ({"draft_vocab_size": 200}, "LlamaForCausalLMEagle3", []),
         pytest.param({"borrow_head": True}, "LlamaForCausalLMEagle3", ["shortlist.json"], marks=pytest.mark.slow),
         pytest.param(DFLASH, "DFlashDraftModel", [], marks=pytest.mark.slow),
+        pytest.param(DFLASH2, "DFlash2DraftModel", [], marks=pytest.mark.slow),
     ],
-    ids=["eagle3", "eagle3, borrowed head", "dflash"],
+    ids=["eagle3", "eagle3, borrowed head", "dflash", "dflash2"],
 )
 def test_a_trained_draft_loads_and_is_accepted(train, out, tiny_model, plain, capsys, fields, architecture, extra):
-    gain = train(120 if fields is DFLASH else 80, **fields)
+    gain = train(120 if "block_size" in fields else 80, **fields)
     assert gain > 1.1  # An untrained draft is right once in the vocabulary's 259 times.
     assert {each.name for each in out.iterdir()} == {
         "config.json",
@@ -82,6 +85,60 @@ def test_a_trained_draft_loads_and_is_accepted(train, out, tiny_model, plain, ca
     assert f"--speculative-draft-model-path '{out}'" in printed.out
     assert "Writing conversations: 100%" in printed.err
     assert "Training: 100%" in printed.err
+
+
+@pytest.fixture
+def few_conversations(monkeypatch):
+    monkeypatch.setattr(trainer, "_WRITING_SHARE", 0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("few_conversations")
+def test_dflash2_learns_more_than_dflash_in_as_many_steps_and_its_selector_helps(train, out, tiny_model):
+    other = out.with_name("dflash")
+    train(70, **DFLASH2)
+    train(70, out=str(other), **DFLASH)
+    unselected = shutil.copytree(out, out.with_name("unselected"))
+    edit_checkpoint(unselected, tensors={"candidate_selector.successor_codebook": torch.zeros(VOCAB, 32)})
+    prompts = random_prompts(*range(5, 21))
+    whole, *lesser = (
+        accepted(make_llm(tiny_model, draft).generate(prompts, greedy(40))) for draft in (out, other, unselected)
+    )
+    assert whole > max(lesser)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("few_conversations")
+@pytest.mark.parametrize(("kind", "fields"), [("hybrid", DFLASH2), ("awq", {})], ids=["hybrid", "awq"])
+def test_a_draft_is_trained_for_a_hybrid_and_for_a_quantised_model(train, out, tmp_path, kind, fields):
+    if kind == "hybrid":
+        model = save_tiny_model(tmp_path / "model", **QWEN3_5_MOE)
+        config = json.loads((model / "config.json").read_text())
+        del config["intermediate_size"]  # every layer has experts, so the family's configs lack it
+        (model / "config.json").write_text(json.dumps(config))
+    else:
+        model, _ = write_format(save_tiny_model(tmp_path / "model"), tmp_path, kind)
+    train(45, model=str(model), **fields)
+    prompts = random_prompts(5, 9, 14, 30)
+    completions = make_llm(model, out).generate(prompts, greedy(40))
+    assert tokens_of(completions) == tokens_of(make_llm(model).generate(prompts, greedy(40)))
+    assert accepted(completions) > 10
+
+
+def test_a_draft_is_saved_only_by_a_run_that_reaches_its_end(train, out, clock):
+    clock.at(4.5, fail_with(KeyboardInterrupt()))
+    with pytest.raises(KeyboardInterrupt):
+        train(8, **DFLASH2)
+    assert [path.name for path in out.iterdir()] == ["training"]
+
+    train(8, **DFLASH2)
+    draft = {path: content for path, content in files_in(out).items() if path.parent == out}
+    steps = saved(out, "state")["steps"]
+    clock.at(2.5, fail_with(KeyboardInterrupt()))
+    with pytest.raises(KeyboardInterrupt):
+        train(16, **DFLASH2)
+    assert saved(out, "state")["steps"] > steps
+    assert {path: path.read_bytes() for path in draft} == draft
 
 
 @pytest.mark.slow

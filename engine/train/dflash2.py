@@ -1,0 +1,98 @@
+"""Training DFlash 2, and saving it in the z-lab layout. It starts as DFlash: what it adds has no effect at first."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from engine.drafts.dflash2 import ARCHITECTURE
+from engine.train.config import TrainConfig
+from engine.train.dflash import DFlashStudent
+from engine.train.shape import ModelShape
+from engine.train.student import Export, Predictions
+from engine.train.teacher import TrainingBatch
+
+# The sizes of the published drafts.
+_NUM_TAPS = 2
+_GROUP_SIZE = 16
+_TOP_K = 16
+_DEFAULT_SELECTOR_RANK = 256
+
+
+class _Convolutions(nn.Module):
+    """Those of a sublayer's input and of its output."""
+
+    def __init__(self, hidden_size: int, group_size: int, block_size: int) -> None:
+        super().__init__()
+        self._block_size = block_size
+        self._num_groups = hidden_size // group_size
+        identity = torch.zeros(2, _NUM_TAPS, hidden_size)
+        identity[:, 0] = 1
+        self.base_kernel = nn.Parameter(identity)
+        self.kernel_projection = nn.Linear(hidden_size, 2 * _NUM_TAPS * self._num_groups, bias=False)
+        nn.init.zeros_(self.kernel_projection.weight)
+
+    def forward(self, sublayer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        dynamic = self.kernel_projection(x).view(-1, self._block_size, 2, _NUM_TAPS, self._num_groups, 1)
+        return self._convolve(sublayer(self._convolve(x, dynamic, 0)), dynamic, 1)
+
+    def _convolve(self, x: Tensor, dynamic: Tensor, side: int) -> Tensor:
+        blocks = x.unflatten(2, (self._num_groups, -1)).flatten(0, 1).unflatten(0, (-1, self._block_size))
+        base = self.base_kernel[side].view(_NUM_TAPS, self._num_groups, -1)
+        out = (base[0] + dynamic[:, :, side, 0]) * blocks
+        for tap in range(1, _NUM_TAPS):
+            out[:, tap:] += (base[tap] + dynamic[:, tap:, side, tap]) * blocks[:, :-tap]
+        return out.view_as(x)
+
+
+class _Selector(nn.Module):
+    def __init__(self, vocab_size: int, hidden_size: int, rank: int) -> None:
+        super().__init__()
+        self.predecessor_codebook = nn.Parameter(torch.randn(vocab_size, rank))
+        self.successor_codebook = nn.Parameter(torch.zeros(vocab_size, rank))
+        self.hidden_projection = nn.Linear(hidden_size, rank, bias=False)
+
+    def forward(self, features: Tensor, previous: Tensor, candidates: Tensor) -> Tensor:
+        """What it adds to the logits of `candidates`, [..., k], which follow the tokens in `previous`."""
+        query = nn.functional.embedding(previous, self.predecessor_codebook) * self.hidden_projection(features)
+        return torch.einsum("...kr,...r->...k", nn.functional.embedding(candidates, self.successor_codebook), query)
+
+
+class DFlash2Student(DFlashStudent):
+    def __init__(self, target: ModelShape, config: TrainConfig) -> None:
+        super().__init__(target, config)
+        self._group_size = math.gcd(_GROUP_SIZE, target.hidden_size)
+        self._rank = config.selector_rank or _DEFAULT_SELECTOR_RANK
+        self._top_k = min(_TOP_K, target.vocab_size)
+        for layer in self.layers:
+            for name in ("attention_conv", "mlp_conv"):
+                layer[name] = _Convolutions(target.hidden_size, self._group_size, self.block_size)
+        self.candidate_selector = _Selector(target.vocab_size, target.hidden_size, self._rank)
+
+    def run_layer(self, layer: Any, hidden: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
+        hidden = hidden + layer.attention_conv(attend, layer.input_layernorm(hidden))
+        return hidden + layer.mlp_conv(lambda x: self.mlp(layer, x), layer.post_attention_layernorm(hidden))
+
+    def loss(self, batch: TrainingBatch, predictions: list[Predictions]) -> Tensor:
+        """Adds the selector's cross-entropy with the target, among the candidates and given the true token before."""
+        ((features, rows, weights),) = predictions
+        rows = rows.clamp(max=batch.tokens.shape[1] - 1)
+        with torch.no_grad():
+            logits, columns = (features.to(batch.head.dtype) @ batch.head.T).topk(min(self._top_k, len(batch.head)))
+            labels = batch.probabilities_among(rows, columns)
+        scores = logits + self.candidate_selector(features, batch.tokens.gather(1, rows), batch.head_tokens[columns])
+        entropy = -(labels * scores.log_softmax(-1)).sum(-1)
+        return super().loss(batch, predictions) + (entropy * weights * batch.in_reply.gather(1, rows)).sum()
+
+    def export(self, head: Tensor, vocabulary: Tensor) -> Export:
+        export = super().export(head, vocabulary)
+        export.config["architectures"] = [ARCHITECTURE]
+        export.config["dflash_config"] |= {
+            "conv_kernel_size": _NUM_TAPS,
+            "conv_group_size": self._group_size,
+            "selector_rank": self._rank,
+            "selector_top_k": self._top_k,
+        }
+        return export
