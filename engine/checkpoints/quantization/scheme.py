@@ -35,9 +35,16 @@ class Modules:
     def regex(self) -> re.Pattern[str]:
         return re.compile("|".join(f"(?:{pattern})" for pattern in self.patterns) or "(?!)")
 
+    @cached_property
+    def _answers(self) -> dict[str, bool]:
+        """GLM-5 lists hundreds of patterns, and planning asks about each module many times."""
+        return {}
+
     def __contains__(self, module: str) -> bool:
-        nested = module.replace("model.", _NESTED_PREFIX, 1)
-        return any(self.regex.match(name) for name in (module, nested, _WRAPPED_PREFIX + module))
+        if module not in self._answers:
+            names = (module, module.replace("model.", _NESTED_PREFIX, 1), _WRAPPED_PREFIX + module)
+            self._answers[module] = any(map(self.regex.match, names))
+        return self._answers[module]
 
 
 EVERY_MODULE = Modules(("",))
