@@ -51,6 +51,11 @@ def train_draft(config: TrainConfig) -> float:
     prompts = read_prompts(config.prompts) if config.prompts else []
     device = pick_device(config.device)
     source = find_target(EngineConfig(model=config.model))
+    if source.spec.latent_attention:
+        raise ConfigError(
+            f"drafts cannot be trained for a model with latent attention such as {config.model}; "
+            "serve it with mtp, ngram or a published draft"
+        )
     torch.manual_seed(config.seed)
     shape = ModelShape.of(source.spec)
     student = STUDENTS[config.algorithm](shape, config)

@@ -184,7 +184,7 @@ def select_tokens_triton(
         )  # fmt: skip
         launch(
             _select_best, (num_rows,), scores, *selection, *places, first_row, metadata.query_len, max_pages,
-            TOP_K=top_k, PAGE_SIZE=page_size, BLOCK=2 * next_power_of_2(top_k), num_warps=16,
+            TOP_K=top_k, PAGE_SIZE=page_size, BLOCK=min(2 * next_power_of_2(top_k), 4096), num_warps=16,
         )  # fmt: skip
     return selection
 

@@ -12,6 +12,8 @@ from engine.parallel import ONE_RANK
 from engine.preflight import preflight
 from engine.shard.device import pick_attention
 from engine.shard.setup import ShardSetup
+from engine.train import TrainConfig
+from engine.train.trainer import train_draft
 from tests.engine.checkpoints.quantization.writers import FORMATS, write_quantised
 from tests.engine.conftest import METHODS
 from tests.engine.models.layouts import (
@@ -91,10 +93,12 @@ def test_a_config_that_cannot_be_served_is_refused_by_name(folders, tmp_path, na
         preflight(EngineConfig(model=str(tmp_path)), weights=False)
 
 
-def test_what_latent_attention_cannot_do_is_refused_by_name(folders):
+def test_what_latent_attention_cannot_do_is_refused_by_name(folders, tmp_path):
     model = str(folders["deepseek-v3"])
     with refusal("6 attention heads", "4 ranks", "--enable-dp-attention"):
         preflight(EngineConfig(model=model, tp_size=4))
+    with refusal("cannot be trained", "latent attention"):
+        train_draft(TrainConfig(model=model, out=str(tmp_path)))
     config = EngineConfig(model=model, attention_backend="flash")
     with refusal("flash has no latent attention"):
         pick_attention(ShardSetup(config, preflight(config).target, None, ONE_RANK, "cuda"))
