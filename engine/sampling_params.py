@@ -55,8 +55,11 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
         if isinstance(self.stop, str):
             msgspec.structs.force_setattr(self, "stop", (self.stop,))
         for field in _SAMPLING_FIELDS:
+            value = getattr(self, field.name)
+            if value is field.default or type(value) is field.type:
+                continue  # nothing to convert, and this runs several times for each request
             try:
-                msgspec.structs.force_setattr(self, field.name, msgspec.convert(getattr(self, field.name), field.type))
+                msgspec.structs.force_setattr(self, field.name, msgspec.convert(value, field.type))
             except msgspec.ValidationError as error:
                 raise RequestError(f"{field.name} has the wrong type: {error}", field.name) from None
         max_min_tokens = 2**30 if self.max_tokens is None else min(self.max_tokens, 2**30)

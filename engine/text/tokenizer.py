@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from hashlib import blake2b
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,7 +63,9 @@ class Tokenizer:
             raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from None
         if chat_template is not None:
             self.hf.chat_template = chat_template
+        # This first call also turns off any truncation or padding that tokenizer.json gave the backend.
         self._anchor: list[int] = self.hf.encode("a", add_special_tokens=False)
+        self._encodes_in_backend = _encodes_in_backend(self.hf)
         self._anchor_length = len(self.decode(self._anchor))
         added = self.hf.added_tokens_decoder
         self.special_tokens: dict[int, str] = {token: each.content for token, each in added.items() if each.special}
@@ -83,7 +86,11 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Tokens of a plain prompt, with whatever special tokens the tokenizer puts around one."""
         _check_unicode(text, "prompt")
-        return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        if not self._encodes_in_backend:
+            return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        # transformers would also compute offsets and masks, which takes longer than the tokens of a short prompt.
+        (encoding,) = self.hf.backend_tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return encoding.ids
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """Tokens of a conversation, up to the opening of the assistant's reply."""
@@ -164,6 +171,16 @@ class Tokenizer:
             if all(letter in _BYTE_LEVEL for letter in spelling):
                 return bytes(_BYTE_LEVEL[letter] for letter in spelling)
         return text.encode()
+
+
+def _encodes_in_backend(hf: Any) -> bool:
+    """Whether the `tokenizers` library does all of the encoding. A few classes, such as Code Llama's, add to it."""
+    from transformers import PreTrainedTokenizerFast
+
+    if not isinstance(hf, PreTrainedTokenizerFast):
+        return False
+    subclasses = takewhile(lambda each: each is not PreTrainedTokenizerFast, type(hf).__mro__)
+    return not any("encode" in name for each in subclasses for name in vars(each))
 
 
 def _check_unicode(text: str, param: str) -> None:

@@ -1,6 +1,8 @@
 import shutil
 
 import pytest
+import tokenizers
+import transformers
 
 from engine.errors import ConfigError, RequestError
 from engine.text import Tokenizer
@@ -24,6 +26,33 @@ def test_a_missing_or_failing_template_is_the_requests_error(tiny_model, templat
     tokenizer.hf.chat_template = template
     with pytest.raises(RequestError, match=message):
         tokenizer.encode_chat(HELLO)
+
+
+@pytest.mark.parametrize("add_special_tokens", [False, True])
+def test_a_prompt_gets_the_tokens_of_transformers_whatever_limits_its_file_has(
+    tiny_model, tmp_path, add_special_tokens
+):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<|im_start|> $A", None, [("<|im_start|>", 1)])
+    backend.enable_truncation(4)
+    backend.enable_padding(length=64)
+    backend.save(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer(folder)
+    assert tokenizer._encodes_in_backend
+    oracle = transformers.AutoTokenizer.from_pretrained(folder)
+    for text in ("", " a", "<|im_start|>user\nHello<|im_end|>\n", "naïve 🙂 \0" * 20):
+        assert tokenizer.encode(text, add_special_tokens) == oracle.encode(text, add_special_tokens=add_special_tokens)
+
+
+def test_a_tokenizer_class_that_encodes_in_its_own_way_is_not_bypassed(tiny_model, monkeypatch):
+    class Shouting(transformers.PreTrainedTokenizerFast):
+        def _encode_plus(self, text, **options):
+            return super()._encode_plus(text.upper(), **options)
+
+    expected = Tokenizer(tiny_model).encode("HELLO")
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", Shouting.from_pretrained)
+    assert Tokenizer(tiny_model).encode("hello") == expected
 
 
 def test_lone_surrogates_are_refused(tiny_model):
