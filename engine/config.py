@@ -190,6 +190,11 @@ class EngineConfig(Settings):
         "Maximum size of each attention group's KV cache, in tokens. Default: what fits in free memory.",
         minimum=1,
     )
+    swa_full_tokens_ratio: float = setting(
+        0.25,
+        "Size of the sliding-window layers' KV cache, as a fraction of the other layers'. "
+        "With 1, all layers share their pages, and none is freed before its request ends.",
+    )
     page_size: int = setting(16, "Tokens per KV cache page. Must be a power of two.", minimum=1)
     chunked_prefill_size: int | None = setting(
         None,
@@ -229,6 +234,10 @@ class EngineConfig(Settings):
             raise ConfigError("--revision is empty; give a branch, tag or commit, or drop the flag")
         if not 0 < self.mem_fraction_static <= 1:
             raise ConfigError(f"--mem-fraction-static must be above 0 and at most 1, not {self.mem_fraction_static}")
+        if not 0 < self.swa_full_tokens_ratio <= 1:
+            raise ConfigError(
+                f"--swa-full-tokens-ratio must be above 0 and at most 1, not {self.swa_full_tokens_ratio}"
+            )
         if self.page_size.bit_count() != 1:
             raise ConfigError(f"--page-size must be a power of two, not {self.page_size}")
         chunk_size = self.chunked_prefill_size

@@ -22,6 +22,8 @@ class PageTables:
     kv_lens: Tensor  # [slots] int32: tokens that have KV
     page_ids: Tensor  # [slots, max pages] int32
     page_size: int
+    frees_passed_pages: bool = False
+    """Whether these are the windowed layers' tables, whose entries before a window may name another request's pages."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class BatchMetadata:
     span: int = 0
     parents: Tensor | None = None  # [segments, span]
     ancestors: Tensor | None = None  # [rows] int64
+    windowed: "BatchMetadata | None" = None  # the same pass for windowed layers, if they have a pool of their own
     scratch: dict[Any, Any] = field(default_factory=dict)  # values that later layers or stages of this step reuse
 
     @property

@@ -58,6 +58,9 @@ def _describe_budget(budget: Budget, gpu_bytes: int) -> str:
         ("CUDA overhead", CUDA_OVERHEAD, ""),
         ("KV cache", budget.pool_tokens * plan.bytes_per_token, f"  {budget.pool_tokens:,} tokens"),
     ]
+    if window_tokens := plan.num_window_pages * setup.config.page_size:
+        note = f"  {window_tokens:,} tokens, at most {setup.window:,} a request"
+        rows.append(("windowed KV cache", window_tokens * plan.window_bytes_per_token, note))
     context = min(setup.context_length, budget.pool_tokens - setup.reserved_rows)
     lines = [
         f"Each rank may use {fraction * gpu_bytes / _GIB:.1f} of {gpu_bytes / _GIB:.1f} GiB "

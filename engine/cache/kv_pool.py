@@ -28,23 +28,31 @@ class KVPool:
         self._device = device
         # Planes of one shape and dtype share a tensor, [planes, pages, page_size, *shape], so one kernel can move them.
         self.tensors: list[Tensor] = []
+        self._in_window_pool: list[bool] = []  # for each tensor
 
-    def allocate(self, num_pages: int, page_size: int) -> None:
-        specs = [layer.cache_spec for layer in self._layers]
-        counts = Counter((shape, spec.dtype) for spec in specs for shape in spec.planes)
+    def allocate(self, num_pages: int, page_size: int, num_window_pages: int = 0) -> None:
+        """With `num_window_pages`, windowed layers have so many pages, numbered apart from the others'."""
+
+        def plane_kinds(spec: PagedCacheSpec) -> list[tuple[tuple[int, ...], torch.dtype, bool]]:
+            return [(shape, spec.dtype, bool(num_window_pages and spec.window)) for shape in spec.planes]
+
+        counts = Counter(kind for layer in self._layers for kind in plane_kinds(layer.cache_spec))
         self.tensors = []
+        self._in_window_pool = [windowed for _, _, windowed in counts]
         unbound = {}
-        for (shape, dtype), count in counts.items():
-            tensor = torch.empty(count, num_pages, page_size, *shape, dtype=dtype, device=self._device)
+        for (shape, dtype, windowed), count in counts.items():
+            pages = num_window_pages if windowed else num_pages
+            tensor = torch.empty(count, pages, page_size, *shape, dtype=dtype, device=self._device)
             # Our kernels read only what was written, so a CPU need not commit the memory. FlashAttention reads more.
             (tensor if tensor.is_cuda else tensor[:, SCRATCH_PAGE]).zero_()
             self.tensors.append(tensor)
-            unbound[shape, dtype] = list(tensor)
-        for layer, spec in zip(self._layers, specs, strict=True):
-            layer.bind_planes([unbound[shape, spec.dtype].pop(0) for shape in spec.planes])
+            unbound[shape, dtype, windowed] = list(tensor)
+        for layer in self._layers:
+            layer.bind_planes([unbound[kind].pop(0) for kind in plane_kinds(layer.cache_spec)])
 
     def compact(self, metadata: BatchMetadata, source_rows: Tensor) -> None:
         """After verifying a tree, move the accepted path's KV to consecutive positions."""
-        for tensor in self.tensors:
+        for tensor, windowed in zip(self.tensors, self._in_window_pool, strict=True):
+            places = metadata.windowed if windowed and metadata.windowed else metadata
             raw = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor  # few operations accept FP8
-            compact_kv(raw, metadata.slot_mapping, source_rows, metadata.query_len)
+            compact_kv(raw, places.slot_mapping, source_rows, metadata.query_len)

@@ -21,7 +21,7 @@ _MXFP4_GROUP = 32
 class BiasedMoeSpec(MoeSpec):
     activation: Activation
 
-    def build(self, context: BuildContext, layer: str, norm: RMSNorm) -> "BiasedMoE":  # type: ignore[override]
+    def build(self, context: BuildContext, layer: str, norm: RMSNorm) -> "BiasedMoE":
         return BiasedMoE(self, context, layer, norm)
 
     def activations_per_row(self, ranks: Ranks) -> int:

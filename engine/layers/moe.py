@@ -10,7 +10,7 @@ from engine.checkpoints.weights import Weights
 from engine.kernels.gemm.experts import Routes, route
 from engine.kernels.gemm.linear import linear
 from engine.kernels.gemm.sigmoid_routes import SigmoidRouting, route_sigmoid
-from engine.layers.base import indivisible
+from engine.layers.base import FeedForward, indivisible
 from engine.layers.context import BuildContext
 from engine.layers.linear import ExpertsSpec, LinearMethod
 from engine.layers.mlp import MlpSpec
@@ -46,7 +46,7 @@ class MoeSpec:
     names: tuple[MoeNames, ...] = (MoeNames(),)
     """The namings that the family's checkpoints use, the usual one first."""
 
-    def build(self, context: BuildContext, layer: str, norm: RMSNorm) -> "MoE":
+    def build(self, context: BuildContext, layer: str, norm: RMSNorm) -> FeedForward:
         return MoE(self, context, layer, norm)
 
     def check_split(self, ranks: Ranks) -> str | None:

@@ -25,7 +25,7 @@ class ParallelMoeSpec(MoeSpec):
     activation: Activation
     norm: NormSpec
 
-    def build(self, context: BuildContext, layer: str, norm: RMSNorm) -> "ParallelMoE":  # type: ignore[override]
+    def build(self, context: BuildContext, layer: str, norm: RMSNorm) -> "ParallelMoE":
         return ParallelMoE(self, context, layer, norm)
 
     def activations_per_row(self, ranks: Ranks) -> int:

@@ -46,6 +46,7 @@ class Decoder:
         mixers = [layer.mixer for layer in self.layers]
         self.kv_pool = KVPool([mixer for mixer in mixers if isinstance(mixer, PagedLayer)], weights.device)
         self.state_pool = StatePool([mixer for mixer in mixers if isinstance(mixer, RecurrentLayer)], weights.device)
+        self._is_windowed = [isinstance(mixer, PagedLayer) and mixer.cache_spec.window > 0 for mixer in mixers]
         self._has_experts = spec.has_experts
 
     def _load_lm_head(self, context: BuildContext) -> LMHead:
@@ -70,10 +71,11 @@ class Decoder:
         if self.spec.embedding_scale != 1:
             hidden *= self.spec.embedding_scale
         aux_hidden = hidden.new_empty(len(tokens), len(self.aux_layers), self.spec.hidden_size)
+        windowed = metadata.windowed or metadata
         for index, layer in enumerate(self.layers):
             if index in self.aux_layers:
                 aux_hidden[:, self.aux_layers.index(index)] = hidden
-            layer(hidden, metadata, dp, token_slots)
+            layer(hidden, windowed if self._is_windowed[index] else metadata, dp, token_slots)
         if len(self.layers) in self.aux_layers:
             aux_hidden[:, -1] = hidden
         return hidden, aux_hidden.flatten(1)

@@ -17,6 +17,7 @@ from engine.protocol.steps import (
     StepPlan,
     StepResult,
     reserved_rows,
+    window_span,
 )
 
 __all__ = [
@@ -41,4 +42,5 @@ __all__ = [
     "StepPlan",
     "StepResult",
     "reserved_rows",
+    "window_span",
 ]

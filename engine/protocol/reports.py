@@ -37,6 +37,10 @@ class ShardReport(Struct, frozen=True, kw_only=True):
     """The token counts for which a prefill step has a CUDA graph, ascending."""
     saved_states: int = 0
     """How many recurrent states the prefix cache can hold. 0 for a model without recurrent layers."""
+    window: int = 0
+    """The widest sliding window, if windowed layers have a pool of their own. Otherwise 0."""
+    window_pages: int = 0
+    """Pages in that pool, without its scratch page."""
     max_running_requests: int | None = None
     """The setting, or the lower value that the shards chose in order to fit in memory."""
 
@@ -102,6 +106,8 @@ class SchedulerStats(Struct, frozen=True, kw_only=True):
     """Steps that a group ran with no request, summed over the groups."""
     awaited: str | None
     """A description of the oldest step in flight, which holds none of its tokens."""
+    active_window_pages: int = 0
+    """Pages that requests hold in the windowed layers' pool. The other counts leave that pool out."""
 
     @property
     def idle(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from engine.integers import ceil_div
 from engine.protocol.requests import Logprobs
 
 SCRATCH_SLOT = 0
@@ -125,6 +126,8 @@ class StepPlan(Struct, array_like=True):
     """A poll runs no model. It carries grammars and word of their compiles while the engine has no other work."""
     padding: Padding | None = None
     """Set under DP attention."""
+    new_window_pages: list[tuple[int, int, int]] = []
+    """As `new_pages`, for the windowed layers' pool."""
 
     @property
     def rows(self) -> int:
@@ -169,3 +172,8 @@ class StepResult(Struct, array_like=True):
 def reserved_rows(max_round_rows: int) -> int:
     """Rows that the steps in flight may write beyond the length that the host knows for a request."""
     return STEPS_IN_FLIGHT * max_round_rows
+
+
+def window_span(window: int, num_rows: int, page_size: int) -> int:
+    """The most pages of the windowed layers' pool that a request holds while it writes so many rows."""
+    return ceil_div(window - 1, page_size) + ceil_div(page_size - 1 + num_rows, page_size)

@@ -29,6 +29,7 @@ from engine.scheduler.pages import PagePool
 from engine.scheduler.prefix_cache import PrefixCache
 from engine.scheduler.state import Allocation, RequestState
 from engine.scheduler.waiting import WaitingQueue
+from engine.scheduler.window import WindowPages
 
 _Running = tuple[RequestState, Allocation]
 
@@ -51,6 +52,7 @@ class _Blocked(NamedTuple):
 
     state: RequestState
     num_pages: int
+    num_window_pages: int
 
 
 class _Prompt(NamedTuple):
@@ -69,7 +71,8 @@ class Group:
         self.config = config
         self.report = report
         self.pool = PagePool(report.pages)
-        self.prefix_cache = PrefixCache(config, report, self.pool)
+        self.window = WindowPages(report, config.page_size) if report.window else None
+        self.prefix_cache = PrefixCache(config, report, self.pool, self.window)
         self.requests: dict[str, RequestState] = {}  # every open request, wherever it is
         self.running: dict[RequestState, Allocation] = {}  # in order of admission
         self.running_ids: set[str] = set()
@@ -192,7 +195,10 @@ class Group:
     def _prepare_decode(self, state: RequestState, plan: StepPlan, in_flight: Sequence[ScheduledBatch]) -> bool:
         """Give a request the pages for this step, preempting if they run short. Returns whether it decodes."""
         allocation = state.allocation
-        if allocation is None or state in self._prefilling:
+        if allocation is None:
+            return False
+        if state in self._prefilling:
+            self._slide_window(state, allocation, allocation.planned, self._next_chunk_end(allocation), plan)
             return False
         length = len(state.tokens)
         self.prefix_cache.share(state, allocation, length)
@@ -207,6 +213,8 @@ class Group:
         # The last token has no KV yet. The pages must hold all the others, and what the steps in flight may write.
         num_rows = length - 1 + self._reserved_rows
         page_size = self.config.page_size
+        if not self._slide_window(state, allocation, length - 1, num_rows, plan):
+            return False
         spare_rows = len(allocation.pages) * page_size - num_rows
         while spare_rows < 0:
             if self.pool.available:
@@ -218,6 +226,21 @@ class Group:
                     return False
         allocation.next_check_length = min(length + spare_rows + 1, near_end)
         return True
+
+    def _slide_window(self, state: RequestState, allocation: Allocation, start: int, end: int, plan: StepPlan) -> bool:
+        """Move the windowed layers' pages on to the rows from `start` to `end`. Returns false if that preempts it."""
+        if self.window is None:
+            return True
+        self.window.free_passed(allocation, start)
+        while not self.window.extend(allocation, end, plan):
+            self._preempt(self._next_victim())
+            if state.allocation is None:
+                return False
+        return True
+
+    def _next_chunk_end(self, allocation: Allocation) -> int:
+        """The furthest that a prefill can get in one step."""
+        return min(allocation.planned + self.report.chunk_size, allocation.prefill_end)
 
     def _schedule_prefills(self, plan: StepPlan, may_admit: bool, only: RequestState | None) -> list[_Running]:
         """Add prefill chunks up to the step's token budget. Returns their requests, those that sample first.
@@ -329,6 +352,10 @@ class Group:
             self._append_page(allocation, page, plan)
         for _ in range(ceil_div(len(state.tokens), page_size) - len(reused)):
             self._append_page(allocation, self.pool.allocate(), plan)
+        if self.window:
+            self.prefix_cache.plan_windows(state, allocation)
+            self.window.admit(allocation, state.page_hashes[: len(reused)], plan)
+            self.window.extend(allocation, self._next_chunk_end(allocation), plan)
         if state.prompt_logprobs:
             state.prompt_logprobs.clear()  # it was preempted during its prefill, which now starts again
         if state.cached_tokens is None:
@@ -342,20 +369,24 @@ class Group:
         if not self._free_slots:
             return None
         # Matching a long prefix takes as long as a round, so it is not repeated until enough pages have been freed.
-        if self._blocked and self._blocked.state is state and not self._can_spare(self._blocked.num_pages):
+        blocked = self._blocked
+        if blocked and blocked.state is state and not self._can_spare(blocked.num_pages, blocked.num_window_pages):
             return None
         reused = self.prefix_cache.reusable_pages(state)
         num_pages = ceil_div(len(state.tokens), self.config.page_size) - sum(map(self.pool.is_held, reused))
-        if self._can_spare(num_pages):
+        num_window_pages = self.window.cost(state.page_hashes[: len(reused)], len(state.tokens)) if self.window else 0
+        if self._can_spare(num_pages, num_window_pages):
             return reused
-        self._blocked = _Blocked(state, num_pages)
+        self._blocked = _Blocked(state, num_pages, num_window_pages)
         return None
 
-    def _can_spare(self, num_pages: int) -> bool:
+    def _can_spare(self, num_pages: int, num_window_pages: int) -> bool:
         """Whether an admission leaves room for everyone's next rounds, so that it forces no preemption at once."""
         if not self.running:
             return True
         headroom = ceil_div(self._reserved_rows, self.config.page_size) * (len(self.running) + 1)
+        if self.window and num_window_pages + headroom > self.window.pool.available:
+            return False
         return num_pages + headroom <= self.pool.available
 
     def _append_page(self, allocation: Allocation, page: int, plan: StepPlan) -> None:
@@ -395,13 +426,15 @@ class Group:
         self._deadlines.leave(state)
 
     def _release(self, state: RequestState, allocation: Allocation) -> None:
-        """Free a request's slot and pages. Nothing else frees them, whether it finishes, is aborted or is preempted.
+        """Free a request's slot and pages. Nothing else does, whether it finishes, is aborted or is preempted.
 
         A step in flight may still write them, but their next owner's steps come after it on the same stream.
         """
         if not allocation.prefilling:
             self.prefix_cache.share(state, allocation, len(state.tokens))
         self.pool.release(allocation.pages)
+        if self.window:
+            self.window.release(allocation)
         for save_point in allocation.save_points:
             self.prefix_cache.states.cancel(save_point)
         self._free_slots.append(allocation.slot)

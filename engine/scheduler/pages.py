@@ -71,7 +71,7 @@ class PagePool:
             self._page_by_hash[prefix_hash] = page
             self._hashes[page] = prefix_hash
 
-    def release(self, pages: list[int]) -> None:
+    def release(self, pages: list[int], evict_first: bool = False) -> None:
         # Last page first, so that eviction shortens a prefix and does not cut it in the middle.
         for page in reversed(pages):
             self._ref_counts[page] -= 1
@@ -79,6 +79,8 @@ class PagePool:
                 continue
             if self._hashes[page]:
                 self._cached[page] = None
+                if evict_first:
+                    self._cached.move_to_end(page, last=False)
             else:
                 self._free.append(page)
 

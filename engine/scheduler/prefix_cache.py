@@ -5,6 +5,7 @@ from engine.protocol import SCRATCH_SLOT, ShardReport
 from engine.scheduler.pages import PagePool, namespace_hash, page_hash
 from engine.scheduler.saved import SavedStates
 from engine.scheduler.state import Allocation, RequestState
+from engine.scheduler.window import WindowPages
 
 _TEMPLATE_TAIL = 8
 """A chat's next turn may lack the last few tokens of this prompt, such as the opening of a reasoning block. So the
@@ -12,19 +13,25 @@ recurrent state is saved at least this many tokens before the end."""
 
 
 class PrefixCache:
-    def __init__(self, config: EngineConfig, report: ShardReport, pool: PagePool) -> None:
+    def __init__(self, config: EngineConfig, report: ShardReport, pool: PagePool, window: WindowPages | None) -> None:
         # In the state pool, the saved states come after the slots of running requests.
         first_entry = SCRATCH_SLOT + config.group_requests + 1
         self.states = SavedStates(first_entry, report.saved_states)
         self._pool = pool
+        self._window = window
         self._enabled = not config.disable_radix_cache
         self._page_size = config.page_size
         self._kv_lookahead = report.kv_lookahead
         self._recurrent = report.saved_states > 0
 
     def reusable_pages(self, state: RequestState) -> list[int]:
-        """The cached pages that a request can start from. A recurrent model needs a saved state where they end."""
+        """The cached pages that a request can start from.
+
+        Where they end, a recurrent model needs a saved state, and windowed layers need the pages of one window.
+        """
         pages = self._matching_pages(state)
+        if self._window:
+            del pages[self._window.longest_prefix(state.page_hashes[: len(pages)]) :]
         while self._recurrent and pages and state.page_hashes[len(pages) - 1] not in self.states:
             pages.pop()
         return pages
@@ -63,6 +70,15 @@ class PrefixCache:
             if save_point is not None:
                 allocation.save_points += (save_point,)
 
+    def plan_windows(self, state: RequestState, allocation: Allocation) -> None:
+        """Choose the windows that stay cached once a new allocation has passed them: where states would be saved."""
+        if self._window is None:
+            return
+        near_end = (len(state.tokens) - _TEMPLATE_TAIL) // self._page_size
+        at_end = range(self._window.before(near_end).start, len(state.tokens) // self._page_size)
+        branch_point = len(self._matching_pages(state))
+        allocation.wanted_windows = (self._window.before(allocation.shared), self._window.before(branch_point), at_end)
+
     def publish_states(self, allocation: Allocation) -> None:
         """Let later steps start from the recurrent states that the chunks planned so far save."""
         for save_point in allocation.save_points:
@@ -76,11 +92,16 @@ class PrefixCache:
             return
         num_full_pages = (num_tokens - 1) // self._page_size
         while allocation.shared < num_full_pages:
-            self._pool.share(allocation.pages[allocation.shared], self._hash(state, allocation.shared))
+            prefix_hash = self._hash(state, allocation.shared)
+            self._pool.share(allocation.pages[allocation.shared], prefix_hash)
+            if self._window:
+                self._window.share(allocation, allocation.shared, prefix_hash)
             allocation.shared += 1
 
     def flush(self) -> None:
         self._pool.flush()
+        if self._window:
+            self._window.pool.flush()
         self.states.flush()
 
     def _may_reuse(self, state: RequestState) -> bool:

@@ -2,6 +2,7 @@
 
 import secrets
 from array import array
+from collections import deque
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -30,6 +31,10 @@ class Allocation:
     next_check_length: int = 0  # rounds skip the page and `max_tokens` checks until the request is this long
     saved_state: int = 0  # the entry of the state pool that its recurrent state starts from
     save_points: tuple[SavePoint, ...] = ()  # those that its prefill has yet to reach
+    # In the windowed layers' pool, it holds only the pages from the index `window_start` on.
+    window_pages: deque[int] = field(default_factory=deque)
+    window_start: int = 0
+    wanted_windows: tuple[range, ...] = ()  # the indices of pages that later prompts are likely to resume from
 
     @property
     def prefilling(self) -> bool:

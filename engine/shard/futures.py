@@ -3,13 +3,15 @@
 Because lengths and last tokens pass from round to round here, the host can launch a round before the last has ended.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from engine.integers import ceil_div
 from engine.kernels.speculation.accept import Accepted
 from engine.metadata import PageTables
-from engine.protocol import SCRATCH_SLOT, Admission
+from engine.protocol import SCRATCH_SLOT, Admission, StepPlan
 from engine.transfer import upload
 
 
@@ -22,12 +24,17 @@ class FutureMap:
         draft_state_size: int,
         dtype: torch.dtype,
         device: torch.device,
+        has_window_pool: bool = False,
     ) -> None:
         self.page_tables = PageTables(
             kv_lens=torch.zeros(num_slots, dtype=torch.int32, device=device),
             page_ids=torch.zeros(num_slots, ceil_div(max_positions, page_size), dtype=torch.int32, device=device),
             page_size=page_size,
         )
+        self.window_tables = None
+        if has_window_pool:
+            page_ids = torch.zeros_like(self.page_tables.page_ids)
+            self.window_tables = replace(self.page_tables, page_ids=page_ids, frees_passed_pages=True)
         self.last_tokens = torch.zeros(num_slots, dtype=torch.int32, device=device)
         self.speculating = torch.zeros(num_slots, dtype=torch.int32, device=device)
         self.draft_state = torch.zeros(num_slots, draft_state_size, dtype=dtype, device=device)
@@ -39,9 +46,11 @@ class FutureMap:
         self.page_tables.kv_lens[slots] = lengths
         self.speculating[slots] = speculating
 
-    def add_pages(self, new_pages: list[tuple[int, int, int]]) -> None:
-        slots, indices, pages = upload(new_pages, self.last_tokens.device, torch.int64).unbind(1)
-        self.page_tables.page_ids[slots, indices] = pages.int()
+    def add_pages(self, plan: StepPlan) -> None:
+        for tables, new_pages in ((self.page_tables, plan.new_pages), (self.window_tables, plan.new_window_pages)):
+            if tables is not None and new_pages:
+                slots, indices, pages = upload(new_pages, self.last_tokens.device, torch.int64).unbind(1)
+                tables.page_ids[slots, indices] = pages.int()
 
     def publish(self, slots: Tensor, accepted: Accepted) -> None:
         self.page_tables.kv_lens.index_add_(0, slots, accepted.num_kept)

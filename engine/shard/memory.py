@@ -1,5 +1,7 @@
 """How a rank's memory is divided among weights, recurrent states, working space and the KV pool."""
 
+from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +35,9 @@ class MemoryPlan:
     bytes_per_token: int
     num_pages: int
     """Without the scratch page."""
+    window_bytes_per_token: int = 0
+    """Of the windowed layers, if they have a pool of their own. `bytes_per_token` then leaves them out."""
+    num_window_pages: int = 0
 
 
 def available_bytes(config: EngineConfig, device: torch.device) -> int:
@@ -85,9 +90,10 @@ def _ways_to_shrink_weights(setup: ShardSetup) -> str:
 def load_margin(setup: ShardSetup) -> int:
     """An allowance for what loading takes beyond `weight_bytes`, which counts only the large matrices."""
     spec = setup.target.spec
-    head_dim = max(mixer.rope.head_dim for mixer in spec.attention or spec.latent_attention)
-    num_rope_tables = 2 if setup.draft else 1
-    rope_bytes = num_rope_tables * setup.max_positions * head_dim * torch.float32.itemsize
+    table_widths = [rope.head_dim for rope in {mixer.rope for mixer in spec.attention or spec.latent_attention}]
+    if setup.draft:
+        table_widths.append(max(table_widths))
+    rope_bytes = setup.max_positions * sum(table_widths) * torch.float32.itemsize
     return rope_bytes + int(_UNCOUNTED_WEIGHT_SHARE * setup.weight_bytes)
 
 
@@ -103,14 +109,26 @@ def plan_memory(setup: ShardSetup, available: int) -> MemoryPlan:
         raise shortage(setup, need, f"lower --max-running-requests (now {setup.config.max_running_requests})")
     working_bytes = _buffer_bytes(setup) + 2 * _activation_bytes(setup)  # once in the graphs, and once outside them
     bytes_per_token = sum(cache.bytes_per_token for cache in caches if isinstance(cache, PagedCacheSpec))
-    num_pages = _pool_pages(setup, bytes_per_token, available, state_bytes + working_bytes)
-    return MemoryPlan(state_bytes, working_bytes, bytes_per_token, num_pages)
+    window_bytes_per_token = sum(cache.bytes_per_token for cache in setup.windowed_caches)
+    bytes_per_token -= window_bytes_per_token
+
+    def pool_bytes(num_pages: int) -> int:
+        """Of both pools, with their scratch pages."""
+        windowed = (1 + setup.window_pages(num_pages)) * window_bytes_per_token
+        return ((1 + num_pages) * bytes_per_token + windowed) * setup.config.page_size
+
+    num_pages = _pool_pages(setup, pool_bytes, available, state_bytes + working_bytes)
+    return MemoryPlan(
+        state_bytes, working_bytes, bytes_per_token, num_pages, window_bytes_per_token, setup.window_pages(num_pages)
+    )
 
 
 def _buffer_bytes(setup: ShardSetup) -> int:
     """The tables that last as long as the shard."""
     spec = setup.target.spec
     page_tables = 4 * setup.num_slots * ceil_div(setup.max_positions, setup.config.page_size)
+    if setup.window:
+        page_tables *= 2
     saved_rows = setup.max_step_rows * spec.hidden_size + setup.num_slots * setup.draft_state_size
     logits_tables = LogitsProcessor.table_bytes(setup.num_slots, setup.max_sampled_rows, spec.vocab_size)
     return page_tables + saved_rows * setup.dtype.itemsize + logits_tables
@@ -153,7 +171,7 @@ def _expanded_bytes(setup: ShardSetup) -> int:
     return min(max(sizes), MAX_EXPANDED_BYTES)
 
 
-def _pool_pages(setup: ShardSetup, bytes_per_token: int, available: int, set_aside: int) -> int:
+def _pool_pages(setup: ShardSetup, pool_bytes: Callable[[int], int], available: int, set_aside: int) -> int:
     config = setup.config
     page_size = config.page_size
     asked_tokens = config.max_total_tokens
@@ -165,12 +183,12 @@ def _pool_pages(setup: ShardSetup, bytes_per_token: int, available: int, set_asi
             + (" or lower --context-length" if config.context_length else "")
         )
     room = max(available - set_aside, 0)
-    pages_that_fit = room // (bytes_per_token * page_size) - 1
+    pages_that_fit = bisect_right(range(room), room, key=pool_bytes) - 1
     needed_pages = min_pages if asked_tokens is None else asked_tokens // page_size
     if needed_pages > pages_that_fit:
         tokens = needed_pages * page_size
         need = (
-            f"KV for {tokens} tokens needs {tokens * bytes_per_token / _GIB:.2f} GiB, and "
+            f"KV for {tokens} tokens needs {pool_bytes(needed_pages) / _GIB:.2f} GiB, and "
             f"{room / _GIB:.2f} GiB is left after the weights and {set_aside / _GIB:.2f} GiB of working space"
         )
         raise shortage(setup, need, "lower --max-total-tokens, --context-length or --chunked-prefill-size")

@@ -1,15 +1,17 @@
 """The types and sizes that follow from the settings and the checkpoints' configs. Nothing here touches a device."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
-from engine.cache import CacheSpec
+from engine.cache import CacheSpec, PagedCacheSpec
 from engine.config import Default, EngineConfig
 from engine.drafts.base import DraftSource
 from engine.models import TargetSource
 from engine.parallel import Ranks
-from engine.protocol import reserved_rows
+from engine.protocol import reserved_rows, window_span
 from engine.shard.graphs import prefill_buckets
 
 _DEFAULT_CHUNK_SIZE = {"cuda": 8192, "cpu": 512}
@@ -56,6 +58,28 @@ class ShardSetup:
         """The target's, then the draft's."""
         of_draft = self.draft.cache_specs(self.ranks, self.dtype, self.kv_dtype) if self.draft else []
         return [*self.target.spec.cache_specs(self.ranks, self.dtype, self.kv_dtype), *of_draft]
+
+    @property
+    def windowed_caches(self) -> list[PagedCacheSpec]:
+        """Those of the target's caches that lie in a pool of their own, and free the pages that they have passed."""
+        caches = self.target.spec.cache_specs(self.ranks, self.dtype, self.kv_dtype)
+        windowed = [cache for cache in caches if isinstance(cache, PagedCacheSpec) and cache.window]
+        can_pass_pages = all(cache.window < self.context_length for cache in windowed)
+        return windowed if can_pass_pages and self.config.swa_full_tokens_ratio < 1 else []
+
+    @cached_property
+    def window(self) -> int:
+        """The widest window in that pool, or 0 if there is no such pool."""
+        return max((cache.window for cache in self.windowed_caches), default=0)
+
+    def window_pages(self, num_pages: int) -> int:
+        """The size of that pool beside a main one of `num_pages`: room for one prefill, and a share for the rest."""
+        if not self.window:
+            return 0
+        one_request = window_span(self.window, max(self.chunk_size, self.reserved_rows), self.config.page_size)
+        # Even requests of the whole context keep so much of their tokens in the window.
+        ratio = max(self.config.swa_full_tokens_ratio, self.window / self.context_length)
+        return min(one_request + math.ceil(ratio * num_pages), num_pages)
 
     @property
     def aux_layers(self) -> tuple[int, ...]:

@@ -108,8 +108,7 @@ class Shard:
         compiled = self.masks.compile(plan)
         if plan.admissions:
             self._admit(plan.admissions)
-        if plan.new_pages:
-            self.step.futures.add_pages(plan.new_pages)
+        self.step.futures.add_pages(plan)
 
         shape = Shape.of(plan, self.config.group_requests)
         launcher = self._graphs[shape] if plan.bucket else Eager(self.step, shape, self.device)

@@ -81,7 +81,8 @@ def allocate(setup: ShardSetup, models: Models, plan: MemoryPlan, device: torch.
     target, drafter, sampler = models
     page_size = setup.config.page_size
     target.state_pool.allocate(setup.num_slots, setup.num_saved_states, setup.max_round_rows)
-    target.kv_pool.allocate(1 + plan.num_pages, page_size)
+    has_window_pool = plan.num_window_pages > 0
+    target.kv_pool.allocate(1 + plan.num_pages, page_size, 1 + plan.num_window_pages if has_window_pool else 0)
     if drafter is not None:
         drafter.kv_pool.allocate(1 + plan.num_pages, page_size)
     return Step(
@@ -90,7 +91,15 @@ def allocate(setup: ShardSetup, models: Models, plan: MemoryPlan, device: torch.
         sampler=sampler,
         logits_processor=LogitsProcessor(setup.num_slots, setup.max_sampled_rows, target.spec.vocab_size, device),
         logprobs=LogprobsComputer(target.lm_head, setup.max_step_rows),
-        futures=FutureMap(setup.num_slots, setup.max_positions, page_size, setup.draft_state_size, setup.dtype, device),
+        futures=FutureMap(
+            setup.num_slots,
+            setup.max_positions,
+            page_size,
+            setup.draft_state_size,
+            setup.dtype,
+            device,
+            has_window_pool,
+        ),
         attn_tp_group=setup.ranks.attn_tp_group,
     )
 
@@ -122,6 +131,8 @@ def make_report(setup: ShardSetup, plan: MemoryPlan, device: torch.device) -> Sh
         # Under DP attention each group has a shape of its own while any prefills, so only rounds have graphs.
         prefill_buckets=prefill_buckets(setup.chunk_size) if uses_graphs and config.groups == 1 else (),
         saved_states=setup.num_saved_states,
+        window=setup.window,
+        window_pages=plan.num_window_pages,
         max_running_requests=int(config.max_running_requests),
     )
 

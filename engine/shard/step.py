@@ -1,6 +1,6 @@
 """The step, in four stages. No stage reads a device value on the host, so CUDA graphs can capture them all."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import torch
@@ -88,6 +88,7 @@ class Step:
         shape = state.batch.shape
         parents = state.outputs.parents
         state.verify_metadata = state.metadata if parents is None else tree_metadata(parents, state.metadata)
+        state.verify_metadata = self._with_window_pages(state.verify_metadata, state.batch)
         state.hidden, state.aux_hidden = self.target(state.outputs.tokens, state.verify_metadata, shape.padding)
         state.sampled_rows = state.metadata.cu_seqlens_q[1:] - 1 if shape.prefills else None
         state.logits = self.target.lm_head(state.hidden, state.sampled_rows)
@@ -115,12 +116,21 @@ class Step:
         accepted = state.outputs.accepted
         self.target.state_pool.commit(state.verify_metadata, accepted.num_kept)
         if state.outputs.parents is not None:
-            self.target.kv_pool.compact(state.metadata, accepted.source_rows)
+            self.target.kv_pool.compact(state.verify_metadata, accepted.source_rows)
         if self.drafter is not None:
             aux_hidden = _along_accepted_path(state.aux_hidden, state.outputs)
             draft_state = self.drafter.extend(state.metadata, aux_hidden, accepted)
             if draft_state is not None:
                 self.futures.stash(state.batch.slots, draft_state)
+
+    def _with_window_pages(self, metadata: BatchMetadata, batch: Batch) -> BatchMetadata:
+        """Add the rows' places in the windowed layers' pool, if the target has one. A draft never uses that pool."""
+        tables = self.futures.window_tables
+        if tables is None:
+            return metadata
+        places = build_metadata(batch.slots, tables, metadata.kinds, batch.shape.num_rows, batch.cu_seqlens_q)
+        windowed = replace(metadata, page_tables=tables, slot_mapping=places.slot_mapping, scratch={})
+        return replace(metadata, windowed=windowed)
 
     def run(self, stages: tuple[Stage, ...], state: StepState) -> None:
         methods = (self.draft, self.forward, self.sample, self.extend)

@@ -88,6 +88,12 @@ async def _time_batch(engine: Engine, config: EngineConfig, bench: RoundsConfig,
             f"a batch of {batch} with --prompt-tokens {bench.prompt_tokens} does not fit "
             f"the KV cache of {cache_tokens} tokens"
         )
+    window_tokens = config.groups * engine.report.window_pages * config.page_size
+    if batch * min(bench.prompt_tokens + ROUNDS, engine.report.window) > window_tokens:
+        raise ConfigError(
+            f"a batch of {batch} does not fit the windowed layers' KV cache of {window_tokens} tokens; "
+            "raise --swa-full-tokens-ratio"
+        )
     requests = _random_requests(engine.report, bench, batch)
     awaiting_first_token = {request.id for request in requests}
     rounds: list[_Round] = []

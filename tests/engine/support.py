@@ -43,7 +43,7 @@ def rounds_of(llm, prompt, params):
 
 def assert_pool_is_whole(llm):
     stats = llm.scheduler.stats()
-    assert (stats.running, stats.waiting, stats.active_pages) == (0, 0, 0)
+    assert (stats.running, stats.waiting, stats.active_pages, stats.active_window_pages) == (0, 0, 0, 0)
     assert stats.free_pages + stats.cached_pages == llm.shard.report.pages * llm.config.groups
 
 

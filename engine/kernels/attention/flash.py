@@ -41,8 +41,9 @@ def faster_attention(queries: Tensor, metadata: BatchMetadata, kv: KVCache, para
 
 
 def flash_attention(queries: Tensor, metadata: BatchMetadata, kv: KVCache, params: AttentionParams) -> Tensor:
-    if metadata.ancestors is not None:
-        return attention(queries, metadata, kv, params)  # FlashAttention has no tree mask
+    # FlashAttention has no tree mask, and it reads keys before a window, whose pages may be another request's.
+    if metadata.ancestors is not None or metadata.page_tables.frees_passed_pages:
+        return attention(queries, metadata, kv, params)
     from vllm.vllm_flash_attn import flash_attn_varlen_func
 
     if "pages" not in metadata.scratch:

@@ -59,6 +59,8 @@ def _pad_segments(metadata: BatchMetadata, window: int, group: int, dtype: torch
         rows = metadata.cu_seqlens_q[segments, None] + row_offsets
         key_positions = torch.arange(int(seq_lens.max()), device=device)
         clamped = key_positions.minimum(seq_lens - 1)
+        if metadata.page_tables.frees_passed_pages:
+            clamped = clamped.maximum(seq_lens - own_query_lens + 1 - window)
         pages = metadata.page_tables.page_ids[metadata.slots[segments, None], clamped // page_size]
         kv_indices = pages * page_size + clamped % page_size
 
@@ -123,7 +125,7 @@ def _attention(
     slots: Value, cu_seqlens_q: Value, seq_lens: Value, page_ids: Value, positions: Value, ancestors: Value,
     segments: Value, tiles_per_segment: Value, max_pages: Value, window: Value, span: Value, scale: Value,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    BLOCK_SEGMENTS: tl.constexpr, HAS_SPAN: tl.constexpr, NATIVE_FP8: tl.constexpr,
+    BLOCK_SEGMENTS: tl.constexpr, HAS_SPAN: tl.constexpr, NATIVE_FP8: tl.constexpr, FREES_PAGES: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each tile, KV head and split. BLOCK_SEGMENTS is 0 if all segments have one length."""
@@ -190,6 +192,8 @@ def _attention(
     for block_start in range(begin, end, BLOCK_N):
         key_position = block_start + tl.arange(0, BLOCK_N)
         in_range = key_position < end
+        if FREES_PAGES:  # a masked key's weight is 0, but 0 times another request's NaN would not be
+            in_range &= key_position > unmasked_end - window
         page = tl.load(page_table + key_position // PAGE_SIZE, mask=in_range, other=0)
         kv_index = page.to(tl.int64) * PAGE_SIZE + key_position % PAGE_SIZE
         head_starts = (kv_index * KV_HEADS + kv_head)[:, None] * HEAD_DIM
@@ -298,6 +302,7 @@ def attention_tiled(
         segments, tiles_per_segment, page_ids.shape[1], params.window or _NO_WINDOW, metadata.span, scale,
         KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, PAGE_SIZE=metadata.page_tables.page_size,
         BLOCK_SEGMENTS=block_segments, HAS_SPAN=metadata.span > 0, NATIVE_FP8=native_fp8,
+        FREES_PAGES=metadata.page_tables.frees_passed_pages,
         BLOCK_M=tiling.rows, BLOCK_N=tiling.keys, BLOCK_D=block_d, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     if log_sums is not None:

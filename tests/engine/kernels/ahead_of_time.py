@@ -6,6 +6,7 @@ It runs as a process of its own, because the tests' process has Triton's interpr
 """
 
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -83,6 +84,7 @@ def launch_attention(query_lens):
 def launch_windowed_attention(group, head_dim, window, sinks=None, norm_values=False):
     for query_lens in (1, 5, [1, 9]):
         metadata = make_rows([3, 20], query_lens)
+        metadata = replace(metadata, page_tables=replace(metadata.page_tables, frees_passed_pages=window > 0))
         kv = make_kv(metadata, 2, head_dim, torch.bfloat16)
         qkv = torch.zeros(len(metadata.positions), (group + 2) * 2 * head_dim, dtype=torch.bfloat16)
         queries = rope_store_triton(qkv, metadata, torch.zeros(40, head_dim), kv, None, 1e-6, norm_values)

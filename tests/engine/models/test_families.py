@@ -137,7 +137,8 @@ def test_logits_and_aux_hidden_states_equal_transformers(model, tmp_path):
 @pytest.mark.parametrize("with_draft", [False, True])
 def test_greedy_tokens_equal_transformers_cold_warm_chunked_and_preempted(model, with_draft, tmp_path):
     draft = save_tiny_draft(tmp_path, model) if with_draft else None
-    llm = make_llm(model, draft, chunked_prefill_size=19, page_size=4, max_total_tokens=200)
+    # A smaller pool for windowed layers would admit too few requests for any to be preempted.
+    llm = make_llm(model, draft, chunked_prefill_size=19, page_size=4, max_total_tokens=200, swa_full_tokens_ratio=0.8)
     oracle = load_oracle(model)
     prompts = random_prompts(1, 18, 41, 33)
 

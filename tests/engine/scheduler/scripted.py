@@ -47,7 +47,10 @@ class ScriptedShard:
     request changes the answer.
     """
 
-    def __init__(self, page_size, chance, recurrent):
+    def __init__(self, page_size, chance, recurrent, window):
+        self.window = window
+        self.window_cells = {}  # each holds a hash of all the tokens up to its row
+        self.window_tables = {}
         self.recurrent = recurrent
         self.page_size = page_size
         self.chance = chance
@@ -72,17 +75,22 @@ class ScriptedShard:
             if each.logits_params and each.logits_params.grammar is not None:
                 assert each.logits_params.grammar in self.grammars.keys() - self.compiling, "it would have to wait"
             self.tables[each.slot] = {}
+            self.window_tables[each.slot] = {}
             self.lengths[each.slot] = each.length
             self.speculates[each.slot] = each.speculate
             self.save_points[each.slot] = each.save_points
             self.states[each.slot] = self.states[each.saved_state] if self.recurrent and each.length else []
         for slot, index, page in plan.new_pages:
             self.tables[slot][index] = page
+        for slot, index, page in plan.new_window_pages:
+            self.window_tables[slot][index] = page
         drawn = []
         hits = [0] * plan.draft_length
         for slot in plan.slots:
             for row in range(1 + plan.draft_length):
                 self.cells[self._cell(slot, self.lengths[slot] + row)] = "rejected", "rejected"
+                if self.window:
+                    self.window_cells[self._window_cell(slot, self.lengths[slot] + row)] = "rejected"
             accepted = count_accepted(self.rng, self.chance, plan.draft_length) if self.speculates[slot] else 0
             drawn.append([self._feed(slot, [self.last[slot]]) for _ in range(1 + accepted)])
             hits = [count + (index < accepted) for index, count in enumerate(hits)]
@@ -96,11 +104,26 @@ class ScriptedShard:
     def _cell(self, slot, position):
         return self.tables[slot][position // self.page_size], position % self.page_size
 
+    def _window_cell(self, slot, position):
+        return self.window_tables[slot][position // self.page_size], position % self.page_size
+
+    def _attend_in_window(self, slot, text, start):
+        """As a layer does, it writes all the new rows before it reads any."""
+        expected = {
+            position: hash(tuple(text[: position + 1]))
+            for position in range(max(start + 1 - self.window, 0), len(text))
+        }
+        for position in range(start, len(text)):
+            self.window_cells[self._window_cell(slot, position)] = expected[position]
+        assert {position: self.window_cells[self._window_cell(slot, position)] for position in expected} == expected
+
     def _feed(self, slot, tokens, given=-1):
         start = self.lengths[slot]
         held = [self.cells[self._cell(slot, position)] for position in range(start)]
         text = [token for token, _ in held] + tokens
         assert [after for _, after in held] == text[1 : start + 1]
+        if self.window:
+            self._attend_in_window(slot, text, start)
         if self.recurrent:
             assert self.states[slot] == text[:start]
             self.states[slot] = list(text)
@@ -126,7 +149,8 @@ class ScriptedEngine:
         config = EngineConfig(tp_size=groups, attn_dp_size=groups, **sizes, **limits, **(flags or {}))
         self.now = 0.0
         self.scheduler = Scheduler(config, [make_report(**fields)], clock=lambda: self.now)
-        self.shards = [ScriptedShard(page_size, chance, bool(fields.get("saved_states"))) for _ in range(groups)]
+        caches = bool(fields.get("saved_states")), fields.get("window", 0)
+        self.shards = [ScriptedShard(page_size, chance, *caches) for _ in range(groups)]
         self.in_flight = deque()
         self.plans = []
         self.tokens = defaultdict(list)
@@ -164,7 +188,7 @@ class ScriptedEngine:
         """Run until idle, and check that every page is back."""
         self.run_until(lambda: self.scheduler.idle)
         stats = self.scheduler.stats()
-        assert (stats.running, stats.waiting, stats.active_pages) == (0, 0, 0)
+        assert (stats.running, stats.waiting, stats.active_pages, stats.active_window_pages) == (0, 0, 0, 0)
         for group in self.scheduler._groups:
             states = group.prefix_cache.states
             assert len(states._free) + len(states._saved) == self.scheduler.report.saved_states

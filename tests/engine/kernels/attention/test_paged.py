@@ -84,6 +84,25 @@ def test_splitting_the_keys_changes_nothing(case, splits):
     assert_near(actual, attention_torch(*arguments), torch.float32)
 
 
+@pytest.mark.parametrize("case", ["windowed verify", "windowed prefill", "windowed tree"])
+def test_keys_before_the_window_are_not_read_where_their_pages_are_freed(case):
+    metadata = make_rows([37], [5] if "prefill" in case else 5, page_size=4)
+    if "tree" in case:
+        metadata = tree_metadata_torch(random_parents(1, 5), metadata)
+    queries = torch.randn(5, 2 * 2 * 16)
+    kv = make_kv(metadata, 2, 16, torch.float32)
+    params = AttentionParams(window=10)
+    expected = attention_torch(queries, metadata, kv, params)
+
+    passed_pages = metadata.page_tables.page_ids[metadata.slots[0], : (37 + 1 - 10) // 4]
+    for plane in kv.planes():
+        plane[passed_pages] = torch.nan
+    metadata = replace(metadata, page_tables=replace(metadata.page_tables, frees_passed_pages=True), scratch={})
+    assert_near(attention_torch(queries, metadata, kv, params), expected, torch.float32)
+    actual = attention_tiled(AttentionTiling(16, 16, 2, 4, 2), queries, metadata, kv, params)
+    assert_near(actual, expected, torch.float32)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not flash.is_installed(), reason="needs the flash extra")
 @pytest.mark.parametrize("case", [case for case in CASES if "sinks" not in case])
