@@ -100,9 +100,10 @@ def test_it_is_split_rightly(model, mxfp4, draft, quantised, layout):
     assert_split_gives_transformers_tokens(served, draft, layout, expanded)
 
 
-@slow
+@pytest.mark.gpu
 @pytest.mark.parametrize("quantised", [False, True], ids=["float32", "mxfp4"])
 def test_the_kernels_give_transformers_tokens(model, mxfp4, quantised, monkeypatch):
+    """Triton's interpreter takes minutes over a whole model, so a CPU checks these kernels one by one."""
     served, expanded = mxfp4 if quantised else (model, None)
     assert_kernels_give_transformers_tokens(served, monkeypatch, expanded)
 
