@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from engine.errors import ConfigError
 from engine.layers.rotary import RopeSpec
 from engine.models.spec import ModelSpec
 
@@ -22,8 +21,6 @@ class ModelShape:
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "ModelShape":
-        if not spec.attention:
-            raise ConfigError("drafts cannot be trained for a model with latent attention; serve it with mtp or ngram")
         attention = spec.attention[0]
         return cls(
             vocab_size=spec.vocab_size,
