@@ -57,7 +57,9 @@ def main() -> None:
     print(serve_full_batch(llm))
     peak = torch.cuda.max_memory_reserved()
     pool_tokens = llm.shard.report.pages * config.page_size
-    working = peak - weights - budget.plan.state_bytes - pool_tokens * budget.plan.bytes_per_token
+    window_tokens = llm.shard.report.window_pages * config.page_size
+    pool_bytes = pool_tokens * budget.plan.bytes_per_token + window_tokens * budget.plan.window_bytes_per_token
+    working = peak - weights - budget.plan.state_bytes - pool_bytes
     print(f"working space: {working / _GIB:.2f} GiB, planned {budget.plan.working_bytes / _GIB:.2f}")
     print(f"KV pool: {pool_tokens:,} tokens, planned {budget.pool_tokens:,}; peak {peak / _GIB:.2f} GiB")
 
