@@ -191,7 +191,7 @@ class EngineConfig(Settings):
         minimum=1,
     )
     swa_full_tokens_ratio: float = setting(
-        0.25,
+        1.0,
         "Size of the sliding-window layers' KV cache, as a fraction of the other layers'. "
         "With 1, all layers share their pages, and none is freed before its request ends.",
     )

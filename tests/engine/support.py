@@ -12,7 +12,13 @@ from engine.protocol import Request
 from tests.tiny import VOCAB
 from tests.tiny import load_oracle as load_oracle
 
-PINNED = {"dtype": "float32", "max_total_tokens": 16384, "max_running_requests": 24, "speculative_adaptive": False}
+PINNED = {
+    "dtype": "float32",
+    "max_total_tokens": 16384,
+    "max_running_requests": 24,
+    "speculative_adaptive": False,
+    "swa_full_tokens_ratio": 0.25,  # models with a window free their pages, which is the harder path
+}
 
 
 def make_llm(model, draft=None, **fields):

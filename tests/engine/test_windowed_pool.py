@@ -30,7 +30,8 @@ GIB = 2**30
 
 def budget_of(folder, config, **fields):
     (folder / "config.json").write_text(json.dumps(config))
-    return plan_budget(describe_setup(EngineConfig(model=str(folder), **fields)), 141 * GIB)
+    config = EngineConfig(model=str(folder), **{"swa_full_tokens_ratio": 0.25} | fields)
+    return plan_budget(describe_setup(config), 141 * GIB)
 
 
 @pytest.mark.parametrize(
