@@ -82,7 +82,7 @@ def _ways_to_shrink_weights(setup: ShardSetup) -> str:
         ways.append("a 16-bit --dtype")
     if setup.target.spec.quantization is None:
         ways.append("--quantization fp8")
-    if setup.draft is not None and setup.draft.algorithm != "ngram":
+    if setup.draft is not None and setup.draft.algorithm not in ("ngram", "suffix"):
         ways.append("--speculative-algorithm none")
     return f"{', '.join(ways[:-1])} or {ways[-1]}"
 
