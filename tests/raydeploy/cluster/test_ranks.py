@@ -53,6 +53,7 @@ def assert_serves_as_one_rank(model, draft, *layout):
     return counters
 
 
+@pytest.mark.slow
 def test_the_default_model_over_three_ranks():
     assert assert_serves_as_one_rank(DEFAULT_MODEL, None, "--tp", 3)["outrider_idle_steps_total", None] == 0
 
@@ -65,9 +66,10 @@ def test_the_default_model_in_two_groups():
     assert counters["outrider_pad_rows_total", None] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "layout"),
-    [(QWEN3_MOE, ("--tp", 4, *DP, "--ep-size", 2)), pytest.param(MIXTRAL, ("--tp", 2), marks=pytest.mark.slow)],
+    [(QWEN3_MOE, ("--tp", 4, *DP, "--ep-size", 2)), (MIXTRAL, ("--tp", 2))],
     ids=["qwen3 moe", "mixtral"],
 )
 def test_a_mixture_of_experts(tmp_path, model, layout):

@@ -46,7 +46,13 @@ def build(case, dtype):
     )
 
 
-@pytest.mark.parametrize("case", CASES)
+# These take the interpreter longest.
+_LARGE_CASES = ("many rows", "tree", "verify over several tiles")
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.slow] * (case in _LARGE_CASES)) for case in CASES]
+)
 def test_attention_matches_its_twin(case, dtype):
     arguments = build(case, dtype)
     assert_near(attention_triton(*arguments), attention_torch(*arguments), dtype)
