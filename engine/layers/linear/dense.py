@@ -50,7 +50,7 @@ class DenseMethod:
             weights.take(f"{module}.weight", out_features, spec.in_features, scale=scale, part=(rows, spec.columns))
             for module, out_features, rows in spec.parts
         ]
-        weight = parts[0] if len(parts) == 1 else torch.cat(parts)
+        weight = torch.cat(parts)
         if spec.row_order is not None:
             weight = weight[spec.row_order]
         return DenseLinear(pack(weight, norm_weight if fold_in_pack else None), load_bias(weights, spec))
