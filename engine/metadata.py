@@ -24,6 +24,9 @@ class PageTables:
     page_size: int
     frees_passed_pages: bool = False
     """Whether these are the windowed layers' tables, whose entries before a window may name another request's pages."""
+    shared_prefixes: Tensor | None = None
+    """[slots, 2] int32: an id and a length. Requests with one id start with the same tokens, so attention may read
+    their KV once. The length is 0 for a request that shares nothing."""
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,9 @@ MAX_SAVE_POINTS = 2
 PaddingMode = Literal["max_len", "sum_len"]
 """Under DP attention: each group padded to the largest, or all groups packed end to end."""
 
+SharedPrefix = tuple[int, int, int]
+"""(slot, id, length). The slots with one id start with the same `length` tokens. A length of 0 shares nothing."""
+
 
 class LogitsParams(Struct, array_like=True):
     """What the logits processor applies to one request, with the tokens that it depends on."""
@@ -113,7 +116,7 @@ class StepPlan(Struct, array_like=True):
     new_pages: list[tuple[int, int, int]] = []
     """(slot, index in its page table, page)."""
     needs_logits_processing: bool = False
-    """Whether any segment, in any group, has `LogitsParams` or wants logprobs."""
+    """Whether any segment, in any group, has `LogitsParams` or wants logprobs, or a round has prefixes to share."""
     logprob_segments: dict[int, bool] = {}
     """The segments that want logprobs: at every row if true, else at the rows that sample."""
     top_logprobs: int = 0
@@ -128,6 +131,8 @@ class StepPlan(Struct, array_like=True):
     """Set under DP attention."""
     new_window_pages: list[tuple[int, int, int]] = []
     """As `new_pages`, for the windowed layers' pool."""
+    shared_prefixes: list[SharedPrefix] = []
+    """The entries that have changed since the last step."""
 
     @property
     def rows(self) -> int:

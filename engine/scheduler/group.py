@@ -27,6 +27,7 @@ from engine.scheduler.deadlines import Deadlines
 from engine.scheduler.grammars import GrammarTable
 from engine.scheduler.pages import PagePool
 from engine.scheduler.prefix_cache import PrefixCache
+from engine.scheduler.sharing import SharedPrefixes
 from engine.scheduler.state import Allocation, RequestState
 from engine.scheduler.waiting import WaitingQueue
 from engine.scheduler.window import WindowPages
@@ -84,6 +85,7 @@ class Group:
         self._waiting = WaitingQueue()
         self._prefilling: dict[RequestState, Allocation] = {}  # those of `running` whose prefill is under way
         self._blocked: _Blocked | None = None
+        self._shared_prefixes = SharedPrefixes(config.page_size)
         # Requests that want logprobs, logits processing or no drafts. Without any, planning skips those checks.
         self._with_options: set[RequestState] = set()
         self._free_slots = list(range(SCRATCH_SLOT + config.group_requests, SCRATCH_SLOT, -1))
@@ -136,6 +138,8 @@ class Group:
                 partial_prefills.append((state, allocation))
             else:
                 sampling[state] = allocation
+        if sampling or partial_prefills:  # an empty plan may never be sent
+            self._plan_sharing(plan)
 
         num_speculating = len(sampling)
         if self._with_options:
@@ -314,6 +318,12 @@ class Group:
         self._blocked = None  # the blocked request may be able to share these pages
         return len(tokens)
 
+    def _plan_sharing(self, plan: StepPlan) -> None:
+        plan.shared_prefixes = self._shared_prefixes.take_changes()
+        # The graphs that process logits also read shared prefixes once, which saves capturing a third set.
+        if self._shared_prefixes.worthwhile and not plan.prefills:
+            plan.needs_logits_processing = True
+
     def _plan_options(self, plan: StepPlan, states: Iterable[RequestState], num_decoding: int) -> None:
         """Note in the plan which segments want logprobs, and whether any needs the logits processor."""
         for index, state in enumerate(states):
@@ -352,6 +362,7 @@ class Group:
             self._append_page(allocation, page, plan)
         for _ in range(ceil_div(len(state.tokens), page_size) - len(reused)):
             self._append_page(allocation, self.pool.allocate(), plan)
+        self._shared_prefixes.add(allocation)
         if self.window:
             self.prefix_cache.plan_windows(state, allocation)
             self.window.admit(allocation, state.page_hashes[: len(reused)], plan)
@@ -432,6 +443,7 @@ class Group:
         """
         if not allocation.prefilling:
             self.prefix_cache.share(state, allocation, len(state.tokens))
+        self._shared_prefixes.remove(allocation)
         self.pool.release(allocation.pages)
         if self.window:
             self.window.release(allocation)

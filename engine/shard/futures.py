@@ -31,6 +31,8 @@ class FutureMap:
             page_ids=torch.zeros(num_slots, ceil_div(max_positions, page_size), dtype=torch.int32, device=device),
             page_size=page_size,
         )
+        self._shared_prefixes = torch.zeros(num_slots, 2, dtype=torch.int32, device=device)
+        self.sharing_tables = replace(self.page_tables, shared_prefixes=self._shared_prefixes)
         self.window_tables = None
         if has_window_pool:
             page_ids = torch.zeros_like(self.page_tables.page_ids)
@@ -51,6 +53,9 @@ class FutureMap:
             if tables is not None and new_pages:
                 slots, indices, pages = upload(new_pages, self.last_tokens.device, torch.int64).unbind(1)
                 tables.page_ids[slots, indices] = pages.int()
+        if plan.shared_prefixes:
+            entries = upload(plan.shared_prefixes, self.last_tokens.device)
+            self._shared_prefixes[entries[:, 0]] = entries[:, 1:]
 
     def publish(self, slots: Tensor, accepted: Accepted) -> None:
         self.page_tables.kv_lens.index_add_(0, slots, accepted.num_kept)

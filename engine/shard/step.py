@@ -66,7 +66,9 @@ class Step:
         """Find each row's token: from the prompt, or else the request's last token and then its drafts."""
         batch = state.batch
         shape = batch.shape
-        page_tables = self.futures.page_tables
+        # Plain rounds leave out the kernels that read a shared prefix once.
+        is_plain = not (shape.prefills or shape.needs_logits_processing)
+        page_tables = self.futures.page_tables if is_plain else self.futures.sharing_tables
         state.metadata = build_metadata(batch.slots, page_tables, shape.kinds, shape.num_rows, batch.cu_seqlens_q)
         tokens = self.futures.last_tokens.index_select(0, state.metadata.token_slots if shape.prefills else batch.slots)
         parents = None
