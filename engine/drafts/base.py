@@ -15,9 +15,31 @@ from engine.protocol import Padding
 from engine.sampling import Sampler
 
 
+class ProposalSpec(NamedTuple):
+    """What a step asks of the draft. It is fixed for a CUDA graph."""
+
+    length: int
+    """Drafts for each request."""
+    tree: bool = False
+    """Whether to grow a tree rather than a chain."""
+    with_confidences: bool = False
+    """False at a pinned length, where nothing reads them and they must cost nothing."""
+    padding: Padding | None = None
+    """Under DP attention, every group's number of roots, unless all have as many."""
+
+
 class Proposal(NamedTuple):
+    """The step may verify any prefix of a request's drafts, so a tree's nodes come best first, after their parents."""
+
     tokens: Tensor  # [segments, draft_length] int32
     parents: Tensor | None = None  # for a tree, [segments, 1 + draft_length] int32; the root's parent is -1
+    confidences: Tensor | None = None
+    """[segments, draft_length] float32, from 0 to 1: the chance that each draft is accepted if its parent is.
+
+    They are calibrated while serving, so they need only rise with that chance. `None` rates all drafts alike.
+    """
+    from_suffix: Tensor | None = None
+    """[segments] int32: 1 where a suffix match stands in for the method's own drafts. `None` if none ever does."""
 
 
 class DraftContext(NamedTuple):
@@ -37,18 +59,9 @@ class Drafter(Protocol):
     kv_pool: KVPool
 
     def propose(
-        self,
-        slots: Tensor,
-        page_tables: PageTables,
-        roots: Tensor,
-        state: Tensor,
-        draft_length: int,
-        padding: Padding | None,
+        self, slots: Tensor, page_tables: PageTables, roots: Tensor, state: Tensor, spec: ProposalSpec
     ) -> Proposal:
-        """Guess `draft_length` tokens to follow each request's last token, its root. May overwrite `state`.
-
-        Under DP attention, `padding` has every group's number of roots, unless all have as many.
-        """
+        """Guess the tokens that follow each request's last token, its root. May overwrite `state`."""
 
     def sit_out(self, draft_length: int, padding: Padding) -> None:
         """While other groups propose and this one does not, join whatever collectives they need."""
@@ -68,7 +81,12 @@ class DraftSource(Protocol):
     aux_layers: tuple[int, ...]
     """The target's layers whose inputs the draft reads."""
     draft_length: int
-    """The most drafts that a round verifies."""
+    """The most drafts that a round verifies for a request: the nodes of its tree, if it grows trees."""
+    chain_length: int
+    """The longest chain that it drafts. Without trees, this is `draft_length`."""
+    grows_trees: bool
+    drafts_in_one_pass: bool
+    """Whether a long chain costs about as much to draft as a short one."""
     kv_lookahead: int
     """How many later tokens a row's draft KV depends on. The prefix cache adds them to a page's key."""
     scratch_rows: int

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from engine.cache import KVPool, PagedCacheSpec
 from engine.config import MAX_VERIFY_ROWS, EngineConfig
-from engine.drafts.base import DraftContext, Proposal
+from engine.drafts.base import DraftContext, Proposal, ProposalSpec
 from engine.drafts.checkpoint import DraftFiles
 from engine.errors import ConfigError
 from engine.kernels.attention.slot_mapping import build_metadata
@@ -41,6 +41,8 @@ def default_aux_layers(num_layers: int, count: int) -> tuple[int, ...]:
 class DFlashSource:
     algorithm = "dflash"
     kv_lookahead = 0
+    grows_trees = False
+    drafts_in_one_pass = True
     default_sample_from_anchor = False
 
     @staticmethod
@@ -80,6 +82,7 @@ class DFlashSource:
         self.scratch_rows = self.block_size
         max_drafts = min(self.block_size - self.first_draft_row, MAX_VERIFY_ROWS - 1)
         self.draft_length = config.chain_length(max_drafts)
+        self.chain_length = self.draft_length
         if self.draft_length > max_drafts:
             raise ConfigError(
                 f"{files.name} has a block of {self.block_size}, so it drafts at most {max_drafts} tokens, "
@@ -193,13 +196,7 @@ class DFlash:
         """It has no collectives."""
 
     def propose(
-        self,
-        slots: Tensor,
-        page_tables: PageTables,
-        roots: Tensor,
-        state: Tensor,
-        draft_length: int,
-        padding: Padding | None,
+        self, slots: Tensor, page_tables: PageTables, roots: Tensor, state: Tensor, spec: ProposalSpec
     ) -> Proposal:
         """The block is always whole, as it was in training, however few of its drafts are verified."""
         source = self.source
@@ -212,7 +209,7 @@ class DFlash:
         for layer, is_causal in zip(self.layers, self.causal, strict=True):
             layer(hidden, causal if is_causal else bidirectional)
 
-        draft_rows = hidden.view(*tokens.shape, -1).narrow(1, source.first_draft_row, draft_length)
+        draft_rows = hidden.view(*tokens.shape, -1).narrow(1, source.first_draft_row, spec.length)
         normed = self.lm_head.norm(draft_rows.flatten(0, 1))
         logits = self.lm_head.logits(normed)
         if source.logit_scale != 1:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from engine.cache import KVPool, PagedCacheSpec
 from engine.config import EngineConfig
-from engine.drafts.base import DraftContext, Proposal
+from engine.drafts.base import DraftContext, Proposal, ProposalSpec
 from engine.errors import ConfigError
 from engine.kernels.speculation.accept import Accepted
 from engine.kernels.speculation.ngram import ngram_lookup
@@ -23,12 +23,15 @@ class NgramSource:
     aux_layers: tuple[int, ...] = ()
     kv_lookahead = 1
     scratch_rows = 0
+    grows_trees = False
+    drafts_in_one_pass = True
     default_draft_length = 7
 
     def __init__(self, target: TargetSource, config: EngineConfig) -> None:
         if config.speculative_taps is not None:
             raise ConfigError(f"{self.algorithm} reads no layers; drop --speculative-taps")
         self.draft_length = config.chain_length(self.default_draft_length)
+        self.chain_length = self.draft_length
 
     def state_size(self, ranks: Ranks) -> int:
         return 0
@@ -61,12 +64,6 @@ class Ngram:
         """It has no collectives."""
 
     def propose(
-        self,
-        slots: Tensor,
-        page_tables: PageTables,
-        roots: Tensor,
-        state: Tensor,
-        draft_length: int,
-        padding: Padding | None,
+        self, slots: Tensor, page_tables: PageTables, roots: Tensor, state: Tensor, spec: ProposalSpec
     ) -> Proposal:
-        return Proposal(ngram_lookup(self._history, slots, page_tables, draft_length, _MAX_MATCH))
+        return Proposal(ngram_lookup(self._history, slots, page_tables, spec.length, _MAX_MATCH))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from engine.cache import KVPool, PagedCacheSpec
 from engine.config import EngineConfig
-from engine.drafts.base import DraftContext, Proposal
+from engine.drafts.base import DraftContext, Proposal, ProposalSpec
 from engine.drafts.tree import TreeSize, select_nodes
 from engine.errors import ConfigError
 from engine.kernels.attention.slot_mapping import build_metadata
@@ -30,11 +30,14 @@ _PREDICTS_AHEAD = 2  # row t predicts token t + 2
 
 class StepwiseSource:
     kv_lookahead = 1
+    drafts_in_one_pass = False
 
     def __init__(self, attention: AttentionSpec | LatentAttentionSpec, config: EngineConfig) -> None:
         self.attention = attention
         self.size = TreeSize.of(config)
         self.draft_length = self.size.num_nodes
+        self.chain_length = min(self.size.num_steps, self.size.num_nodes)
+        self.grows_trees = self.size.topk > 1 and self.size.num_nodes > 1
         self.scratch_rows = self.size.num_expanded
 
     def layer_ranks(self, ranks: Ranks) -> Ranks:
@@ -87,23 +90,17 @@ class StepwiseDrafter(ABC):
         return torch.cat([part.index_select(0, accepted.last_rows) for part in parts], dim=1)
 
     def propose(
-        self,
-        slots: Tensor,
-        page_tables: PageTables,
-        roots: Tensor,
-        state: Tensor,
-        draft_length: int,
-        padding: Padding | None,
+        self, slots: Tensor, page_tables: PageTables, roots: Tensor, state: Tensor, spec: ProposalSpec
     ) -> Proposal:
         hidden, queries = (part.contiguous() for part in state.tensor_split([self.attention.spec.hidden_size], dim=1))
         metadata = build_metadata(slots, page_tables, VERIFY_KINDS, len(slots), offset=-1)
-        logits, features = self._finish_layer(hidden, queries, metadata, padding)
-        if self.size.topk > 1 and draft_length > 1:
-            return self._grow_tree(logits, features, metadata, draft_length)
+        logits, features = self._finish_layer(hidden, queries, metadata, spec.padding)
+        if spec.tree:
+            return self._grow_tree(logits, features, metadata, spec.length)
         drafts = [self.sampler.guess(logits, metadata, _PREDICTS_AHEAD, self.vocabulary)]
-        for step in range(draft_length - 1):
+        for step in range(spec.length - 1):
             metadata = build_metadata(slots, page_tables, VERIFY_KINDS, len(slots), offset=step)
-            logits, features = self._run_layer(drafts[-1], features, metadata, padding)
+            logits, features = self._run_layer(drafts[-1], features, metadata, spec.padding)
             drafts.append(self.sampler.guess(logits, metadata, _PREDICTS_AHEAD, self.vocabulary))
         return Proposal(torch.stack(drafts, dim=1))
 

@@ -2,11 +2,10 @@
 
 from torch import Tensor
 
-from engine.drafts.base import DraftContext, Proposal
+from engine.drafts.base import DraftContext, Proposal, ProposalSpec
 from engine.drafts.ngram import Ngram, NgramSource
 from engine.kernels.speculation.suffix import suffix_lookup
 from engine.metadata import PageTables
-from engine.protocol import Padding
 
 _MAX_MATCH = 64
 
@@ -21,12 +20,6 @@ class SuffixSource(NgramSource):
 
 class Suffix(Ngram):
     def propose(
-        self,
-        slots: Tensor,
-        page_tables: PageTables,
-        roots: Tensor,
-        state: Tensor,
-        draft_length: int,
-        padding: Padding | None,
+        self, slots: Tensor, page_tables: PageTables, roots: Tensor, state: Tensor, spec: ProposalSpec
     ) -> Proposal:
-        return Proposal(suffix_lookup(self._history, slots, page_tables, draft_length, _MAX_MATCH))
+        return Proposal(suffix_lookup(self._history, slots, page_tables, spec.length, _MAX_MATCH))

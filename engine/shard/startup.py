@@ -100,6 +100,7 @@ def allocate(setup: ShardSetup, models: Models, plan: MemoryPlan, device: torch.
             device,
             has_window_pool,
         ),
+        tree_length=setup.draft_length if setup.draft and setup.draft.grows_trees else 0,
         attn_tp_group=setup.ranks.attn_tp_group,
     )
 

@@ -6,7 +6,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from engine.drafts.base import Drafter
+from engine.drafts.base import Drafter, ProposalSpec
 from engine.kernels.attention.slot_mapping import build_metadata
 from engine.kernels.speculation.accept import Accepted, accept
 from engine.kernels.speculation.tree import tree_metadata
@@ -59,6 +59,8 @@ class Step:
     logits_processor: LogitsProcessor
     logprobs: LogprobsComputer
     futures: FutureMap
+    tree_length: int
+    """The draft length at which the drafts form a tree, or 0."""
     attn_tp_group: ProcessGroup
     """Its first rank's drafts and samples are broadcast, so that rounding cannot make the ranks diverge."""
 
@@ -76,10 +78,10 @@ class Step:
             tokens = torch.where(batch.tokens == FROM_DEVICE, tokens, batch.tokens)
         elif self.drafter is not None and shape.draft_length:
             draft_state = self.futures.draft_state.index_select(0, batch.slots)
-            drafts, parents = self.drafter.propose(
-                batch.slots, page_tables, tokens, draft_state, shape.draft_length, shape.draft_padding
-            )
-            tokens = self.attn_tp_group.broadcast(torch.cat([tokens[:, None], drafts], dim=1).flatten())
+            spec = ProposalSpec(shape.draft_length, shape.draft_length == self.tree_length, padding=shape.draft_padding)
+            proposal = self.drafter.propose(batch.slots, page_tables, tokens, draft_state, spec)
+            parents = proposal.parents
+            tokens = self.attn_tp_group.broadcast(torch.cat([tokens[:, None], proposal.tokens], dim=1).flatten())
         if self.drafter is not None and not shape.draft_length and shape.padding and shape.draft_padding:
             self.drafter.sit_out(shape.padding.draft_length, shape.draft_padding)
         state.outputs.tokens = tokens

@@ -111,9 +111,9 @@ def test_after_any_accept_length_the_state_is_that_of_plain_decoding(hybrid, cou
     plain, drafted = (make_llm(hybrid, speculative_algorithm=x, disable_cuda_graph=True) for x in ("none", "mtp"))
     text = prompt + plain.generate([prompt], greedy(40))[0].token_ids
 
-    def propose(slots, page_tables, roots, state, draft_length, padding):
+    def propose(slots, page_tables, roots, state, spec):
         first = int(page_tables.kv_lens[slots]) + 1
-        drafts = [token if n < count else token ^ 1 for n, token in enumerate(text[first : first + draft_length])]
+        drafts = [token if n < count else token ^ 1 for n, token in enumerate(text[first : first + spec.length])]
         return Proposal(roots.new_tensor([drafts]))
 
     def state_after(llm, rounds):
