@@ -43,7 +43,7 @@ class Deployment:
     def _start(self):
         config = EngineConfig(max_running_requests=SLOTS, max_queued_requests=QUEUED, page_size=PAGE_SIZE)
         scheduler = Scheduler(config, [make_report(pages=256, chunk_size=512)])
-        self.shard = ScriptedShard(PAGE_SIZE, chance=0.6, recurrent=False)
+        self.shard = ScriptedShard(PAGE_SIZE, chance=0.6, recurrent=False, window=0)
         self.plans = deque()
         self.on_trial = None
         self.orchestrator = Orchestrator(scheduler, None, msgspec.defstruct("Inbox", ["address"])(ADDRESS), [0], 0)
