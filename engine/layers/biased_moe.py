@@ -7,7 +7,7 @@ from torch import Tensor
 from engine.integers import ceil_div
 from engine.kernels.gemm.activation import Activation
 from engine.kernels.gemm.experts import route
-from engine.kernels.gemm.linear import linear
+from engine.kernels.gemm.router import norm_and_score
 from engine.layers.context import BuildContext
 from engine.layers.linear import ExpertsSpec
 from engine.layers.moe import MoeNames, MoeSpec
@@ -59,8 +59,7 @@ class BiasedMoE:
         self._local_experts = experts.local_experts
 
     def __call__(self, hidden: Tensor, token_slots: Tensor, residual: Tensor | None = None) -> Tensor:
-        x = self.norm(hidden)
-        router_logits = linear(x, self.router, self.router_bias, float_out=True)
+        x, logits = norm_and_score(hidden, self.norm.eps, self.norm.weight, self.router, self.router_bias)
         # A softmax over the best experts equals one over all of them, renormalised.
-        routes = route(router_logits, token_slots, self.spec.top_k, True, self._local_experts)
+        routes = route(logits, token_slots, self.spec.top_k, True, self._local_experts)
         return self.experts(x, routes, residual)

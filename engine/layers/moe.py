@@ -8,7 +8,7 @@ from torch import Tensor
 
 from engine.checkpoints.weights import Weights
 from engine.kernels.gemm.experts import Routes, route
-from engine.kernels.gemm.linear import linear
+from engine.kernels.gemm.router import norm_and_score
 from engine.kernels.gemm.sigmoid_routes import SigmoidRouting, route_sigmoid
 from engine.layers.base import FeedForward, indivisible
 from engine.layers.context import BuildContext
@@ -101,17 +101,18 @@ class MoE:
                 self.shared_gate = weights.take(f"{module}.shared_expert_gate.weight", 1, spec.hidden_size).T
 
     def __call__(self, hidden: Tensor, token_slots: Tensor, residual: Tensor | None = None) -> Tensor:
-        x = self.norm(hidden)
-        out = self.experts(x, self._route(x, token_slots), residual)
+        x, logits = norm_and_score(hidden, self.norm.eps, self.norm.weight, self.router)
+        routes = self._route(logits, token_slots)
         if self.shared_expert is None:
-            return out
+            return self.experts(x, routes, residual)
         if self.shared_gate is None:
-            return self.shared_expert(x, token_slots, residual=out)
+            # The shared expert goes first, so that its weights are prefetched while the rows are routed.
+            return self.experts(x, routes, self.shared_expert(x, token_slots, residual))
+        out = self.experts(x, routes, residual)
         return out.addcmul_(self.shared_expert(x, token_slots), (x @ self.shared_gate).sigmoid_())
 
-    def _route(self, x: Tensor, token_slots: Tensor) -> Routes:
+    def _route(self, logits: Tensor, token_slots: Tensor) -> Routes:
         spec = self.spec
-        logits = linear(x, self.router, float_out=True) if self.router.dtype == x.dtype else x.float() @ self.router.T
         choice = (spec.top_k, spec.renormalize, self._local_experts)
         if spec.sigmoid_routing is None:
             return route(logits, token_slots, *choice)

@@ -65,17 +65,47 @@ def routes_torch(topk_weights: Tensor, experts: Tensor, token_slots: Tensor, loc
     return Routes(topk_weights, chosen.sum(1).int(), pairs.int().contiguous())
 
 
+def allocate_routes(token_slots: Tensor, top_k: int, local: slice) -> Routes:
+    """For `store_routes` to fill. Several rows count their pairs with atomics, which need zeros to start from."""
+    rows = len(token_slots)
+    num_local = local.stop - local.start
+    counts = token_slots.new_empty(num_local) if rows == 1 else token_slots.new_zeros(num_local)
+    return Routes(
+        token_slots.new_empty(rows, top_k, dtype=torch.float32), counts, token_slots.new_empty(num_local, rows)
+    )
+
+
+@triton.jit
+def store_routes(
+    topk_weight: Value, choice: Value, is_padding: Value, topk_weights: Value, counts: Value, pairs: Value,
+    first: Value, last: Value, TOP_K: tl.constexpr, ONE_ROW: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write this program's row. `choice` gives each expert's place among the row's best, or -1."""
+    row = tl.program_id(0)
+    expert = tl.arange(0, choice.shape[0])
+    is_local = (expert >= first) & (expert < last)
+    sent = (tl.where(is_padding, -1, choice) >= 0) & is_local & (topk_weight > 0)
+    if ONE_ROW:
+        tl.store(counts + expert - first, sent.to(tl.int32), mask=is_local)
+        tl.store(pairs + expert - first, choice, mask=sent)
+    else:
+        index = tl.atomic_add(counts + expert - first, 1, mask=sent, sem="relaxed")
+        tl.store(pairs + (expert - first) * tl.num_programs(0) + index, row * TOP_K + choice, mask=sent)
+    for number in tl.static_range(TOP_K):
+        tl.store(topk_weights + row * TOP_K + number, tl.sum(tl.where(sent & (choice == number), topk_weight, 0.0)))
+
+
 @triton.jit(do_not_specialize=["first", "last"], do_not_specialize_on_alignment=["token_slots"])
 def _route(
     logits: Value, token_slots: Value, scales: Value, topk_weights: Value, counts: Value, pairs: Value,
     first: Value, last: Value,
-    N: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr, PDL: tl.constexpr,
+    N: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr,
+    ONE_ROW: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(PDL)
     row = tl.program_id(0)
     expert = tl.arange(0, BLOCK_EXPERTS)
-    if tl.load(token_slots + row) == 0:
-        return
+    is_padding = tl.load(token_slots + row) == 0
     values = tl.load(logits + row * N + expert, mask=expert < N, other=float("-inf"))
     exps = tl.exp(values - tl.max(values))
     choice = tl.full([BLOCK_EXPERTS], -1, tl.int32)
@@ -86,23 +116,18 @@ def _route(
     topk_weight = exps / tl.sum(tl.where(choice >= 0, exps, 0.0) if RENORMALIZE else exps)
     if scales is not None:
         topk_weight *= tl.load(scales + expert, mask=expert < N, other=0.0)
-    sent = (choice >= 0) & (expert >= first) & (expert < last) & (topk_weight > 0)
-    tl.store(topk_weights + row * TOP_K + choice, topk_weight, mask=sent)
-    index = tl.atomic_add(counts + expert - first, 1, mask=sent, sem="relaxed")
-    tl.store(pairs + (expert - first) * tl.num_programs(0) + index, row * TOP_K + choice, mask=sent)
+    store_routes(topk_weight, choice, is_padding, topk_weights, counts, pairs, first, last, TOP_K, ONE_ROW)
 
 
 def route_triton(
     logits: Tensor, token_slots: Tensor, top_k: int, renormalize: bool, local: slice, scales: Tensor | None = None
 ) -> Routes:
     rows, experts = logits.shape
-    num_local = local.stop - local.start
-    routes = Routes(
-        logits.new_zeros(rows, top_k), token_slots.new_zeros(num_local), token_slots.new_empty(num_local, rows)
-    )
+    routes = allocate_routes(token_slots, top_k, local)
     launch(
         _route, (rows,), logits, token_slots, scales, *routes, local.start, local.stop,
-        N=experts, BLOCK_EXPERTS=max(next_power_of_2(experts), 32), TOP_K=top_k, RENORMALIZE=renormalize, num_warps=1,
+        N=experts, BLOCK_EXPERTS=max(next_power_of_2(experts), 32), TOP_K=top_k, RENORMALIZE=renormalize,
+        ONE_ROW=rows == 1, num_warps=1,
     )  # fmt: skip
     return routes
 

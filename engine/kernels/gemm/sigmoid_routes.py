@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine.integers import next_power_of_2
 from engine.kernels.backend import Value, follow, launch, tl, triton, twins
-from engine.kernels.gemm.experts import Routes, routes_torch
+from engine.kernels.gemm.experts import Routes, allocate_routes, routes_torch, store_routes
 
 
 class SigmoidRouting(NamedTuple):
@@ -66,15 +66,15 @@ def _route_sigmoid(
     logits: Value, bias: Value, token_slots: Value, topk_weights: Value, counts: Value, pairs: Value,
     first: Value, last: Value, scale: Value,
     N: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr,
-    BLOCK_EXPERTS: tl.constexpr, BLOCK_GROUPS: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr, BLOCK_GROUPS: tl.constexpr, ONE_ROW: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(PDL)
     row = tl.program_id(0)
     expert = tl.arange(0, BLOCK_EXPERTS)
-    if tl.load(token_slots + row) == 0:
-        return
+    biases = tl.load(bias + expert, mask=expert < N, other=float("-inf"))
+    follow(PDL)
+    is_padding = tl.load(token_slots + row) == 0
     scores = tl.sigmoid(tl.load(logits + row * N + expert, mask=expert < N, other=0.0))
-    biased = scores + tl.load(bias + expert, mask=expert < N, other=float("-inf"))
+    biased = scores + biases
     if TOP_GROUPS < GROUPS:
         biased = _keep_best_groups(biased, expert, N // GROUPS, TOP_GROUPS, BLOCK_GROUPS)
     choice = tl.full([BLOCK_EXPERTS], -1, tl.int32)
@@ -85,10 +85,7 @@ def _route_sigmoid(
     topk_weight = scores * scale
     if RENORMALIZE:
         topk_weight /= tl.sum(tl.where(choice >= 0, scores, 0.0)) + 1e-20
-    sent = (choice >= 0) & (expert >= first) & (expert < last) & (topk_weight > 0)
-    tl.store(topk_weights + row * TOP_K + choice, topk_weight, mask=sent)
-    index = tl.atomic_add(counts + expert - first, 1, mask=sent, sem="relaxed")
-    tl.store(pairs + (expert - first) * tl.num_programs(0) + index, row * TOP_K + choice, mask=sent)
+    store_routes(topk_weight, choice, is_padding, topk_weights, counts, pairs, first, last, TOP_K, ONE_ROW)
 
 
 def route_sigmoid_triton(
@@ -101,14 +98,12 @@ def route_sigmoid_triton(
     local: slice,
 ) -> Routes:
     rows, experts = logits.shape
-    num_local = local.stop - local.start
-    routes = Routes(
-        logits.new_zeros(rows, top_k), token_slots.new_zeros(num_local), token_slots.new_empty(num_local, rows)
-    )
+    routes = allocate_routes(token_slots, top_k, local)
     launch(
         _route_sigmoid, (rows,), logits, bias, token_slots, *routes, local.start, local.stop, float(routing.scale),
         N=experts, GROUPS=routing.num_groups, TOP_GROUPS=routing.top_groups, TOP_K=top_k, RENORMALIZE=renormalize,
-        BLOCK_EXPERTS=max(next_power_of_2(experts), 32), BLOCK_GROUPS=next_power_of_2(routing.num_groups), num_warps=1,
+        BLOCK_EXPERTS=max(next_power_of_2(experts), 32), BLOCK_GROUPS=next_power_of_2(routing.num_groups),
+        ONE_ROW=rows == 1, num_warps=1,
     )  # fmt: skip
     return routes
 

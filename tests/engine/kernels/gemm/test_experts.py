@@ -29,6 +29,15 @@ def test_route_matches_its_twin_and_sends_no_pad_row_anywhere(renormalize, local
     assert members(actual) == [[p for p in range(60) if best[p] == e and p // 3 % 5] for e in range(6)[local]]
 
 
+@pytest.mark.parametrize("slot", [0, 3])
+def test_a_single_row_is_routed_without_zeroed_counts(slot):
+    arguments = torch.randn(1, 6), torch.tensor([slot], dtype=torch.int32), 4, True, slice(1, 5)
+    actual, expected = (route(*arguments) for route in (route_triton, route_torch))
+    torch.testing.assert_close(actual.topk_weights, expected.topk_weights)
+    assert members(actual) == members(expected)
+    assert bool(actual.counts.any()) == bool(slot)
+
+
 def test_an_experts_scale_multiplies_its_weight_and_does_not_change_the_choice():
     logits = torch.randn(5, 6)
     scales = torch.rand(6) * 4
