@@ -11,8 +11,8 @@ from torch import Tensor
 
 from engine.cache import PagedCacheSpec
 from engine.kernels.latent.dense import latent_attention
-from engine.kernels.latent.store import Rotation, rotate_heads, store_entries
-from engine.kernels.latent.tiles import LatentQueries
+from engine.kernels.latent.heads import LatentQueries, absorb_queries
+from engine.kernels.latent.store import Rotation, store_latents
 from engine.layers.base import indivisible
 from engine.layers.context import BuildContext
 from engine.layers.linear import LinearMethod, LinearPart, LinearSpec
@@ -115,7 +115,7 @@ class LatentAttention:
         self.q_norm = None
         self.q_b_proj = None
         if q_b_proj := spec.q_b_proj(layer, group):
-            self.q_norm = spec.latent_norm.build(weights, f"{module}.q_a_layernorm", q_b_proj.in_features)
+            self.q_norm = spec.latent_norm.build(weights, f"{module}.q_a_layernorm", q_b_proj.in_features).weight
             self.q_b_proj = context.linear(q_b_proj)
 
         # Each head has a product of its own with these, so they are expanded if the checkpoint quantises them.
@@ -125,8 +125,8 @@ class LatentAttention:
         own_rows = group.partition(spec.num_heads, head_rows)
         up = weights.take(f"{module}.kv_b_proj.weight", *shape, scale=kv_norm.weight, part=(own_rows,))
         key_up, value_up = up.unflatten(0, (-1, head_rows)).tensor_split([spec.nope_dim], dim=1)
-        self.key_up = key_up.contiguous()  # [heads, nope_dim, kv_lora_rank]
-        self.value_up = value_up.mT.contiguous()  # [heads, kv_lora_rank, value_dim]
+        self.key_up = key_up.mT.contiguous()  # [heads, kv_lora_rank, nope_dim]
+        self.value_up = value_up.contiguous()  # [heads, value_dim, kv_lora_rank]
 
     def bind_planes(self, planes: list[Tensor]) -> None:
         self.plane = planes[0]
@@ -136,27 +136,16 @@ class LatentAttention:
 
     def store_kv(self, x: Tensor, metadata: BatchMetadata, normed: bool = False) -> Tensor:
         """Write the rows' entries. Returns the queries' latent, if they have one. `normed` says `x` has unit RMS."""
-        spec = self.spec
         projected = self.input_proj(x, norm_eps=None if normed else self.input_eps)
-        queries, entries = projected.tensor_split([-spec.entry_size], dim=1)
-        store_entries(entries, metadata, self.rotation, self.plane, spec.kv_lora_rank, spec.latent_norm.eps)
-        return queries.contiguous() if self.q_norm is None else self.q_norm(queries)
+        return store_latents(projected, metadata, self.rotation, self.plane, self.spec.latent_norm.eps, self.q_norm)
 
     def attend(self, queries: Tensor, metadata: BatchMetadata, residual: Tensor | None = None) -> Tensor:
         """Attention and the output projection, for what `store_kv` returned."""
         if self.q_b_proj is not None:
             queries = self.q_b_proj(queries)
-        nope, rope = queries.unflatten(1, (-1, self.spec.qk_dim)).tensor_split([self.spec.nope_dim], dim=2)
-        absorbed = LatentQueries(_by_head(nope, self.key_up), rotate_heads(rope, metadata.positions, self.rotation))
-        values = _by_head(self.average_latents(absorbed, metadata), self.value_up)
-        return self.o_proj(values.flatten(1), residual=residual)
+        heads = queries.unflatten(1, (-1, self.spec.qk_dim))
+        absorbed = absorb_queries(heads, self.key_up, metadata.positions, self.rotation)
+        return self.o_proj(self.attend_absorbed(absorbed, metadata).flatten(1), residual=residual)
 
-    def average_latents(self, queries: LatentQueries, metadata: BatchMetadata) -> Tensor:
-        return latent_attention(self.plane, queries, metadata, self.spec.softmax_scale)
-
-
-def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
-    """[rows, heads, inputs] times [heads, inputs, outputs], as a contiguous [rows, heads, outputs]."""
-    out = x.new_empty(*x.shape[:2], matrices.shape[2])
-    torch.bmm(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
-    return out
+    def attend_absorbed(self, queries: LatentQueries, metadata: BatchMetadata) -> Tensor:
+        return latent_attention(self.plane, queries, metadata, self.spec.softmax_scale, self.value_up)

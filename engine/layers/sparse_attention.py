@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.functional import layer_norm
 
 from engine.cache import PagedCacheSpec
+from engine.kernels.latent.heads import LatentQueries
 from engine.kernels.latent.selection import Selection, select_tokens
 from engine.kernels.latent.sparse import sparse_attention
-from engine.kernels.latent.store import Rotation, rotate_heads, store_entries
-from engine.kernels.latent.tiles import LatentQueries
+from engine.kernels.latent.store import Rotation, rotate_heads, store_keys
 from engine.layers.context import BuildContext
 from engine.layers.latent_attention import LatentAttention, LatentAttentionSpec
 from engine.layers.linear import LinearMethod, LinearSpec
@@ -92,7 +92,7 @@ class Indexer:
         """Write the rows' keys, and return their heads' weights. No constant factor is applied: none would reorder."""
         keys = self.k_proj(x, norm_eps)
         keys = layer_norm(keys, keys.shape[1:], self.k_norm_weight, self.k_norm_bias, _KEY_NORM_EPS)
-        store_entries(keys, metadata, self.rotation, self.plane)
+        store_keys(keys, metadata, self.rotation, self.plane)
         return self.weights_proj(x, norm_eps)
 
     def select(self, query_latent: Tensor, head_weights: Tensor, metadata: BatchMetadata) -> Selection:
@@ -126,5 +126,7 @@ class SparseAttention(LatentAttention):
             metadata.scratch[Selection] = self.indexer.select(queries, head_weights, metadata)
         return super().attend(queries, metadata, residual)
 
-    def average_latents(self, queries: LatentQueries, metadata: BatchMetadata) -> Tensor:
-        return sparse_attention(self.plane, queries, metadata.scratch[Selection], self.spec.softmax_scale)
+    def attend_absorbed(self, queries: LatentQueries, metadata: BatchMetadata) -> Tensor:
+        return sparse_attention(
+            self.plane, queries, metadata.scratch[Selection], self.spec.softmax_scale, self.value_up
+        )

@@ -12,22 +12,23 @@ from engine.integers import ceil_div, next_power_of_2
 from engine.kernels.attention.paged import AttentionParams, attention_torch
 from engine.kernels.attention.rope import KVCache
 from engine.kernels.backend import Value, follow, launch, tl, triton, twins
+from engine.kernels.latent.heads import LatentQueries, project_heads_torch, project_parts
 from engine.kernels.latent.store import plane_entries
 from engine.kernels.latent.tiles import (
-    LatentQueries,
     allocate_parts,
     attend_tile,
     latent_tiling,
     load_tile,
-    merge_parts,
     store_part,
     tile_options,
 )
 from engine.metadata import BatchMetadata
 
 
-def latent_attention_torch(plane: Tensor, queries: LatentQueries, metadata: BatchMetadata, scale: float) -> Tensor:
-    """Each head's average of the latents that its row sees, [rows, heads, kv_lora_rank].
+def latent_attention_torch(
+    plane: Tensor, queries: LatentQueries, metadata: BatchMetadata, scale: float, value_up: Tensor
+) -> Tensor:
+    """Each head's average of the latents that its row sees, projected by `value_up` to [rows, heads, value_dim].
 
     `plane` is [pages, page_size, kv_lora_rank + rope_dim]. This is attention with one KV head that is its own value.
     """
@@ -35,7 +36,7 @@ def latent_attention_torch(plane: Tensor, queries: LatentQueries, metadata: Batc
     one_head = plane[:, :, None]
     kv = KVCache(one_head, one_head, torch.ones(2, 1, device=plane.device) if plane.itemsize == 1 else None)
     attended = attention_torch(joined.flatten(1), metadata, kv, AttentionParams(softmax_scale=scale))
-    return attended.view_as(joined)[:, :, : queries.latent.shape[2]]
+    return project_heads_torch(attended.view_as(joined)[:, :, : queries.latent.shape[2]], value_up)
 
 
 @triton.jit(
@@ -98,12 +99,14 @@ def _latent_attention(
             visible &= (node < 0) | (ancestor_bits[:, None] >> (node & 63) & 1 != 0)
         max_score, exp_sum, total = attend_tile(
             query, rope_query, entries, kv_index, in_range, visible, scale, max_score, exp_sum, total,
-            RANK, ROPE_DIM, NATIVE_FP8,
+            RANK, ROPE_DIM, NATIVE_FP8, PDL,
         )  # fmt: skip
     store_part(parts, log_sums, query_index, live, max_score, exp_sum, total, RANK)
 
 
-def latent_attention_triton(plane: Tensor, queries: LatentQueries, metadata: BatchMetadata, scale: float) -> Tensor:
+def latent_attention_triton(
+    plane: Tensor, queries: LatentQueries, metadata: BatchMetadata, scale: float, value_up: Tensor
+) -> Tensor:
     assert metadata.ancestors is not None or not metadata.span, "no draft block has latent attention"
     rows, heads, _ = queries.latent.shape
     segments = len(metadata.slots)
@@ -123,7 +126,7 @@ def latent_attention_triton(plane: Tensor, queries: LatentQueries, metadata: Bat
         segments, tiles_per_segment, page_ids.shape[1], metadata.span, math.log2(math.e) * scale,
         PAGE_SIZE=metadata.page_tables.page_size, BLOCK_SEGMENTS=block_segments, **tile_options(tiling, queries),
     )  # fmt: skip
-    return merge_parts(queries, parts, log_sums)
+    return project_parts(parts, log_sums, value_up)
 
 
 latent_attention = twins(latent_attention_torch, latent_attention_triton)

@@ -1,6 +1,6 @@
 """The indexer of sparse attention: it scores a row's earlier tokens against a small key each, and selects the best.
 
-Both kernels loop over the tokens that a row has, and not over the longest context, so a graph's cost follows the text.
+The kernels loop over the tokens that a row has, and not over the longest context, so a graph's cost follows the text.
 """
 
 from typing import NamedTuple
@@ -17,6 +17,9 @@ from engine.metadata import BatchMetadata
 
 MAX_SCORE_BYTES = 1 << 29
 """Rows are scored in batches, so that their scores for the longest context take no more than this."""
+
+_MAX_SELECTION_SPLITS = 32
+_UNSEEN = tl.constexpr(-0x7F800001)  # minus infinity, in `_load_ordered`'s integers
 
 
 class Selection(NamedTuple):
@@ -107,57 +110,125 @@ def _score_tokens(
 
 
 @triton.jit
-def _ordered_bits(scores: Value) -> Value:
-    """Integers in the same order as the float32 `scores`."""
-    bits = scores.to(tl.int32, bitcast=True)
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+def _load_ordered(scores: Value, entry: Value, end: Value) -> Value:
+    """Integers in the same order as the float32 scores, and none below `_UNSEEN`."""
+    bits = tl.load(scores + entry, mask=entry < end, other=float("-inf")).to(tl.int32, bitcast=True)
+    return tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), _UNSEEN)
+
+
+@triton.jit
+def _own_entries(count: Value, SPLITS: tl.constexpr) -> tuple[Value, Value]:
+    """The range of a row's `count` entries that belongs to this program. The grid's second axis is the split."""
+    per_split = tl.cdiv(count, SPLITS * 16) * 16
+    begin = tl.program_id(1) * per_split
+    return begin, tl.minimum(begin + per_split, count)
+
+
+@triton.jit
+def _find_byte(histograms: Value, searches: Value, SPLITS: tl.constexpr) -> tuple[Value, Value, Value, Value]:
+    """Take the search for the TOP_K-th best score one byte further, from all splits' histograms of that byte.
+
+    Returns the score's bytes so far, and how many of the scores that start with them are still wanted. Then, of the
+    earlier splits' scores, how many are above those, and how many start with them.
+    """
+    split = tl.arange(0, SPLITS)[:, None]
+    bins = tl.arange(0, 256)
+    first = tl.program_id(0) * SPLITS
+    search = searches + (first + tl.program_id(1)) * 3
+    prefix = tl.load(search)
+    wanted = tl.load(search + 1)
+    earlier_above = tl.load(search + 2)
+    by_split = tl.load(histograms + (first + split) * 256 + bins[None, :])
+    histogram = tl.sum(by_split, 0)
+    earlier = tl.sum(tl.where(split < tl.program_id(1), by_split, 0), 0)
+    byte = tl.max(tl.where(tl.cumsum(histogram, 0, reverse=True) >= wanted, bins, 0))
+    wanted -= tl.sum(tl.where(bins > byte, histogram, 0))
+    earlier_above += tl.sum(tl.where(bins > byte, earlier, 0))
+    return prefix + byte, wanted, earlier_above, tl.sum(tl.where(bins == byte, earlier, 0))
+
+
+@triton.jit(do_not_specialize=["first_row", "query_len", "max_pages", "shift"])
+def _count_bytes(
+    scores: Value, last_histograms: Value, last_searches: Value, histograms: Value, searches: Value,
+    positions: Value, seq_lens: Value, ancestors: Value,
+    first_row: Value, query_len: Value, max_pages: Value, shift: Value,
+    TOP_K: tl.constexpr, PAGE_SIZE: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """One pass of a radix select: a split's histogram of the byte at `shift`, over the scores still in question."""
+    follow(PDL)
+    count = _num_candidates(first_row + tl.program_id(0), positions, seq_lens, ancestors, query_len)
+    if count <= TOP_K:
+        return
+    lowest = tl.full([], -128, tl.int32)  # the leading bytes so far, followed by the lowest next one
+    wanted = tl.full([], TOP_K, tl.int32)
+    earlier_above = tl.zeros([], tl.int32)
+    if shift < 24:
+        prefix, wanted, earlier_above, _ = _find_byte(last_histograms, last_searches, SPLITS)
+        lowest = prefix * 256
+    own_scores = scores + tl.program_id(0).to(tl.int64) * max_pages * PAGE_SIZE
+    begin, end = _own_entries(count, SPLITS)
+    histogram = tl.zeros([256], tl.int32)
+    for start in range(begin, end, BLOCK):
+        entry = start + tl.arange(0, BLOCK)
+        leading = _load_ordered(own_scores, entry, end) >> shift
+        in_question = (entry < end) & (leading >= lowest) & (leading <= lowest + 255)
+        histogram += tl.histogram(tl.where(in_question, leading - lowest, 0), 256)
+        histogram -= tl.where(tl.arange(0, 256) == 0, BLOCK - tl.sum(in_question.to(tl.int32)), 0)
+    program = tl.program_id(0) * SPLITS + tl.program_id(1)
+    tl.store(histograms + program * 256 + tl.arange(0, 256), histogram)
+    tl.store(searches + program * 3, lowest)
+    tl.store(searches + program * 3 + 1, wanted)
+    tl.store(searches + program * 3 + 2, earlier_above)
 
 
 @triton.jit(do_not_specialize=["first_row", "query_len", "max_pages"])
 def _select_best(
-    scores: Value, kv_indices: Value, counts: Value,
+    scores: Value, histograms: Value, searches: Value, kv_indices: Value, counts: Value,
     token_slots: Value, positions: Value, seq_lens: Value, ancestors: Value, page_ids: Value,
     first_row: Value, query_len: Value, max_pages: Value,
-    TOP_K: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    TOP_K: tl.constexpr, PAGE_SIZE: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each row. It finds the TOP_K-th best score a byte at a time, and then keeps what reaches it."""
+    """Keep the entries above the TOP_K-th best score, and the earliest that tie with it."""
     follow(PDL)
     row = first_row + tl.program_id(0)
-    end = _num_candidates(row, positions, seq_lens, ancestors, query_len)
-    own_scores = scores + tl.program_id(0).to(tl.int64) * max_pages * PAGE_SIZE
-    bins = tl.arange(0, 256)
-    threshold = tl.full([], -128, tl.int32)  # its leading bytes so far, of which the last is at its lowest
-    num_above = tl.zeros([], tl.int32)
-    for shift in tl.static_range(24, -8, -8):
-        # Scores whose earlier bytes differ from the threshold's fall in the first bin or the last.
-        histogram = tl.zeros([256], tl.int32)
-        for start in range(0, tl.where(end > TOP_K, end, 0), BLOCK):
-            entry = start + tl.arange(0, BLOCK)
-            leading = _ordered_bits(tl.load(own_scores + entry, mask=entry < end, other=float("-inf"))) >> shift
-            histogram += tl.histogram(tl.minimum(tl.maximum(leading, threshold), threshold + 255) - threshold, 256)
-        at_least = tl.sum(histogram) - tl.cumsum(histogram, 0) + histogram
-        byte = tl.max(tl.where(at_least >= TOP_K, bins, 0))
-        num_above = tl.maximum(num_above, tl.sum(tl.where(bins > byte, histogram, 0)))
-        threshold += byte
-        if shift > 0:
-            threshold *= 256
-
+    count = _num_candidates(row, positions, seq_lens, ancestors, query_len)
     page_table = page_ids + tl.load(token_slots + row) * max_pages
+    threshold = tl.full([], _UNSEEN, tl.int32)
+    wanted_ties = tl.zeros([], tl.int32)
+    num_above = tl.zeros([], tl.int32)
     num_ties = tl.zeros([], tl.int32)
-    count = tl.zeros([], tl.int32)
-    for start in range(0, end, BLOCK):
+    is_last = tl.program_id(1) == SPLITS - 1
+    if count > TOP_K:
+        threshold, wanted_ties, num_above, num_ties = _find_byte(histograms, searches, SPLITS)
+        wanted_ties = tl.where(threshold == _UNSEEN, 0, wanted_ties)
+        begin, end = _own_entries(count, SPLITS)
+    else:  # nothing was counted, so one program takes the whole row
+        begin = tl.zeros([], tl.int32)
+        end = tl.where(is_last, count, 0)
+
+    own_scores = scores + tl.program_id(0).to(tl.int64) * max_pages * PAGE_SIZE
+    for start in range(begin, end, BLOCK):
         entry = start + tl.arange(0, BLOCK)
-        score = tl.load(own_scores + entry, mask=entry < end, other=float("-inf"))
-        ordered = _ordered_bits(score)
-        tied = (ordered == threshold).to(tl.int32)
-        wins_tie = (tied == 1) & (num_above + num_ties + tl.cumsum(tied, 0) <= TOP_K)
-        kept = ((ordered > threshold) | wins_tie) & (score != float("-inf"))
-        place = count + tl.cumsum(kept.to(tl.int32), 0) - 1
-        kv_index = tl.load(page_table + entry // PAGE_SIZE, mask=kept, other=0) * PAGE_SIZE + entry % PAGE_SIZE
+        kv_index = tl.load(page_table + entry // PAGE_SIZE, mask=entry < end) * PAGE_SIZE + entry % PAGE_SIZE
+        ordered = _load_ordered(own_scores, entry, end)
+        above = ordered > threshold
+        tied = ordered == threshold
+        flags = above.to(tl.int32) + (tied.to(tl.int32) << 16)  # one scan counts both
+        so_far = tl.cumsum(flags, 0)
+        ties_so_far = num_ties + (so_far >> 16)
+        place = num_above + (so_far & 0xFFFF) + tl.minimum(ties_so_far, wanted_ties) - 1
+        kept = above | (tied & (ties_so_far <= wanted_ties))
         tl.store(kv_indices + row.to(tl.int64) * TOP_K + place, kv_index, mask=kept)
-        num_ties += tl.sum(tied)
-        count += tl.sum(kept.to(tl.int32))
-    tl.store(counts + row, count)
+        in_block = tl.sum(flags)
+        num_above += in_block & 0xFFFF
+        num_ties += in_block >> 16
+    tl.store(counts + row, num_above + tl.minimum(num_ties, wanted_ties), mask=is_last)
+
+
+def selection_tiling(rows: int, top_k: int) -> tuple[int, int, int]:
+    """The programs that share a row's scores, the scores that each takes at once, and its warps."""
+    wanted = min(2 * processor_count() // rows, _MAX_SELECTION_SPLITS, top_k // 8)
+    return max(next_power_of_2(wanted + 1) // 2, 1), min(next_power_of_2(top_k), 1024), 8
 
 
 def select_tokens_triton(
@@ -182,9 +253,19 @@ def select_tokens_triton(
             BLOCK_HEADS=max(next_power_of_2(heads), 16), BLOCK_WIDTH=max(next_power_of_2(width), 16), BLOCK_N=block_n,
             num_warps=8, num_stages=2,
         )  # fmt: skip
+        splits, block, warps = selection_tiling(num_rows, top_k)
+        options = {"TOP_K": top_k, "PAGE_SIZE": page_size, "SPLITS": splits, "BLOCK": block, "num_warps": warps}
+        # Each pass reads what the one before wrote, so two sets of histograms and searches take turns.
+        last, own = ([metadata.slots.new_empty(num_rows, splits, size) for size in (256, 3)] for _ in range(2))
+        for shift in (24, 16, 8, 0):
+            launch(
+                _count_bytes, (num_rows, splits), scores, *last, *own, metadata.positions, metadata.seq_lens,
+                metadata.ancestors, first_row, metadata.query_len, max_pages, shift, **options,
+            )  # fmt: skip
+            last, own = own, last
         launch(
-            _select_best, (num_rows,), scores, *selection, *places, first_row, metadata.query_len, max_pages,
-            TOP_K=top_k, PAGE_SIZE=page_size, BLOCK=min(2 * next_power_of_2(top_k), 4096), num_warps=16,
+            _select_best, (num_rows, splits), scores, *last, *selection, *places,
+            first_row, metadata.query_len, max_pages, **options,
         )  # fmt: skip
     return selection
 

@@ -7,28 +7,29 @@ from torch import Tensor
 
 from engine.integers import ceil_div
 from engine.kernels.backend import Value, follow, launch, tl, triton, twins
+from engine.kernels.latent.heads import LatentQueries, project_heads_torch, project_parts
 from engine.kernels.latent.selection import Selection, read_entries
 from engine.kernels.latent.store import plane_entries
 from engine.kernels.latent.tiles import (
-    LatentQueries,
     allocate_parts,
     attend_tile,
     latent_tiling,
     load_tile,
-    merge_parts,
     store_part,
     tile_options,
 )
 
 
-def sparse_attention_torch(plane: Tensor, queries: LatentQueries, selection: Selection, scale: float) -> Tensor:
+def sparse_attention_torch(
+    plane: Tensor, queries: LatentQueries, selection: Selection, scale: float, value_up: Tensor
+) -> Tensor:
     """As `latent_attention`, over the entries in `selection`."""
     joined = torch.cat(queries, dim=2).float() * scale
     out = torch.empty_like(queries.latent)
     for row, count in enumerate(selection.counts.tolist()):
         entries = read_entries(plane, selection.kv_indices[row, :count])
         out[row] = (joined[row] @ entries.T).softmax(1) @ entries[:, : out.shape[2]]
-    return out
+    return project_heads_torch(out, value_up)
 
 
 @triton.jit
@@ -62,12 +63,14 @@ def _sparse_attention(
         kv_index = tl.load(kv_indices + row * TOP_K + key, mask=in_range, other=0)
         max_score, exp_sum, total = attend_tile(
             query, rope_query, entries, kv_index, in_range, in_range[None, :], scale, max_score, exp_sum, total,
-            RANK, ROPE_DIM, NATIVE_FP8,
+            RANK, ROPE_DIM, NATIVE_FP8, PDL,
         )  # fmt: skip
     store_part(parts, log_sums, query_index, live, max_score, exp_sum, total, RANK)
 
 
-def sparse_attention_triton(plane: Tensor, queries: LatentQueries, selection: Selection, scale: float) -> Tensor:
+def sparse_attention_triton(
+    plane: Tensor, queries: LatentQueries, selection: Selection, scale: float, value_up: Tensor
+) -> Tensor:
     rows, heads, _ = queries.latent.shape
     tiling = latent_tiling(rows, heads, queries.latent.itemsize)
     parts, log_sums = allocate_parts(queries, tiling.splits)
@@ -76,7 +79,7 @@ def sparse_attention_triton(plane: Tensor, queries: LatentQueries, selection: Se
         *queries, plane_entries(plane), parts, log_sums, *selection, math.log2(math.e) * scale,
         TOP_K=selection.kv_indices.shape[1], **tile_options(tiling, queries),
     )  # fmt: skip
-    return merge_parts(queries, parts, log_sums)
+    return project_parts(parts, log_sums, value_up)
 
 
 sparse_attention = twins(sparse_attention_torch, sparse_attention_triton)

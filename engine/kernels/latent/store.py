@@ -9,7 +9,7 @@ from engine.integers import next_power_of_2
 from engine.kernels.attention.rope import rotate
 from engine.kernels.backend import Value, follow, launch, tl, triton, twins
 from engine.kernels.e4m3 import encode, encode_torch
-from engine.kernels.norm import unit_rms
+from engine.kernels.norm import rms_norm_torch, unit_rms
 from engine.metadata import BatchMetadata
 
 
@@ -39,7 +39,7 @@ def rotate_heads_torch(x: Tensor, positions: Tensor, rotation: Rotation) -> Tens
 
 
 @triton.jit
-def _load_rotated(
+def load_rotated(
     source: Value, column: Value, live: Value, angles: Value,
     START: tl.constexpr, ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> Value:  # fmt: skip
@@ -76,7 +76,7 @@ def _rotate_heads(
     live = (head < HEADS) & (column < WIDTH)
     angles = cos_sin + tl.load(positions + row) * ROTARY_DIM
     source = x + row * row_stride + head * head_stride
-    values = _load_rotated(source, column, live, angles, 0, ROTARY_DIM, INTERLEAVED)
+    values = load_rotated(source, column, live, angles, 0, ROTARY_DIM, INTERLEAVED)
     tl.store(out + (row * HEADS + head) * WIDTH + column, values, mask=live)
 
 
@@ -91,53 +91,111 @@ def rotate_heads_triton(x: Tensor, positions: Tensor, rotation: Rotation) -> Ten
     return out
 
 
-def store_entries_torch(
-    x: Tensor, metadata: BatchMetadata, rotation: Rotation, plane: Tensor, normed: int = 0, eps: float = 0.0
-) -> None:
-    """Write each row of `x`, which may be a column slice, to `plane`, [pages, page_size, width].
-
-    The first `normed` columns are scaled to unit RMS, and those that follow them are rotated.
-    """
-    entries = rotate_heads_torch(x[:, None, normed:], metadata.positions, rotation)[:, 0]
-    if normed:
-        entries = torch.cat([unit_rms(x[:, :normed], eps).to(x.dtype), entries], dim=1)
-    if plane.itemsize == 1:
-        entries = encode_torch(entries)
-    plane_entries(plane).index_copy_(0, metadata.slot_mapping.long(), entries)
+def _write_entries(entries: Tensor, metadata: BatchMetadata, plane: Tensor) -> None:
+    codes = encode_torch(entries) if plane.itemsize == 1 else entries
+    plane_entries(plane).index_copy_(0, metadata.slot_mapping.long(), codes)
 
 
 @triton.jit
-def _store_entries(
-    x: Value, positions: Value, slot_mapping: Value, cos_sin: Value, entries: Value, x_stride: Value, eps: Value,
-    WIDTH: tl.constexpr, NORMED: tl.constexpr, ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
-    BLOCK: tl.constexpr, PDL: tl.constexpr,
+def _write_entry(
+    values: Value, entries: Value, kv_index: Value, WIDTH: tl.constexpr, DTYPE: tl.constexpr
+) -> None:  # fmt: skip
+    """The values are first rounded to the model's type, as in a cache of that type."""
+    column = tl.arange(0, values.shape[0])
+    values = values.to(DTYPE)
+    if entries.dtype.element_ty == tl.uint8:
+        values = encode(values.to(tl.float32))
+    tl.store(entries + kv_index.to(tl.int64) * WIDTH + column, values, mask=column < WIDTH)
+
+
+def store_latents_torch(
+    projected: Tensor, metadata: BatchMetadata, rotation: Rotation, plane: Tensor, eps: float, query_norm: Tensor | None
+) -> Tensor:
+    """Write each row's entry to `plane`, [pages, page_size, width], and return the columns before it.
+
+    A row of contiguous `projected` is the queries or their latent, and then the entry: a latent, which is scaled to
+    unit RMS, and a key, which is rotated. `query_norm` is the weight of the norm of the queries' latent, if any.
+    """
+    queries, latents, keys = projected.tensor_split([-plane.shape[2], -rotation.rotary_dim], dim=1)
+    keys = rotate_heads_torch(keys[:, None], metadata.positions, rotation)[:, 0]
+    _write_entries(torch.cat([unit_rms(latents, eps).to(keys.dtype), keys], dim=1), metadata, plane)
+    return queries.contiguous() if query_norm is None else rms_norm_torch(queries, eps, query_norm)
+
+
+@triton.jit
+def _store_latents(
+    projected: Value, positions: Value, slot_mapping: Value, cos_sin: Value, query_norm: Value, entries: Value,
+    queries: Value, eps: Value,
+    QUERY_SIZE: tl.constexpr, WIDTH: tl.constexpr, ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
+    BLOCK_QUERY: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Two programs for each row: one for its entry, and one for its queries."""
+    query_column = tl.arange(0, BLOCK_QUERY)
+    in_query = query_column < QUERY_SIZE
+    if query_norm is not None:
+        scale = tl.load(query_norm + query_column, mask=in_query)
+    follow(PDL)
+    row = tl.program_id(0).to(tl.int64)
+    source = projected + row * (QUERY_SIZE + WIDTH)
+    if tl.program_id(1) == 0:
+        RANK: tl.constexpr = WIDTH - ROTARY_DIM
+        column = tl.arange(0, BLOCK)
+        kv_index = tl.load(slot_mapping + row)
+        angles = cos_sin + tl.load(positions + row) * ROTARY_DIM
+        values = load_rotated(source + QUERY_SIZE, column, column < WIDTH, angles, RANK, ROTARY_DIM, INTERLEAVED)
+        mean_square = tl.sum(tl.where(column < RANK, values * values, 0.0)) / RANK
+        values *= tl.where(column < RANK, tl.rsqrt(mean_square + eps), 1.0)
+        _write_entry(values, entries, kv_index, WIDTH, projected.dtype.element_ty)
+    else:
+        query = tl.load(source + query_column, mask=in_query, other=0.0).to(tl.float32)
+        if query_norm is not None:
+            query *= tl.rsqrt(tl.sum(query * query) / QUERY_SIZE + eps) * scale
+        tl.store(queries + row * QUERY_SIZE + query_column, query, mask=in_query)
+
+
+def store_latents_triton(
+    projected: Tensor, metadata: BatchMetadata, rotation: Rotation, plane: Tensor, eps: float, query_norm: Tensor | None
+) -> Tensor:
+    width = plane.shape[2]
+    query_size = projected.shape[1] - width
+    queries = projected.new_empty(len(projected), query_size)
+    launch(
+        _store_latents, (len(projected), 2), projected, metadata.positions, metadata.slot_mapping, rotation.cos_sin,
+        query_norm, plane_entries(plane), queries, eps,
+        QUERY_SIZE=query_size, WIDTH=width, ROTARY_DIM=rotation.rotary_dim, INTERLEAVED=rotation.interleaved,
+        BLOCK_QUERY=next_power_of_2(query_size), BLOCK=next_power_of_2(width), num_warps=8,
+    )  # fmt: skip
+    return queries
+
+
+def store_keys_torch(keys: Tensor, metadata: BatchMetadata, rotation: Rotation, plane: Tensor) -> None:
+    """Write an indexer's contiguous `keys` to `plane`, [pages, page_size, width], with the leading columns rotated."""
+    _write_entries(rotate_heads_torch(keys[:, None], metadata.positions, rotation)[:, 0], metadata, plane)
+
+
+@triton.jit
+def _store_keys(
+    keys: Value, positions: Value, slot_mapping: Value, cos_sin: Value, entries: Value,
+    WIDTH: tl.constexpr, ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each row."""
     follow(PDL)
     row = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, BLOCK)
+    kv_index = tl.load(slot_mapping + row)
     angles = cos_sin + tl.load(positions + row) * ROTARY_DIM
-    values = _load_rotated(x + row * x_stride, column, column < WIDTH, angles, NORMED, ROTARY_DIM, INTERLEAVED)
-    if NORMED > 0:
-        mean_square = tl.sum(tl.where(column < NORMED, values * values, 0.0)) / NORMED
-        values *= tl.where(column < NORMED, tl.rsqrt(mean_square + eps), 1.0)
-    values = values.to(x.dtype.element_ty)
-    if entries.dtype.element_ty == tl.uint8:
-        values = encode(values.to(tl.float32))
-    tl.store(entries + tl.load(slot_mapping + row).to(tl.int64) * WIDTH + column, values, mask=column < WIDTH)
+    values = load_rotated(keys + row * WIDTH, column, column < WIDTH, angles, 0, ROTARY_DIM, INTERLEAVED)
+    _write_entry(values, entries, kv_index, WIDTH, keys.dtype.element_ty)
 
 
-def store_entries_triton(
-    x: Tensor, metadata: BatchMetadata, rotation: Rotation, plane: Tensor, normed: int = 0, eps: float = 0.0
-) -> None:
-    rows, width = x.shape
+def store_keys_triton(keys: Tensor, metadata: BatchMetadata, rotation: Rotation, plane: Tensor) -> None:
+    rows, width = keys.shape
     launch(
-        _store_entries, (rows,), x, metadata.positions, metadata.slot_mapping, rotation.cos_sin, plane_entries(plane),
-        x.stride(0), eps,
-        WIDTH=width, NORMED=normed, ROTARY_DIM=rotation.rotary_dim, INTERLEAVED=rotation.interleaved,
-        BLOCK=next_power_of_2(width),
+        _store_keys, (rows,), keys, metadata.positions, metadata.slot_mapping, rotation.cos_sin, plane_entries(plane),
+        WIDTH=width, ROTARY_DIM=rotation.rotary_dim, INTERLEAVED=rotation.interleaved, BLOCK=next_power_of_2(width),
     )  # fmt: skip
 
 
 rotate_heads = twins(rotate_heads_torch, rotate_heads_triton)
-store_entries = twins(store_entries_torch, store_entries_triton)
+store_latents = twins(store_latents_torch, store_latents_triton)
+store_keys = twins(store_keys_torch, store_keys_triton)

@@ -4,26 +4,17 @@ A query is a row and a head. All queries of a tile read the same entries, each o
 The latent serves as the key's first part and as the value, so it is read once.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from engine.integers import ceil_div, next_power_of_2
 from engine.kernels.attention.fp8 import expand_codes
-from engine.kernels.attention.paged import _merge_splits
-from engine.kernels.backend import Value, is_hopper, launch, processor_count, tl, triton
+from engine.kernels.backend import Value, await_product, is_hopper, processor_count, tl, triton
 from engine.kernels.e4m3 import has_fp8_arithmetic
+from engine.kernels.latent.heads import LatentQueries
 from engine.kernels.tilings import AttentionTiling
 
 _MAX_SPLITS = 32
-
-
-class LatentQueries(NamedTuple):
-    """Both are contiguous."""
-
-    latent: Tensor  # [rows, heads, kv_lora_rank]: the part without RoPE, with the keys' up projection absorbed
-    rope: Tensor  # [rows, heads, rope_dim]
 
 
 def latent_tiling(streams: int, queries_per_stream: int, itemsize: int) -> AttentionTiling:
@@ -64,20 +55,8 @@ def allocate_parts(queries: LatentQueries, splits: int) -> tuple[Tensor, Tensor 
     if splits == 1:
         return torch.empty_like(queries.latent), None
     rows, heads, rank = queries.latent.shape
-    parts = queries.latent.new_empty(rows * heads, splits, rank, dtype=torch.float32)
-    return parts, parts.new_empty(rows * heads, splits)
-
-
-def merge_parts(queries: LatentQueries, parts: Tensor, log_sums: Tensor | None) -> Tensor:
-    if log_sums is None:
-        return parts
-    num_queries, splits, rank = parts.shape
-    out = torch.empty_like(queries.latent)
-    launch(
-        _merge_splits, (num_queries,), parts, log_sums, out, num_queries,
-        SPLITS=splits, HEAD_DIM=rank, BLOCK_M=1, BLOCK_D=next_power_of_2(rank), num_warps=8 if splits > 8 else 4,
-    )  # fmt: skip
-    return out
+    parts = queries.latent.new_empty(rows, heads, splits, rank, dtype=torch.float32)
+    return parts, parts.new_empty(rows, heads, splits)
 
 
 @triton.jit
@@ -96,7 +75,7 @@ def load_tile(
 def attend_tile(
     query: Value, rope_query: Value, entries: Value, kv_index: Value, in_range: Value, visible: Value, scale: Value,
     max_score: Value, exp_sum: Value, total: Value,
-    RANK: tl.constexpr, ROPE_DIM: tl.constexpr, NATIVE_FP8: tl.constexpr,
+    RANK: tl.constexpr, ROPE_DIM: tl.constexpr, NATIVE_FP8: tl.constexpr, HOPPER: tl.constexpr,
 ) -> tuple[Value, Value, Value]:  # fmt: skip
     """Add the entries at `kv_index` to an online softmax, which works in powers of two."""
     starts = entries + kv_index.to(tl.int64) * (RANK + ROPE_DIM)
@@ -109,6 +88,8 @@ def attend_tile(
     decay = tl.exp2(max_score - new_max)
     weights = tl.exp2(scores - new_max[:, None])
     total = tl.dot(weights.to(latent.dtype), latent, total * decay[:, None], input_precision="ieee")
+    if query.shape[0] >= 64:  # Hopper multiplies so many rows asynchronously, and the latent has two readers
+        total = await_product(total, HOPPER)
     return new_max, exp_sum * decay + tl.sum(weights, 1), total
 
 

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from engine.kernels.latent.tiles import LatentQueries
+from engine.kernels.latent.heads import LatentQueries
+from engine.kernels.latent.store import Rotation
 from engine.kernels.speculation.tree import tree_metadata_torch
 from tests.engine.kernels.cases import make_kv, make_rows, random_parents
 
@@ -40,3 +41,12 @@ def make_plane(metadata, width, dtype):
 def make_queries(metadata, heads, dtype):
     rows = len(metadata.positions)
     return LatentQueries(torch.randn(rows, heads, RANK, dtype=dtype), torch.randn(rows, heads, ROPE_DIM, dtype=dtype))
+
+
+def make_value_up(heads, dtype):
+    return torch.randn(heads, 22, RANK, dtype=dtype)
+
+
+def make_rotation(interleaved):
+    angles = torch.randn(40, ROPE_DIM // 2)
+    return Rotation(torch.cat([angles.cos(), angles.sin()], dim=1), interleaved)

@@ -3,12 +3,13 @@ import torch
 
 from engine.kernels.latent.dense import latent_attention_torch, latent_attention_triton
 from tests.engine.kernels.cases import assert_near
-from tests.engine.kernels.latent.cases import RANK, ROPE_DIM, make_plane, make_queries, make_step, steps
+from tests.engine.kernels.latent.cases import RANK, ROPE_DIM, make_plane, make_queries, make_step, make_value_up, steps
 
 
 def check(case, dtype, kv_dtype):
     metadata, heads = make_step(case)
-    arguments = (make_plane(metadata, RANK + ROPE_DIM, kv_dtype), make_queries(metadata, heads, dtype), metadata, 0.2)
+    plane = make_plane(metadata, RANK + ROPE_DIM, kv_dtype)
+    arguments = (plane, make_queries(metadata, heads, dtype), metadata, 0.2, make_value_up(heads, dtype))
     assert_near(latent_attention_triton(*arguments), latent_attention_torch(*arguments), dtype)
 
 

@@ -5,7 +5,7 @@ from engine.kernels.latent.dense import latent_attention_torch
 from engine.kernels.latent.selection import select_tokens_torch, select_tokens_triton
 from engine.kernels.latent.sparse import sparse_attention_torch, sparse_attention_triton
 from tests.engine.kernels.cases import assert_near, make_rows
-from tests.engine.kernels.latent.cases import RANK, ROPE_DIM, make_plane, make_queries, make_step, steps
+from tests.engine.kernels.latent.cases import RANK, ROPE_DIM, make_plane, make_queries, make_step, make_value_up, steps
 
 INDEX_HEADS = 3
 INDEX_DIM = 20
@@ -28,19 +28,26 @@ def check_selection(inputs, top_k):
     assert selected(select_tokens_triton(*inputs, top_k)) == selected(select_tokens_torch(*inputs, top_k))
 
 
-@pytest.mark.parametrize("case", steps("decode", "tree, last level"))
+@pytest.mark.parametrize("case", steps("decode"))
 def test_the_selection_equals_its_twins_ties_included(case, monkeypatch):
     monkeypatch.setattr("engine.kernels.latent.selection.MAX_SCORE_BYTES", 1500)  # a few rows at a time
-    check_selection(make_indexer_inputs(make_step(case)[0]), 11)
+    check_selection(make_indexer_inputs(make_step(case)[0]), 17)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fp8", [False, True])
 def test_the_selection_equals_its_twins_in_each_type(dtype, fp8):
     check_selection(make_indexer_inputs(make_rows([70], 1), dtype, torch.float8_e4m3fn if fp8 else dtype), 19)
 
 
-@pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize("spread", [2, 300, 70000])
+@pytest.mark.gpu
+@pytest.mark.parametrize("query_lens", [1, 4, [1, 300, 2, 1]], ids=str)
+def test_the_selection_equals_its_twins_at_long_contexts(query_lens):
+    check_selection(make_indexer_inputs(make_rows([40000, 1900, 2047, 5001], query_lens)), 2048)
+
+
+@pytest.mark.parametrize("sign", [pytest.param(1, marks=pytest.mark.slow), -1])
+@pytest.mark.parametrize("spread", [pytest.param(2, marks=pytest.mark.slow), 300, 70000])
 def test_scores_that_differ_only_in_their_last_bytes_are_told_apart(spread, sign):
     queries, head_weights, _, plane = inputs = make_indexer_inputs(make_rows([90], 1))
     queries.zero_()[0, 0, 0] = 1
@@ -66,8 +73,9 @@ def test_selecting_every_token_gives_dense_attention(case):
     plane = make_plane(metadata, RANK + ROPE_DIM, torch.float32)
     queries = make_queries(metadata, heads, torch.float32)
     everything = select_tokens_torch(*make_indexer_inputs(metadata), 101)
-    expected = latent_attention_torch(plane, queries, metadata, 0.2)
-    assert_near(sparse_attention_torch(plane, queries, everything, 0.2), expected, torch.float32)
+    value_up = make_value_up(heads, torch.float32)
+    expected = latent_attention_torch(plane, queries, metadata, 0.2, value_up)
+    assert_near(sparse_attention_torch(plane, queries, everything, 0.2, value_up), expected, torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -81,5 +89,5 @@ def test_sparse_attention_matches_its_twin_and_reads_only_the_selected_entries(c
     unselected.view(-1)[[index for row in selected(selection) for index in row]] = False
     plane[unselected] = torch.nan
     plane = plane.to(torch.float8_e4m3fn if fp8 else dtype)
-    arguments = (plane, make_queries(metadata, heads, dtype), selection, 0.2)
+    arguments = (plane, make_queries(metadata, heads, dtype), selection, 0.2, make_value_up(heads, dtype))
     assert_near(sparse_attention_triton(*arguments), sparse_attention_torch(*arguments), dtype)
