@@ -4,11 +4,13 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher
-from llguidance.numpy import fill_next_token_bitmask
+from llguidance import LLExecutor, LLMatcher
+from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par_with_draft_tokens
 
 from engine.errors import ConfigError
 from engine.grammar import limits
@@ -18,6 +20,9 @@ from engine.text import Tokenizer
 _STACK_BYTES = 4 * limits.COMPILE_STACK_BYTES
 """A grammar that fitted the sandbox's stack must not overflow this one."""
 _REPLAY_STRIDE = 32
+_MASK_THREADS = 4
+_WORTH_A_THREAD_SECONDS = 0.0003
+"""Threads gain nothing on requests whose masks take less, since they pass the GIL around for each request."""
 _EXCEEDED_LIMITS = {
     "too many expressions": f"{limits.MASK_LEXER_FUEL} units of lexer work",
     "too many states": f"{limits.LEXER_STATES} lexer states",
@@ -32,6 +37,9 @@ class Matcher:
 
     def __init__(self, compiled: LLMatcher, eos_tokens: Sequence[int], output: Sequence[int] = ()) -> None:
         """`output` is what the request had written before it was preempted, or before its engine died."""
+        self.compiled = compiled
+        self.fill_seconds = 0.0
+        """The CPU time of the latest `fill`."""
         self._eos_tokens = eos_tokens
         self._seconds_left = limits.REPLAY_SECONDS
         self._charged_until = time.thread_time()
@@ -59,10 +67,33 @@ class Matcher:
             self._matcher.consume_tokens(tokens)
             self._charge()
 
-    def fill(self, masks: np.ndarray, tokens: list[int], parents: list[int]) -> None:
-        """Write the mask of the first row, and of each draft that the grammar allows. No other row can be reached."""
-        self._charged_until = time.thread_time()
-        self._fill(masks, tokens, parents, 0)
+    def fill(self, masks: np.ndarray, tokens: list[int], parents: list[int] | None = None) -> None:
+        """Write the mask of the first row, and of each draft that the grammar allows. No other row can be reached.
+
+        Without `parents`, the drafts are a chain.
+        """
+        started = time.thread_time()
+        self._charged_until = started
+        # One call for a whole chain halves the cost, but cannot be stopped midway. So slow grammars go row by row.
+        is_quick = self.fill_seconds < limits.MASK_SECONDS and self._seconds_left > 0
+        if parents is None and is_quick and (drafts := self._before_eos(tokens[1:])):
+            self._fill_chain(masks, drafts)
+        else:
+            self._fill(masks, tokens, parents or list(range(-1, len(tokens) - 1)), 0)
+        self.fill_seconds = self._charged_until - started
+
+    def _before_eos(self, drafts: list[int]) -> list[int]:
+        for token in self._eos_tokens:
+            if token in drafts:
+                drafts = drafts[: drafts.index(token)]
+        return drafts
+
+    def _fill_chain(self, masks: np.ndarray, drafts: list[int]) -> None:
+        # Given a single matcher, the executor works in the calling thread, whose CPU time is what is charged.
+        fill_next_token_bitmask_par_with_draft_tokens(_executor(), [(self._matcher, 0, drafts)], masks)
+        self._charge()
+        earned = (1 + len(drafts)) * limits.MASK_SECONDS
+        self._seconds_left = min(self._seconds_left + earned, limits.MASK_BURST_SECONDS)
 
     def _fill(self, masks: np.ndarray, tokens: list[int], parents: list[int], row: int) -> None:
         if self._seconds_left <= 0:
@@ -93,6 +124,50 @@ class Matcher:
         now = time.thread_time()
         self._seconds_left -= now - self._charged_until
         self._charged_until = now
+
+
+@cache
+def _executor() -> LLExecutor:
+    return LLExecutor(1)
+
+
+class MaskJob(NamedTuple):
+    """The arguments of one request's `Matcher.fill`."""
+
+    matcher: Matcher
+    masks: np.ndarray  # [num_rows, vocab_size / 32]
+    tokens: list[int]
+    parents: list[int] | None
+
+
+class MaskFiller:
+    """Fills a step's masks, those of different grammars in parallel. Requests that share a lexer must take turns."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(_MASK_THREADS, "mask")
+
+    def fill(self, jobs: Sequence[MaskJob]) -> None:
+        by_grammar: dict[int, list[MaskJob]] = {}
+        for job in jobs:
+            by_grammar.setdefault(id(job.matcher.compiled), []).append(job)
+        quick: list[MaskJob] = []
+        slow: list[list[MaskJob]] = []
+        for group in by_grammar.values():
+            if sum(job.matcher.fill_seconds for job in group) > _WORTH_A_THREAD_SECONDS * len(group):
+                slow.append(group)
+            else:
+                quick += group
+        if not quick and slow:
+            quick = slow.pop()  # this thread would only wait
+        running = [self._threads.submit(_fill_in_turn, group) for group in slow]
+        _fill_in_turn(quick)
+        for future in running:
+            future.result()
+
+
+def _fill_in_turn(jobs: Sequence[MaskJob]) -> None:
+    for matcher, masks, tokens, parents in jobs:
+        matcher.fill(masks, tokens, parents)
 
 
 class Compiler:

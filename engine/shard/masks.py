@@ -6,7 +6,7 @@ import torch
 from llguidance import LLMatcher
 
 from engine.protocol import LogitsParams, StepPlan
-from engine.sampling.grammar import Compiler, Matcher
+from engine.sampling.grammar import Compiler, MaskFiller, MaskJob, Matcher
 from engine.sampling.logits_processor import LogitsProcessor
 from engine.shard.results import Pending
 from engine.transfer import Download
@@ -29,6 +29,7 @@ class Masks:
         self.compiler = compiler
         self._logits_processor = logits_processor
         self._is_first_rank = is_first_rank
+        self._filler = MaskFiller()
         self._grammars: dict[int, Future[LLMatcher]] = {}  # by the scheduler's id, until it drops them
         self._unreported: dict[int, Future[LLMatcher]] = {}
         self._matchers: Matchers = {}  # by slot
@@ -85,20 +86,24 @@ class Masks:
         # [num_matchers, rows_per_segment, vocab_size / 32]
         shape = (len(matchers), rows_per_segment, table.shape[1])
         masks = torch.empty(shape, dtype=table.dtype, pin_memory=table.is_cuda)
-        chain_parents = list(range(-1, rows_per_segment - 1))
+        host_masks = masks.numpy()
+        host_masks.fill(_ALLOW_ALL)
         rows: list[int] = []
-        errors = {}
-        for own_masks, (segment, matcher) in zip(masks.numpy(), matchers.items(), strict=True):
+        jobs = []
+        for own_masks, (segment, matcher) in zip(host_masks, matchers.items(), strict=True):
             first = segment * rows_per_segment
             end = first + rows_per_segment
             rows += range(first, end)
-            own_masks.fill(_ALLOW_ALL)
             if isinstance(matcher, Matcher):
-                matcher.fill(own_masks, tokens[first:end], tree[0][first:end] if tree else chain_parents)
+                jobs.append(MaskJob(matcher, own_masks, tokens[first:end], tree[0][first:end] if tree else None))
+        self._filler.fill(jobs)
+        self._logits_processor.set_masks(rows, masks.flatten(0, 1))
+
+        errors = {}
+        for segment, matcher in matchers.items():
             error = matcher if isinstance(matcher, str) else matcher.error
             if error is not None:
                 errors[segment] = f"the grammar failed: {error}"
-        self._logits_processor.set_masks(rows, masks.flatten(0, 1))
         return errors
 
     def follow(self, matchers: Matchers, pending: Pending) -> None:
