@@ -29,13 +29,17 @@ def resolve(name: str, *, weights: bool, revision: str | None = None) -> Path:
     if not folder.is_dir():
         folder = _fetch(name, weights, revision)
     if not (folder / "config.json").is_file():
-        raise ConfigError(f"{name} has no config.json, so it is not a Hugging Face checkpoint")
+        raise _not_a_checkpoint(name)
     return folder
+
+
+def _not_a_checkpoint(name: str) -> ConfigError:
+    return ConfigError(f"{name} has no config.json, so it is not a Hugging Face checkpoint")
 
 
 def _fetch(name: str, weights: bool, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
-    from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
 
     patterns = _SMALL_FILES + _WEIGHT_FILES if weights else _SMALL_FILES
     try:
@@ -49,7 +53,10 @@ def _fetch(name: str, weights: bool, revision: str | None) -> Path:
         pass
     try:
         # All files come from the commit that gave config.json. A mirror may name a newer head than the one it holds.
-        commit = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+        try:
+            commit = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+        except RemoteEntryNotFoundError:
+            raise _not_a_checkpoint(name) from None
         download = partial(snapshot_download, name, revision=commit)
         folder = Path(download(allow_patterns=patterns, ignore_patterns=["*/*"]))
         if weights and not _is_complete(folder, weights):

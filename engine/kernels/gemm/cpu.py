@@ -8,6 +8,7 @@ torch has no public way to prepack. This is the one module that calls its privat
 and pyproject.toml bounds torch's version for that reason.
 """
 
+import logging
 import math
 import platform
 from collections.abc import Iterator
@@ -21,6 +22,8 @@ import torch
 from torch import Tensor
 
 from engine.kernels import backend
+
+logger = logging.getLogger(__name__)
 
 _TYPICAL_NUM_ROWS = 8  # oneDNN chooses the layout for this batch size
 _NATIVE_INSTRUCTIONS = {torch.bfloat16: "avx512_bf16", torch.float16: "avx512_fp16"}
@@ -46,7 +49,10 @@ class Deferred:
     def finish(self) -> None:
         weight, scale = self.current
         assert isinstance(weight, Tensor)
-        self.current = (_pack_now(weight, scale), None)
+        try:
+            self.current = (_pack_now(weight, scale), None)
+        except Exception:
+            logger.exception("a weight of shape %s could not be packed, so its products stay slow", list(weight.shape))
 
 
 Packed: TypeAlias = Tensor | Fp16Packed | Deferred

@@ -1,11 +1,13 @@
 import json
 import shutil
 from fnmatch import fnmatch
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
 import torch
 from huggingface_hub import constants
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from safetensors.torch import load_file, save_file
 
 from engine import EngineConfig
@@ -44,6 +46,15 @@ def test_a_path_that_is_not_a_checkpoints_folder_says_what_to_give(tiny_model, t
         make_llm(tiny_model / "model.safetensors")
     with refusal("has no config.json"):
         make_llm(tmp_path)
+
+
+def test_a_repository_without_a_config_is_not_taken_for_a_missing_one(monkeypatch):
+    def download(name, file, revision):
+        raise RemoteEntryNotFoundError("404", response=Mock(headers={}))
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with refusal("someone/gguf has no config.json"):
+        resolve("someone/gguf", weights=False)
 
 
 def test_a_cached_model_needs_no_hub(tiny_model, cache):

@@ -1,4 +1,5 @@
 import platform
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -54,6 +55,17 @@ def test_a_deferred_weight_works_at_once_and_ends_up_packed(scaled):
         job.result()
         assert torch.equal(product(x, deferred, bias), expected)
         assert type(deferred.current[0]) is type(pack(weight, scale))
+
+
+def test_a_deferred_weight_that_cannot_be_packed_is_logged_and_still_works(monkeypatch, caplog):
+    monkeypatch.setattr("engine.kernels.gemm.cpu._pack_now", Mock(side_effect=MemoryError("no room")))
+    with torch.device("cpu"):
+        with deferred_packing() as jobs:
+            deferred = pack(torch.ones(2, 4))
+        jobs[0].result()
+        assert product(torch.ones(1, 4), deferred, None).tolist() == [[4, 4]]
+    assert "could not be packed" in caplog.text
+    assert "no room" in caplog.text
 
 
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
