@@ -4,12 +4,14 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import aiohttp
 import msgspec
 from msgspec import Struct
 
+from engine.checkpoints.hub import read_json
 from engine.errors import OutriderError
 from raydeploy.bench.settings import LoadConfig
 from raydeploy.settings import bearer_header
@@ -74,6 +76,7 @@ class Endpoint:
         self.model = bench.model
         self._session = session
         self._bench = bench
+        self._schema = None if bench.schema is None else read_json(Path(bench.schema))
         self._headers = bearer_header()
         self._base = bench.url.rstrip("/").removesuffix("/v1") + "/v1"
 
@@ -107,6 +110,8 @@ class Endpoint:
             body["messages"] = [{"role": "user", "content": prompt}]
         if bench.ignore_eos:
             body["ignore_eos"] = True
+        if self._schema is not None:
+            body["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": self._schema}}
         timing = Timing(sent=time.perf_counter())
         usage = None
         partial_line = b""

@@ -9,7 +9,7 @@ from engine.sampling_params import SamplingParams
 from raydeploy.bench.named_loads import LOADS
 from raydeploy.settings import check_url
 
-_SET_BY_A_LOAD = ("concurrency", "prompts", "requests", "max_tokens")
+_SET_BY_A_LOAD = ("concurrency", "prompts", "requests", "max_tokens", "schema")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +54,7 @@ class LoadConfig(BenchConfig):
     max_tokens: int = setting(256, "Maximum tokens in a reply.", minimum=1)
     ignore_eos: bool = setting(False, "Ignore end-of-sequence tokens, so that every reply has --max-tokens.")
     completions: bool = setting(False, "Use /v1/completions, for a model with no chat template.")
+    schema: str | None = setting(None, "A file with a JSON schema that every reply must follow.")
     loads: tuple[str, ...] = setting(
         (), f"Standard loads to run, each with its own streams and random prompts: any of {', '.join(LOADS)}."
     )

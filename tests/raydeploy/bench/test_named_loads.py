@@ -62,12 +62,25 @@ def test_each_load_warms_up_on_other_prompts_and_gets_a_row(scripted, tmp_path, 
     assert {(each.params.ignore_eos, each.params.temperature) for each in requests} == {(True, 1)}
 
 
+def test_a_schema_constrains_every_request(scripted, tmp_path, monkeypatch):
+    monkeypatch.setenv(API_KEY_VARIABLE, KEY)
+    scripted.reset()
+    scripted.will_say(*['{"answer": 1}'] * 3)
+    schema = tmp_path / "schema.json"
+    schema.write_text('{"type": "object", "required": ["answer"]}')
+    assert (
+        main(["bench", "serve", *f"--url {scripted.url} --concurrency 1 --requests 2 --schema {schema}".split()]) == 0
+    )
+    assert ['"answer"' in each.params.grammar for each in scripted.engines.requests] == [True] * 3
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--loads chat,long", "use any of single, few, chat, long, 32k, agent"),
         ("--loads chat --concurrency 4", "has its own --concurrency"),
         ("--loads chat --requests 4", "has its own --requests"),
+        ("--schema absent.json", "cannot read absent.json"),
         ("--loads 32k", "maximum context length is 2000"),
     ],
 )
