@@ -2,7 +2,8 @@
 
 A tile packs one segment's rows together with the query heads that share a KV head, so a verify step reads the cache
 once, as a decode step does. When there are too few tiles to fill the GPU, each tile's keys are split over several
-programs, and a second kernel merges their results.
+programs, and a second kernel merges their results. The kernel here has a fixed grid. Steps whose segments differ in
+length or share a prefix go to the one in `planned.py`.
 """
 
 import math
@@ -15,21 +16,16 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from engine.integers import ceil_div, next_power_of_2
-from engine.kernels.attention.fp8 import expand_codes, load_value_pairs
+from engine.kernels.attention.planned import attend_planned, planned_tiling
 from engine.kernels.attention.rope import KVCache
+from engine.kernels.attention.tile import AttentionParams, attend_tile, cache_constants
 from engine.kernels.backend import Value, follow, launch, tl, triton, twins
-from engine.kernels.e4m3 import has_fp8_arithmetic
 from engine.kernels.tilings import AttentionTiling, attention_tiling
 from engine.metadata import BatchMetadata
 
 _NO_WINDOW = 1 << 30
-
-
-class AttentionParams(NamedTuple):
-    window: int = 0  # each row sees only so many keys, its own included; 0 for all
-    softmax_scale: float | None = None  # None is 1 / sqrt(head_dim)
-    sinks: Tensor | None = None  # [heads] float32: one more logit in each head's softmax, whose value is zero
-
+_MAX_PLANNED_ROWS = 1024  # a larger step's prefill chunks fill the GPU with no plan
+_SHORT_SEGMENT = 64  # rows; no verify segment is longer
 
 AttentionBackend = Callable[[Tensor, BatchMetadata, KVCache, AttentionParams], Tensor]
 
@@ -38,43 +34,68 @@ class _PaddedBatch(NamedTuple):
     """Segments of similar size, padded to one shape. Padding repeats a row or a key of the same segment."""
 
     rows: Tensor  # [segments, query_len]
-    kv_indices: Tensor  # [segments * keys]: each key's place in the cache, as in `slot_mapping`
-    mask: Tensor  # [segments, 1, query_len * group, keys], to add to the scores
+    kv_indices: Tensor  # [segments, keys]: each key's place in the cache, as in `slot_mapping`
+    mask: Tensor | None  # [segments, 1, query_len * group, keys], to add to the scores
+    follows_prefix: bool = False  # whether the keys start after a shared prefix
 
 
-def _pad_segments(metadata: BatchMetadata, window: int, group: int, dtype: torch.dtype) -> list[_PaddedBatch]:
+def _find_prefixes(metadata: BatchMetadata, window: int) -> tuple[list[_PaddedBatch], Tensor]:
+    """Each shared prefix as one segment with all its sharers' rows, and the length that each segment shares."""
+    tables = metadata.page_tables
+    if tables.shared_prefixes is None or window:
+        return [], torch.zeros_like(metadata.seq_lens)
     query_lens = metadata.cu_seqlens_q.diff()
+    groups, lengths = tables.shared_prefixes[metadata.slots].T
+    is_past = metadata.seq_lens - query_lens.clamp(min=metadata.span) >= lengths
+    lengths = lengths * (is_past & (query_lens > 0) & (query_lens <= _SHORT_SEGMENT))
+    prefixes = []
+    for group in groups[lengths > 0].unique():
+        in_group = (groups == group) & (lengths > 0)
+        rows = in_group.repeat_interleave(query_lens).nonzero().T
+        positions = torch.arange(int(lengths[in_group][0]), device=rows.device)
+        pages = tables.page_ids[metadata.slots[in_group][0], positions // tables.page_size]
+        prefixes.append(_PaddedBatch(rows, (pages * tables.page_size + positions % tables.page_size)[None], None))
+    return prefixes, lengths
+
+
+def _pad_segments(
+    metadata: BatchMetadata, prefix_lens: Tensor, window: int, group: int, dtype: torch.dtype
+) -> list[_PaddedBatch]:
+    query_lens = metadata.cu_seqlens_q.diff()
+    key_counts = metadata.seq_lens - prefix_lens
     page_size = metadata.page_tables.page_size
     device = metadata.slots.device
     by_size = defaultdict(list)
-    for segment, (query_len, seq_len) in enumerate(zip(query_lens.tolist(), metadata.seq_lens.tolist(), strict=True)):
+    sizes = zip(query_lens.tolist(), key_counts.tolist(), prefix_lens.tolist(), strict=True)
+    for segment, (query_len, key_count, prefix_len) in enumerate(sizes):
         if query_len:
-            by_size[query_len.bit_length(), max(seq_len, 128).bit_length()].append(segment)
+            by_size[prefix_len > 0, query_len.bit_length(), max(key_count, 128).bit_length()].append(segment)
 
     batches = []
-    for segments in by_size.values():
+    for (follows_prefix, *_), segments in by_size.items():
         own_query_lens = query_lens[segments, None]
         seq_lens = metadata.seq_lens[segments, None]
         row_offsets = torch.arange(int(own_query_lens.max()), device=device).minimum(own_query_lens - 1)
         rows = metadata.cu_seqlens_q[segments, None] + row_offsets
-        key_positions = torch.arange(int(seq_lens.max()), device=device)
+        key_positions = prefix_lens[segments, None] + torch.arange(int(key_counts[segments].max()), device=device)
         clamped = key_positions.minimum(seq_lens - 1)
         if metadata.page_tables.frees_passed_pages:
             clamped = clamped.maximum(seq_lens - own_query_lens + 1 - window)
         pages = metadata.page_tables.page_ids[metadata.slots[segments, None], clamped // page_size]
         kv_indices = pages * page_size + clamped % page_size
 
+        key_positions = key_positions[:, None, None]
         distance = metadata.positions[rows].repeat_interleave(group, dim=1)[:, None, :, None] - key_positions
         masked = (distance < 0) | (distance >= window) if window else distance < 0
         if metadata.span:
-            node = (key_positions - (seq_lens - metadata.span))[:, None, None]
+            node = key_positions - (seq_lens - metadata.span)[:, None, None]
             visible = node < metadata.span
             if metadata.ancestors is not None:
                 ancestors = metadata.ancestors[rows].repeat_interleave(group, dim=1)[:, None, :, None]
                 visible = visible & (ancestors >> node.clamp(0, 63) & 1).bool()
             masked = masked.where(node < 0, ~visible)
         mask = torch.zeros_like(masked, dtype=dtype).masked_fill_(masked, -math.inf)
-        batches.append(_PaddedBatch(rows, kv_indices.flatten(), mask))
+        batches.append(_PaddedBatch(rows, kv_indices, mask, follows_prefix))
     return batches
 
 
@@ -83,47 +104,74 @@ def attention_torch(queries: Tensor, metadata: BatchMetadata, kv: KVCache, param
     kv_heads, head_dim = kv.keys.shape[2:]
     group = queries.shape[1] // (kv_heads * head_dim)
     if (params.window, group) not in metadata.scratch:
-        metadata.scratch[params.window, group] = _pad_segments(metadata, params.window, group, queries.dtype)
-    batches = metadata.scratch[params.window, group]
+        prefixes, prefix_lens = _find_prefixes(metadata, params.window)
+        batches = _pad_segments(metadata, prefix_lens, params.window, group, queries.dtype)
+        metadata.scratch[params.window, group] = prefixes, batches
+    prefixes, batches = metadata.scratch[params.window, group]
 
     def gather(batch: _PaddedBatch, plane: int) -> Tensor:
         """[segments, kv_heads, keys, head_dim] of the keys (plane 0) or the values (plane 1)."""
-        gathered = kv.planes()[plane].view(-1, kv_heads, head_dim).index_select(0, batch.kv_indices)
+        gathered = kv.planes()[plane].view(-1, kv_heads, head_dim).index_select(0, batch.kv_indices.flatten())
         if kv.scales is not None:
             gathered = (gathered.view(torch.float8_e4m3fn).float() * kv.scales[plane, :, None]).to(queries.dtype)
         return gathered.view(len(batch.rows), -1, kv_heads, head_dim).transpose(1, 2)
 
+    def pack(by_row: Tensor) -> Tensor:
+        """From [segments, query_len, heads * size] to [segments, kv_heads, query_len * group, size]."""
+        return by_row.unflatten(2, (kv_heads, group, -1)).transpose(1, 2).flatten(2, 3)
+
+    def unpack(packed: Tensor) -> Tensor:
+        return packed.unflatten(2, (-1, group)).transpose(1, 2).flatten(2)
+
+    def score(batch: _PaddedBatch) -> Tensor:
+        scale = params.softmax_scale or head_dim**-0.5
+        return pack(queries[batch.rows]).float() @ gather(batch, 0).float().transpose(2, 3) * scale
+
     def attend(batch: _PaddedBatch, own_queries: Tensor) -> Tensor:
         segments, query_len = batch.rows.shape
-        by_head = own_queries.view(segments, query_len, kv_heads, -1).transpose(1, 2)
-        packed = by_head.reshape(segments, kv_heads, -1, head_dim)
         keys = gather(batch, 0)
         values = gather(batch, 1)
         mask = batch.mask
-        if params.sinks is not None:  # a key and a value of zeros, so that the mask gives its whole logit
+        if params.sinks is not None and mask is not None:
+            # A key and a value of zeros, so that the mask gives the sink's whole logit.
             keys = pad(keys, (0, 0, 0, 1))
             values = pad(values, (0, 0, 0, 1))
             sinks = params.sinks.to(mask.dtype).view(kv_heads, group).repeat(segments, 1, query_len)
             mask = torch.cat([mask.expand(-1, kv_heads, -1, -1), sinks[..., None]], dim=-1)
-        attended = scaled_dot_product_attention(packed, keys, values, mask, scale=params.softmax_scale)
-        return attended.view(segments, kv_heads, query_len, group, head_dim).transpose(1, 2).reshape(own_queries.shape)
+        return unpack(scaled_dot_product_attention(pack(own_queries), keys, values, mask, scale=params.softmax_scale))
 
-    if metadata.query_len and len(batches) == 1:
-        return attend(batches[0], queries)
+    if metadata.query_len and len(batches) == 1 and not prefixes:
+        return attend(batches[0], queries.view(len(metadata.slots), metadata.query_len, -1)).flatten(0, 1)
+
+    # To each row that shares it, a prefix is like one key: the log of its softmax's sum, with its output as the value.
+    prefix_logits = queries.new_empty(len(queries), kv_heads * group, dtype=torch.float32)
     out = torch.empty_like(queries)
+    for prefix in prefixes:
+        scores = score(prefix)
+        prefix_logits[prefix.rows] = unpack(scores.logsumexp(-1, keepdim=True))
+        out[prefix.rows] = unpack(scores.softmax(-1) @ gather(prefix, 1).float()).to(out.dtype)
     for batch in batches:
-        out[batch.rows] = attend(batch, queries[batch.rows])
+        if not batch.follows_prefix:
+            out[batch.rows] = attend(batch, queries[batch.rows])
+            continue
+        logits = [pack(prefix_logits[batch.rows]), score(batch) + batch.mask]
+        if params.sinks is not None:
+            logits.append(pack(params.sinks.expand(*batch.rows.shape, -1)))
+        weights = torch.cat(logits, dim=-1).softmax(-1)
+        of_own_keys = weights[..., 1 : 1 + batch.kv_indices.shape[1]] @ gather(batch, 1).float()
+        out[batch.rows] = unpack(weights[..., :1] * pack(out[batch.rows]) + of_own_keys).to(out.dtype)
     return out
 
 
 @triton.jit(
-    do_not_specialize=["segments", "tiles_per_segment", "max_pages", "window", "span"],
+    do_not_specialize=["segments", "tiles_per_segment", "max_pages", "window", "span", "min_query_len"],
     do_not_specialize_on_alignment=["slots", "cu_seqlens_q"],
 )
 def _attention(
     queries: Value, keys: Value, values: Value, kv_scales: Value, sinks: Value, out: Value, log_sums: Value,
-    slots: Value, cu_seqlens_q: Value, seq_lens: Value, page_ids: Value, positions: Value, ancestors: Value,
-    segments: Value, tiles_per_segment: Value, max_pages: Value, window: Value, span: Value, scale: Value,
+    slots: Value, cu_seqlens_q: Value, seq_lens: Value, page_ids: Value, positions: Value, span_starts: Value,
+    ancestors: Value, segments: Value, tiles_per_segment: Value, max_pages: Value, window: Value, span: Value,
+    min_query_len: Value, scale: Value,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
     BLOCK_SEGMENTS: tl.constexpr, HAS_SPAN: tl.constexpr, NATIVE_FP8: tl.constexpr, FREES_PAGES: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
@@ -148,101 +196,46 @@ def _attention(
     query_len = tl.load(cu_seqlens_q + segment + 1) - first_row
     context_len = tl.load(seq_lens + segment) - query_len
     page_table = page_ids + tl.load(slots + segment) * max_pages
-    if tile * BLOCK_M >= query_len * GROUP:
+    if (tile * BLOCK_M >= query_len * GROUP) | (query_len < min_query_len):
         return
 
     packed = tile * BLOCK_M + tl.arange(0, BLOCK_M)
     row = tl.minimum(packed // GROUP, query_len - 1)
-    dims = tl.arange(0, BLOCK_D)
-    in_head = (dims < HEAD_DIM)[None, :]
     # [BLOCK_M]: an index into rows * heads.
     query_index = (first_row + row).to(tl.int64) * KV_HEADS * GROUP + kv_head * GROUP + packed % GROUP
-    query = tl.load(queries + query_index[:, None] * HEAD_DIM + dims[None, :], mask=in_head, other=0.0)
-    if kv_scales is not None:
-        scale *= tl.load(kv_scales + kv_head)
-        if query.dtype == tl.bfloat16:
-            query = tl.clamp(query.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
-    # All rows of the tile see the keys before `unmasked_end`, so most blocks of keys need no mask.
+    position = context_len + row
+    end = context_len + tl.minimum((tile * BLOCK_M + BLOCK_M - 1) // GROUP + 1 + span, query_len)
+    unmasked_end = context_len + tile * BLOCK_M // GROUP
+    span_start = None
+    ancestor_bits = None
     if HAS_SPAN:
         position = tl.load(positions + first_row + row)
-        end = context_len + query_len
-        unmasked_end = end - span
+        if span_starts is not None:
+            span_start = tl.load(span_starts + first_row + row)
+            unmasked_end = tl.load(span_starts + first_row + tile * BLOCK_M // GROUP)
+        else:
+            unmasked_end = context_len + query_len - span
+            span_start = tl.full([BLOCK_M], unmasked_end, tl.int32)
         if ancestors is not None:
             ancestor_bits = tl.load(ancestors + first_row + row)
-    else:
-        position = context_len + row
-        end = context_len + tl.minimum((tile * BLOCK_M + BLOCK_M - 1) // GROUP + 1, query_len)
-        unmasked_end = context_len + tile * BLOCK_M // GROUP
     begin = tl.maximum(unmasked_end + 1 - window, 0) // BLOCK_N * BLOCK_N
     last_position = end - 1
     keys_per_split = tl.cdiv(tl.cdiv(end - begin, splits), BLOCK_N) * BLOCK_N
     begin += split * keys_per_split
     end = tl.minimum(end, begin + keys_per_split)
 
-    # An online softmax, in powers of two. With paired values, `total` holds only the even dimensions.
-    PAIRED_VALUES: tl.constexpr = kv_scales is not None and BLOCK_M < 64
-    max_score = tl.full([BLOCK_M], -1e30, tl.float32)
-    exp_sum = tl.zeros([BLOCK_M], tl.float32)
-    if sinks is not None:  # the first split alone counts the sink, as if it had seen that logit already
-        sink = tl.load(sinks + kv_head * GROUP + packed % GROUP) * 1.4426950408889634  # log2(e)
-        max_score = tl.where(split == 0, sink, max_score)
-        exp_sum += (split == 0).to(tl.float32)
-    total = tl.zeros([BLOCK_M, BLOCK_D // 2 if PAIRED_VALUES else BLOCK_D], tl.float32)
-    odd_total = tl.zeros_like(total)
-    for block_start in range(begin, end, BLOCK_N):
-        key_position = block_start + tl.arange(0, BLOCK_N)
-        in_range = key_position < end
-        if FREES_PAGES:  # a masked key's weight is 0, but 0 times another request's NaN would not be
-            in_range &= key_position > unmasked_end - window
-        page = tl.load(page_table + key_position // PAGE_SIZE, mask=in_range, other=0)
-        kv_index = page.to(tl.int64) * PAGE_SIZE + key_position % PAGE_SIZE
-        head_starts = (kv_index * KV_HEADS + kv_head)[:, None] * HEAD_DIM
-        offsets = head_starts + dims[None, :]
-        key = tl.load(keys + offsets, mask=in_range[:, None] & in_head, other=0.0)
-        if PAIRED_VALUES:
-            value, odd_value = load_value_pairs(
-                values + head_starts, in_range, HEAD_DIM, BLOCK_D, query.dtype, NATIVE_FP8
-            )
-        else:
-            value = tl.load(values + offsets, mask=in_range[:, None] & in_head, other=0.0)
-            if kv_scales is not None:
-                value = expand_codes(value, query.dtype, NATIVE_FP8)
-        key = tl.trans(key)
-        if kv_scales is not None:
-            key = expand_codes(key, query.dtype, NATIVE_FP8)
-        scores = tl.dot(query, key, input_precision="ieee") * scale
-        if (block_start + BLOCK_N > unmasked_end) | (last_position - block_start >= window):
-            distance = position[:, None] - key_position[None, :]
-            if HAS_SPAN:
-                node = (key_position - unmasked_end)[None, :]
-                in_span = node < span
-                if ancestors is not None:
-                    in_span = in_span & (ancestor_bits[:, None] >> (node & 63) & 1 != 0)
-                visible = tl.where(node < 0, distance < window, in_span)
-            else:
-                visible = (distance >= 0) & (distance < window)
-            scores = tl.where(visible, scores, float("-inf"))
-        new_max = tl.maximum(max_score, tl.max(scores, 1))
-        decay = tl.exp2(max_score - new_max)
-        weights = tl.exp2(scores - new_max[:, None])
-        exp_sum = exp_sum * decay + tl.sum(weights, 1)
-        total = tl.dot(weights.to(value.dtype), value, total * decay[:, None], input_precision="ieee")
-        if PAIRED_VALUES:
-            odd_total = tl.dot(weights.to(value.dtype), odd_value, odd_total * decay[:, None], input_precision="ieee")
-        max_score = new_max
-
-    if PAIRED_VALUES:
-        total = tl.interleave(total, odd_total)
-    if kv_scales is not None:
-        total *= tl.load(kv_scales + KV_HEADS + kv_head)
+    attended, log_sum = attend_tile(
+        queries, keys, values, kv_scales, sinks, page_table, kv_head, query_index, position, span_start, ancestor_bits,
+        begin, end, unmasked_end, split == 0, window, last_position, span, scale,
+        KV_HEADS, GROUP, HEAD_DIM, PAGE_SIZE, NATIVE_FP8, FREES_PAGES, False, BLOCK_N, BLOCK_D,
+    )  # fmt: skip
     live = packed < query_len * GROUP
-    exp_sum = tl.maximum(exp_sum, 1e-30)
     out_index = query_index
     if log_sums is not None:
         out_index = query_index * splits + split
-        tl.store(log_sums + out_index, max_score + tl.log2(exp_sum), mask=live)
-    targets = out + out_index[:, None] * HEAD_DIM + dims[None, :]
-    tl.store(targets, total / exp_sum[:, None], mask=live[:, None] & in_head)
+        tl.store(log_sums + out_index, log_sum, mask=live)
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    tl.store(out + out_index[:, None] * HEAD_DIM + dims, attended, mask=live[:, None] & (dims < HEAD_DIM))
 
 
 @triton.jit(do_not_specialize=["num_queries"])
@@ -268,18 +261,35 @@ def attention_triton(queries: Tensor, metadata: BatchMetadata, kv: KVCache, para
     kv_streams = len(metadata.slots) * kv_heads
     fp8 = kv.scales is not None
     tiling = attention_tiling(kv_streams, metadata.query_len * group, head_dim, queries.element_size(), fp8)
-    return attention_tiled(tiling, queries, metadata, kv, params)
+    is_regular = metadata.query_len and metadata.page_tables.shared_prefixes is None
+    if is_regular or params.window:  # a window leaves few keys to split, and none to share
+        return attention_tiled(tiling, queries, metadata, kv, params)
+
+    out = torch.empty_like(queries)
+    planned = planned_tiling(head_dim, queries.element_size(), fp8)
+    if metadata.query_len or not metadata.has_prefill or len(queries) <= _MAX_PLANNED_ROWS:
+        attend_planned(planned, out, queries, metadata, kv, params, len(queries))
+        return out
+    attend_planned(planned, out, queries, metadata, kv, params, _SHORT_SEGMENT)
+    return attention_tiled(tiling, queries, metadata, kv, params, out, _SHORT_SEGMENT + 1)
 
 
 def attention_tiled(
-    tiling: AttentionTiling, queries: Tensor, metadata: BatchMetadata, kv: KVCache, params: AttentionParams
+    tiling: AttentionTiling,
+    queries: Tensor,
+    metadata: BatchMetadata,
+    kv: KVCache,
+    params: AttentionParams,
+    out: Tensor | None = None,
+    min_query_len: int = 0,
 ) -> Tensor:
+    """Without splits, segments under `min_query_len` rows can be skipped, leaving their rows of `out` as they are."""
     kv_heads, head_dim = kv.keys.shape[2:]
     group = queries.shape[1] // (kv_heads * head_dim)
     segments = len(metadata.slots)
     page_ids = metadata.page_tables.page_ids
     num_queries = len(queries) * kv_heads * group
-    block_d = max(next_power_of_2(head_dim), 16 if kv.scales is None else 32)
+    constants = cache_constants(queries, kv)
     tiles_per_segment = ceil_div(metadata.query_len * group, tiling.rows)
     if metadata.query_len:
         tiles = segments * tiles_per_segment
@@ -287,10 +297,9 @@ def attention_tiled(
     else:
         tiles = len(queries) * group // tiling.rows + segments
         block_segments = next_power_of_2(max(segments, len(page_ids)))
-    scale = math.log2(math.e) * (params.softmax_scale or head_dim**-0.5)  # the kernel works in powers of 2
-    native_fp8 = kv.scales is not None and queries.dtype != torch.float32 and has_fp8_arithmetic()
 
-    out = torch.empty_like(queries)
+    if out is None:
+        out = torch.empty_like(queries)
     parts = out
     log_sums = None
     if tiling.splits > 1:
@@ -298,12 +307,11 @@ def attention_tiled(
         log_sums = parts.new_empty(num_queries, tiling.splits)
     launch(
         _attention, (tiles * kv_heads, tiling.splits), queries, *kv.planes(), kv.scales, params.sinks, parts, log_sums,
-        metadata.slots, metadata.cu_seqlens_q, metadata.seq_lens, page_ids, metadata.positions, metadata.ancestors,
-        segments, tiles_per_segment, page_ids.shape[1], params.window or _NO_WINDOW, metadata.span, scale,
-        KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, PAGE_SIZE=metadata.page_tables.page_size,
-        BLOCK_SEGMENTS=block_segments, HAS_SPAN=metadata.span > 0, NATIVE_FP8=native_fp8,
-        FREES_PAGES=metadata.page_tables.frees_passed_pages,
-        BLOCK_M=tiling.rows, BLOCK_N=tiling.keys, BLOCK_D=block_d, num_warps=tiling.warps, num_stages=tiling.stages,
+        metadata.slots, metadata.cu_seqlens_q, metadata.seq_lens, page_ids, metadata.positions, None,
+        metadata.ancestors, segments, tiles_per_segment, page_ids.shape[1], params.window or _NO_WINDOW, metadata.span,
+        min_query_len, params.log2_scale(head_dim),
+        BLOCK_SEGMENTS=block_segments, HAS_SPAN=metadata.span > 0, FREES_PAGES=metadata.page_tables.frees_passed_pages,
+        BLOCK_M=tiling.rows, BLOCK_N=tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages, **constants,
     )  # fmt: skip
     if log_sums is not None:
         # Thousands of tiny programs take longer to start than to run.
@@ -311,7 +319,8 @@ def attention_tiled(
         block_m = 8 if many else 1
         launch(
             _merge_splits, (ceil_div(num_queries, block_m),), parts, log_sums, out, num_queries,
-            SPLITS=tiling.splits, HEAD_DIM=head_dim, BLOCK_M=block_m, BLOCK_D=block_d, num_warps=4 if many else 1,
+            SPLITS=tiling.splits, HEAD_DIM=head_dim, BLOCK_M=block_m, BLOCK_D=constants["BLOCK_D"],
+            num_warps=4 if many else 1,
         )  # fmt: skip
     return out
 
