@@ -1,6 +1,5 @@
 """The Serve application. Name `raydeploy.app:build` as the `import_path` of a Serve config."""
 
-import os
 import uuid
 from typing import Any
 
@@ -18,7 +17,7 @@ from raydeploy.api.rollout.state import API, ENGINE
 from raydeploy.cluster.autoscaling import engines_for_load
 from raydeploy.cluster.placement import API_CPUS, REPLICA_CPUS, engine_bundles
 from raydeploy.cluster.router import EngineRouter
-from raydeploy.settings import ListenConfig, ServeConfig, find_admin_key, find_api_key, parse_args, settle
+from raydeploy.settings import ListenConfig, ServeConfig, find_admin_key, find_api_key, parse_args, settle, uses_haproxy
 
 __all__ = ["build"]
 
@@ -90,7 +89,7 @@ def bind(
 def _api_routing(deployment: ServeConfig) -> dict[str, Any]:
     """HAProxy does its own balancing, and Serve then refuses a router."""
     alone = (deployment.max_api_replicas or deployment.min_api_replicas) == 1
-    if alone or os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") == "1":
+    if alone or uses_haproxy():
         return {}
     routing: dict[str, Any] = {"request_router_class": ApiRouter}
     return {"request_router_config": RequestRouterConfig(**routing)}

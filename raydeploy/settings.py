@@ -12,7 +12,7 @@ from importlib import metadata
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from engine.config import EngineConfig, Settings, flag, setting
+from engine.config import Default, EngineConfig, Settings, flag, setting
 from engine.errors import ConfigError
 from engine.sampling_params import SamplingParams
 
@@ -63,7 +63,11 @@ class ServeConfig(ApiConfig):
 
     min_engines: int = setting(1, "Minimum number of engine replicas.", minimum=1)
     max_engines: int | None = setting(None, "Maximum number of engine replicas. Default: --min-engines.", minimum=1)
-    min_api_replicas: int = setting(1, "Minimum number of API replicas.", minimum=1)
+    min_api_replicas: int = setting(
+        Default(1),
+        "Minimum number of API replicas. Unless it is given, `outrider serve` on a GPU starts up to 4 on spare cores.",
+        minimum=1,
+    )
     max_api_replicas: int | None = setting(
         None, "Maximum number of API replicas. Default: --min-api-replicas.", minimum=1
     )
@@ -187,6 +191,11 @@ def check_url(url: str) -> None:
         valid = False
     if not valid:
         raise ConfigError(f"--url must look like http://127.0.0.1:8000, not {url!r}")
+
+
+def uses_haproxy() -> bool:
+    """Whether Serve runs HAProxy in place of its Python proxy. Every process of a cluster has the same variable."""
+    return os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") == "1"
 
 
 def find_api_key(given: str | None = None) -> str | None:

@@ -18,6 +18,7 @@ from raydeploy.api.admin.replicas import Replicas
 from raydeploy.api.admin.routes import AdminRoutes
 from raydeploy.api.client.capacity import follow_capacity
 from raydeploy.api.client.engines import EngineClient
+from raydeploy.api.client.pacer import DIRECT_CHUNKS_PER_S, PROXIED_CHUNKS_PER_S
 from raydeploy.api.client.peers import Peers
 from raydeploy.api.dialects.planner import Planner
 from raydeploy.api.http.connections import ConnectionLimits
@@ -32,7 +33,7 @@ from raydeploy.api.rollout.order import wait_for_own_engine
 from raydeploy.cluster.control import ControlState
 from raydeploy.cluster.messages import EngineStatus, model_key
 from raydeploy.cluster.placement import this_node
-from raydeploy.settings import ListenConfig, ServeConfig, find_admin_key, find_api_key
+from raydeploy.settings import ListenConfig, ServeConfig, find_admin_key, find_api_key, uses_haproxy
 
 
 class _Api:
@@ -58,7 +59,9 @@ class _Api:
         traffic.grammars = planner.grammars.counts
         max_engines = deployment.max_engines or deployment.min_engines
         capacity = max_engines * config.capacity
-        self._client = EngineClient(engines, this_node(), self._model, traffic, capacity, deployment.engine_timeout)
+        chunks_per_s = DIRECT_CHUNKS_PER_S if listen is not None or uses_haproxy() else PROXIED_CHUNKS_PER_S
+        patience = deployment.engine_timeout
+        self._client = EngineClient(engines, this_node(), self._model, traffic, capacity, patience, chunks_per_s)
         peers = Peers(self._client)
         replicas = Replicas()
         self._client.control = await replicas.join(deploy_id)

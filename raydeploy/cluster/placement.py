@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import ray
 
-from engine.config import EngineConfig
+from engine.config import Default, EngineConfig
 from raydeploy.cluster.sockets import Node
 from raydeploy.settings import RAY_RESOURCE_STEP, ServeConfig
 
@@ -15,6 +15,10 @@ API_CPUS = 0.1
 REPLICA_CPUS = 0.1
 ORCHESTRATOR_CPUS = 0.1
 SHARD_CPUS = 0.25
+
+_MAX_DEFAULT_API_REPLICAS = 4
+_CORES_PER_API_REPLICA = 3
+"""It keeps one busy. The others are left for Ray, for grammars and for clients on the same machine."""
 
 
 class Place(NamedTuple):
@@ -77,6 +81,17 @@ def this_node() -> Node:
 def cpus_of(node: Node) -> int:
     """As Ray counts them, which respects a container's limit."""
     return next(int(each["Resources"].get("CPU", 1)) for each in ray.nodes() if each["NodeID"] == node.id)
+
+
+def count_api_replicas(config: EngineConfig, deployment: ServeConfig, cores: float) -> int:
+    """How many API replicas to start on a machine with so many cores, which the engines share."""
+    is_free = isinstance(deployment.min_api_replicas, Default) and deployment.max_api_replicas is None
+    # On a CPU the shards use every core, and --seed needs a single replica.
+    if not is_free or config.device == "cpu" or config.seed is not None:
+        return deployment.min_api_replicas
+    engines = deployment.max_engines or deployment.min_engines
+    spare_cores = int(cores) - engines * (config.tp_size + 1)
+    return max(1, min(spare_cores // _CORES_PER_API_REPLICA, _MAX_DEFAULT_API_REPLICAS))
 
 
 def find_shortage(config: EngineConfig, deployment: ServeConfig) -> str | None:

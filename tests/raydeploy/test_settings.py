@@ -13,6 +13,7 @@ from engine.config import EngineConfig, flag
 from engine.errors import ConfigError
 from raydeploy import cli
 from raydeploy.app import build
+from raydeploy.cluster.placement import count_api_replicas
 from raydeploy.settings import API_KEY_VARIABLE, ChatConfig, ListenConfig, ServeConfig, parse_args, settle
 from tests.raydeploy.processes import ROOT
 
@@ -116,3 +117,22 @@ def test_api_replicas_have_their_router_only_where_serve_allows_one(monkeypatch,
     monkeypatch.setenv("RAY_SERVE_ENABLE_HA_PROXY", haproxy)
     api = build({"device": "cpu", "max_api_replicas": 2})._bound_deployment
     assert api._deployment_config.request_router_config.is_default_request_router() == default
+
+
+@pytest.mark.parametrize(
+    ("args", "cores", "count"),
+    [
+        ({}, 2, 1),
+        ({}, 8, 2),
+        ({}, 200, 4),
+        ({"tp_size": 8}, 16, 2),
+        ({"max_engines": 8}, 16, 1),
+        ({"min_api_replicas": 1}, 200, 1),
+        ({"min_api_replicas": 6}, 8, 6),
+        ({"max_api_replicas": 2}, 200, 1),
+        ({"seed": 0}, 200, 1),
+        ({"device": "cpu"}, 200, 1),
+    ],
+)
+def test_api_replicas_take_spare_cores_unless_the_settings_say_otherwise(args, cores, count):
+    assert count_api_replicas(*settle(*parse_args({"device": "cuda"} | args)), cores) == count

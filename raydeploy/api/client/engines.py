@@ -17,6 +17,7 @@ from raydeploy.api.client.attempts import Attempts
 from raydeploy.api.client.gate import Gate
 from raydeploy.api.client.gather import any_answer, gather
 from raydeploy.api.client.generation import Generation, WeightsPin
+from raydeploy.api.client.pacer import DIRECT_CHUNKS_PER_S, Pacer
 from raydeploy.api.metrics.traffic import Traffic
 from raydeploy.cluster.control import ControlState
 from raydeploy.cluster.messages import (
@@ -69,7 +70,14 @@ class EngineClient:
     """Sends requests to the engines, and sends them again if their engine is lost."""
 
     def __init__(
-        self, engines: DeploymentHandle, node: Node, model: str, traffic: Traffic, capacity: int, patience: float
+        self,
+        engines: DeploymentHandle,
+        node: Node,
+        model: str,
+        traffic: Traffic,
+        capacity: int,
+        patience: float,
+        chunks_per_s: float = DIRECT_CHUNKS_PER_S,
     ) -> None:
         """`capacity` is what all engines hold together, and `patience` is how long a request may wait for one."""
         self.traffic = traffic
@@ -81,6 +89,7 @@ class EngineClient:
         self._engines = engines
         self._model = model
         self._patience = patience
+        self._pacer = Pacer(chunks_per_s)
         self._generate = engines.options(method_name="generate")
         self._open: dict[str, _Open] = {}
         """By request id, which is new for each attempt."""
@@ -309,9 +318,13 @@ class EngineClient:
                 continue
             self._last_round = now
             self.traffic.add_round(entry.generation, output, now)
-            entry.generation.receive(output)
-            if output.finish_reason is not None:
+            is_urgent = not output.offset or output.finish_reason is not None
+            entry.generation.receive(output, notify=is_urgent)
+            if not is_urgent:
+                self._pacer.add(entry.generation.changed)
+            elif output.finish_reason is not None:
                 del self._open[output.id]
+        self._pacer.wake()
 
     def _handle_queued(self, message: Queued) -> None:
         if (entry := self._open.get(message.request_id)) is None:

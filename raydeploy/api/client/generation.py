@@ -112,8 +112,8 @@ class Generation:
         self.queued = False
         self.request = replace(self.request, id=uuid.uuid4().hex, earlier=earlier, age=age, on_trial=on_trial)
 
-    def receive(self, output: Output) -> None:
-        """`output` must follow those before it without a gap."""
+    def receive(self, output: Output, notify: bool = True) -> None:
+        """`output` must follow those before it without a gap. Without `notify`, the caller sets `changed` later."""
         if self.error is not None:
             return
         if output.finish_reason == "error":
@@ -131,7 +131,8 @@ class Generation:
         self._newest = output
         self.received += output.tokens
         self.unread.append(output)
-        self.changed.set()
+        if notify:
+            self.changed.set()
 
     def abort(self) -> None:
         """End the text after the rounds received so far. The caller tells the engine."""

@@ -91,7 +91,11 @@ class Reply(Response):
                 raise ClientDisconnect
         finally:
             building.cancel()
-        await asyncio.to_thread(plan.set_grammar, building.result())
+        grammar = building.result()
+        if len(plan.choices) == 1:
+            plan.set_grammar(grammar)
+        else:
+            await asyncio.to_thread(plan.set_grammar, grammar)
 
     async def _submit(self) -> None:
         for choice in self._live:
