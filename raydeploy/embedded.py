@@ -59,35 +59,48 @@ def private_environment(folder: Path) -> dict[str, str]:
 @contextlib.contextmanager
 def embedded_ray(gpus: int) -> Iterator[Path]:
     """Start Ray and yield its log folder. For a command's main thread, once, before anything imports Ray."""
+    with private_ray_environment(), private_ray(gpus) as logs:
+        yield logs
+
+
+@contextlib.contextmanager
+def private_ray_environment() -> Iterator[None]:
+    """The first half of `embedded_ray`. Inside it, Ray may be imported."""
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported before its environment was set, so it would not stay on loopback")
     with tempfile.TemporaryDirectory(prefix="outrider-", ignore_cleanup_errors=True) as folder:
         os.environ.update(private_environment(Path(folder)))
         tempfile.tempdir = folder
-        import ray
+        yield
 
-        others = set(psutil.Process().children(recursive=True))
+
+@contextlib.contextmanager
+def private_ray(gpus: int) -> Iterator[Path]:
+    """The second half of `embedded_ray`."""
+    import ray
+
+    others = set(psutil.Process().children(recursive=True))
+    try:
         try:
-            try:
-                ray.init(
-                    address="local",
-                    num_gpus=gpus,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    include_dashboard=False,
-                    log_to_driver=False,
-                    logging_level=logging.ERROR,
-                )
-            except Exception as error:
-                raise ConfigError(f"Ray could not start: {error}") from error
-            interrupt_on_signals()  # again, as Ray has installed a handler of its own
-            context = ray.get_runtime_context()
-            yield Path(context.get_temp_dir(), context.get_session_name(), "logs")
-        finally:
-            ignore_signals()
-            # Listed first: a worker whose parent has gone is no longer among this process's descendants.
-            started = set(psutil.Process().children(recursive=True)) - others
-            ray.shutdown()
-            _kill(started | set(psutil.Process().children(recursive=True)) - others)
+            ray.init(
+                address="local",
+                num_gpus=gpus,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+            )
+        except Exception as error:
+            raise ConfigError(f"Ray could not start: {error}") from error
+        interrupt_on_signals()  # again, as Ray has installed a handler of its own
+        context = ray.get_runtime_context()
+        yield Path(context.get_temp_dir(), context.get_session_name(), "logs")
+    finally:
+        ignore_signals()
+        # Listed first: a worker whose parent has gone is no longer among this process's descendants.
+        started = set(psutil.Process().children(recursive=True)) - others
+        ray.shutdown()
+        _kill(started | set(psutil.Process().children(recursive=True)) - others)
 
 
 def interrupt_on_signals() -> None:

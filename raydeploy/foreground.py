@@ -1,6 +1,7 @@
 """`outrider serve`: check what can be checked early, deploy, say what is running, and clean up at the end."""
 
 import contextlib
+import importlib
 import json
 import logging
 import os
@@ -11,16 +12,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from engine.checkpoints.hub import fetch_model
 from engine.config import EngineConfig
 from engine.errors import ConfigError, OutriderError
-from engine.preflight import preflight
-from engine.text import Tokenizer
 from engine.text.settings import check_chat_settings
-from raydeploy.api.dialects.defaults import read_sampling_defaults
 from raydeploy.api.http.listener import open_port
+from raydeploy.checks import start_checks
 from raydeploy.cluster.logs import Warnings
-from raydeploy.embedded import Terminated, count_gpus, embedded_ray, ignore_signals, interrupt_on_signals
+from raydeploy.embedded import Terminated, ignore_signals, interrupt_on_signals, private_ray, private_ray_environment
 from raydeploy.settings import API_KEY_VARIABLE, ListenConfig, ServeConfig, find_admin_key, find_api_key, settle
 
 APP_NAME = "outrider"
@@ -59,32 +57,40 @@ def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) 
     if listen.address is None:
         open_port(listen).close()
     _say(f"Checking {names[0]}")
-    preflight(config)
-    folder = fetch_model(config)
-    chats = bool(Tokenizer(folder, config.chat_template).hf.chat_template)
-    read_sampling_defaults(folder, deployment)
 
     warnings = None  # a cluster's logs are on its own nodes
     with contextlib.ExitStack() as stack:
+        checks = stack.enter_context(start_checks(config, deployment))
         if listen.address is None:
-            gpus = 0 if config.device == "cpu" else count_gpus()
+            stack.enter_context(private_ray_environment())
+            importlib.import_module("raydeploy.app")  # with Ray and Serve, while the checks import torch
+            gpus = checks.wait_for_quick_ones()
             config, deployment = _choose_device(config, deployment, gpus)
             if config.device == "cuda" and not gpus:
                 raise ConfigError("torch finds no GPU on this machine; use --device cpu")
             _say("Starting Ray")
-            logs = stack.enter_context(embedded_ray(gpus))
+            logs = stack.enter_context(private_ray(gpus))
             _say(f"Ray's logs are in {logs}")
             warnings = Warnings(logs)
         else:
+            checks.wait_for_quick_ones()
             config, deployment = _choose_device(config, deployment, stack.enter_context(_cluster(listen.address)))
-        from raydeploy.cluster.placement import find_shortage  # Ray must be imported after its environment is set
+        # Ray must be imported after its environment is set.
+        from raydeploy.cluster.placement import count_api_replicas, cpus_of, find_shortage, this_node
 
+        if listen.address is None:
+            count = count_api_replicas(config, deployment, cpus_of(this_node()))
+            deployment = replace(deployment, min_api_replicas=count)
         if (shortage := find_shortage(config, deployment)) is not None:
             if listen.address is None:
                 raise ConfigError(shortage)
             _say(f"Waiting for the cluster to grow: {shortage}")
+        # Serve's proxy is needed only to reach replicas on other nodes, and to measure their load for the autoscaler.
+        direct = listen.address is None and deployment.max_api_replicas in (None, deployment.min_api_replicas)
+        _start_serve(listen, direct)
+        chats = checks.wait_for_the_rest()
         _say(f"Loading the model on {config.device}")
-        engines = _deploy(config, deployment, listen, key, admin_key)
+        engines = _deploy(config, deployment, listen if direct else None, key, admin_key)
         _relay(warnings)
         _say(_describe(engines))
         example = _example(listen.url, chats, keyed=key is not None)
@@ -182,15 +188,9 @@ def _ask_api_replicas(method: str, *arguments: object) -> list[Any]:
         return [error]
 
 
-def _deploy(
-    config: EngineConfig, deployment: ServeConfig, listen: ListenConfig, key: str | None, admin_key: str | None
-) -> list[Any]:
+def _start_serve(listen: ListenConfig, direct: bool) -> None:
     from ray import serve
 
-    from raydeploy.app import bind
-
-    # Serve's proxy is needed only to reach replicas on other nodes, and to measure their load for the autoscaler.
-    direct = listen.address is None and deployment.max_api_replicas in (None, deployment.min_api_replicas)
     logging.getLogger("ray.serve").disabled = True
     try:
         serve.start(
@@ -198,10 +198,23 @@ def _deploy(
             http_options={"host": listen.host, "port": listen.port},
             logging_config={"enable_access_log": False},
         )
-        api = serve.run(bind(config, deployment, listen if direct else None, key, admin_key), name=APP_NAME)
     except Exception as error:
         if listen.address is None and "bind" in str(error).lower():
             open_port(listen).close()
+        raise OutriderError(f"the server could not start: {error}") from None
+
+
+def _deploy(
+    config: EngineConfig, deployment: ServeConfig, listen: ListenConfig | None, key: str | None, admin_key: str | None
+) -> list[Any]:
+    """With `listen`, the API replicas open that port themselves."""
+    from ray import serve
+
+    from raydeploy.app import bind
+
+    try:
+        api = serve.run(bind(config, deployment, listen, key, admin_key), name=APP_NAME)
+    except Exception as error:
         app = serve.status().applications.get(APP_NAME)
         failed = [each.message for each in app.deployments.values() if "FAILED" in each.status] if app else []
         # Serve keeps only the text of a replica's traceback, which ends with the message meant for the user.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.checkpoints.hub import fetch_model, read_model_config
-from engine.checkpoints.quantization import read_quantization
+from engine.checkpoints.quantization import Quantization, read_quantization
 from engine.config import EngineConfig
 from engine.errors import ConfigError
 from engine.models.hf_config import HfConfig
@@ -55,6 +55,15 @@ class TargetSource:
 
 def find_target(config: EngineConfig, *, weights: bool = True) -> TargetSource:
     """Fetch the model's config, refuse the model if it is not supported, and only then fetch any `weights`."""
+    folder, raw, quantization = read_supported_config(config)
+    spec = replace(parse_spec(raw, config.model), quantization=quantization)
+    if weights:
+        folder = fetch_model(config, weights=True)
+    return TargetSource(config.model, folder, spec, weights)
+
+
+def read_supported_config(config: EngineConfig) -> tuple[Path, dict[str, Any], Quantization | None]:
+    """The model's folder, config and weight format, if those are supported. It does not import transformers."""
     folder = fetch_model(config)
     raw = read_model_config(folder, config.hf_overrides)
     if known_type := _ALIASES.get(str(raw.get("model_type"))):
@@ -65,11 +74,7 @@ def find_target(config: EngineConfig, *, weights: bool = True) -> TargetSource:
             f"{config.model} has the architecture {architecture} (model type {raw.get('model_type')}), "
             f"which is not supported; use one of {', '.join(_MODEL_TYPES)}"
         )
-    quantization = read_quantization(raw, folder, config.model, config.quantization)
-    spec = replace(parse_spec(raw, config.model), quantization=quantization)
-    if weights:
-        folder = fetch_model(config, weights=True)
-    return TargetSource(config.model, folder, spec, weights)
+    return folder, raw, read_quantization(raw, folder, config.model, config.quantization)
 
 
 def parse_spec(raw: dict[str, Any], source: str) -> ModelSpec:

@@ -5,8 +5,6 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from transformers import AutoConfig
-
 from engine.errors import ConfigError
 from engine.layers.attention import AttentionSpec
 from engine.layers.decoder_layer import LayerSpec
@@ -41,6 +39,8 @@ class HfConfig:
     """Keyword arguments of the methods that return a spec are passed on as that spec's fields."""
 
     def __init__(self, raw: dict[str, Any], source: str) -> None:
+        from transformers import AutoConfig  # takes seconds, which a model that is refused by name need not wait for
+
         self.source = source
         try:
             # transformers fills in the family's defaults, and brings old spellings up to date.

@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import psutil
@@ -68,10 +68,10 @@ class ShardActor(_Actor):
 
     def prepare(self, config: EngineConfig) -> Place:
         """Do the part of starting that needs no weights and no CUDA context."""
-        from engine.shard.prepare import prepare
+        with _without_collections():
+            from engine.shard.prepare import prepare
 
-        self._compiler = prepare(config)
-        _freeze_heap()
+            self._compiler = prepare(config)
         return self.locate()
 
     def end_processes(self, places: Sequence[Place]) -> None:
@@ -167,6 +167,17 @@ def settle_heap() -> None:
     _freeze_heap()
     # A round's short-lived objects would set off collections that walk every request's tokens.
     gc.set_threshold(100_000)
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """For imports, which make millions of objects that last. Collections would walk them again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _freeze_heap() -> None:
