@@ -50,10 +50,32 @@ def speculation() -> Dashboard:
             {"position {{position}}": acceptance("position")},
         ),
     ]
+    sources = [
+        graph(
+            "Acceptance by source",
+            "Of the drafts verified: those of the trained draft, and those of a match in the text.",
+            "percentunit",
+            {"{{source}}": share(rate("source_accepted_total", "source"), rate("source_verified_total", "source"))},
+        ),
+        graph(
+            "Accepted drafts by source",
+            "Tokens a second that each source gives.",
+            "short",
+            {"{{source}}": rate("source_accepted_total", "source")},
+            stacked=True,
+        ),
+    ]
     length = [
         graph(
-            "Chosen draft length",
-            "Decode rounds a second, by the drafts verified for each request.",
+            "Spread of draft lengths",
+            "Requests a second in decode rounds, by how many of their drafts were verified.",
+            "ops",
+            {"length {{length}}": rate("draft_lengths_total", "length")},
+            stacked=True,
+        ),
+        graph(
+            "Drafts proposed",
+            "Decode rounds a second, by the drafts proposed for each request. Only the likeliest are verified.",
             "ops",
             {"length {{depth}}": rate("rounds_total", "depth")},
             stacked=True,
@@ -74,4 +96,6 @@ def speculation() -> Dashboard:
         ),
         graph("Round time", "One decode round, drafting included.", "s", quantiles("round_seconds")),
     ]
-    return board("speculation", "How often drafts are accepted, and what they gain.", [headline, drafts, length, gain])
+    return board(
+        "speculation", "How often drafts are accepted, and what they gain.", [headline, drafts, sources, length, gain]
+    )

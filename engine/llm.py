@@ -42,7 +42,7 @@ class Completion:
     prompt_tokens: int
     cached_tokens: int
     rounds: int
-    """The number of rounds that verified a draft. Together they produced `rounds + accepted_drafts` tokens."""
+    """The steps that it decoded in, or 0 without speculation. Together they gave `rounds + accepted_drafts` tokens."""
     accepted_drafts: int
     logprobs: list[Logprobs] | None = None
     """If requested, one for each of `token_ids`: the token's own in `chosen`, and (token, logprob) pairs in `top`."""

@@ -19,7 +19,7 @@ class Download:
     """Tensors on their way to the host, with an event of their own, so that later kernels do not delay them."""
 
     def __init__(self, *tensors: Tensor) -> None:
-        self._tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        self._tensors = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
         self._arrived = None
         if tensors[0].is_cuda:
             self._arrived = torch.cuda.Event()

@@ -50,9 +50,14 @@ class KVPool:
         for layer in self._layers:
             layer.bind_planes([unbound[kind].pop(0) for kind in plane_kinds(layer.cache_spec)])
 
+    def clear(self, num_pages: int) -> None:
+        """Zero the first pages, so that they can be read without having been written."""
+        for tensor in self.tensors:
+            tensor[:, :num_pages].zero_()
+
     def compact(self, metadata: BatchMetadata, source_rows: Tensor) -> None:
         """After verifying a tree, move the accepted path's KV to consecutive positions."""
         for tensor, windowed in zip(self.tensors, self._in_window_pool, strict=True):
             places = metadata.windowed if windowed and metadata.windowed else metadata
             raw = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor  # few operations accept FP8
-            compact_kv(raw, places.slot_mapping, source_rows, metadata.query_len)
+            compact_kv(raw, places.slot_mapping, source_rows, metadata.cu_seqlens_q)

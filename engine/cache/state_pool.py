@@ -54,6 +54,12 @@ class StatePool:
                 for tensor in (self.states, self.conv_inputs):
                     tensor[:, admission.slot] = tensor[:, admission.saved_state]
 
+    def clear(self, num_slots: int) -> None:
+        """Zero the first slots' states, so that they can be read without having been written."""
+        if self.layers:
+            self.states[:, :num_slots].zero_()
+            self.conv_inputs[:, :num_slots].zero_()
+
     def commit(self, metadata: BatchMetadata, num_kept: Tensor) -> None:
         for layer in self.layers:
             layer.commit(metadata, num_kept)

@@ -137,14 +137,19 @@ class DeltaNet:
         self.state = state
 
     def __call__(self, hidden: Tensor, metadata: BatchMetadata, residual: Tensor | None = None) -> Tensor:
-        """A step with drafts leaves the state as it was, until `commit` knows which were accepted."""
+        """A segment with drafts leaves its state as it was, until `commit` knows which were accepted."""
         local = self._local
         projected = self.in_proj(hidden, norm_eps=self._input_eps)
         qkv, z, ba = projected.split([local.conv_channels, local.value_size, 2 * local.num_value_heads], dim=1)
         qkv = causal_conv1d(qkv, self.conv_weight, metadata, self.state)
-        if metadata.has_drafts:
+        if metadata.ragged is not None and metadata.has_prefill:
+            # Copies of the leading rows, where the drafts are, so that no layer keeps the prefill's rows alive.
+            num_rows = len(metadata.ragged.node_segments)
+            metadata.scratch[self] = (qkv[:num_rows].clone(), ba[:num_rows].clone())
+        elif metadata.has_drafts:
             metadata.scratch[self] = (qkv, ba)
-        mixed = delta_rule(qkv, ba, self.decays, metadata, self.state, update_state=not metadata.has_drafts)
+        update_state = metadata.has_prefill or not metadata.has_drafts
+        mixed = delta_rule(qkv, ba, self.decays, metadata, self.state, update_state)
         return self.out_proj(gate(mixed, z, local.value_head_dim, local.output_norm.eps), residual=residual)
 
     def commit(self, metadata: BatchMetadata, num_kept: Tensor) -> None:

@@ -1,10 +1,12 @@
 """The messages between callers, the scheduler and the shards. All are msgspec structs, so they cross ZeroMQ as is."""
 
-from engine.protocol.reports import SchedulerStats, ShardReport
+from engine.protocol.reports import RoundCosts, SchedulerStats, ShardReport, VerifyBucket
 from engine.protocol.requests import TRIAL_TOKENS, FinishReason, Logprobs, Output, Request
 from engine.protocol.steps import (
+    ACCEPTED_FLAG,
     FROM_DEVICE,
     MAX_SAVE_POINTS,
+    NUM_LEVELS,
     SCRATCH_PAGE,
     SCRATCH_SLOT,
     STEPS_IN_FLIGHT,
@@ -17,13 +19,16 @@ from engine.protocol.steps import (
     SharedPrefix,
     StepPlan,
     StepResult,
+    ragged_segments,
     reserved_rows,
     window_span,
 )
 
 __all__ = [
+    "ACCEPTED_FLAG",
     "FROM_DEVICE",
     "MAX_SAVE_POINTS",
+    "NUM_LEVELS",
     "SCRATCH_PAGE",
     "SCRATCH_SLOT",
     "STEPS_IN_FLIGHT",
@@ -36,6 +41,7 @@ __all__ = [
     "Padding",
     "PaddingMode",
     "Request",
+    "RoundCosts",
     "SchedulerStats",
     "Segment",
     "SegmentKind",
@@ -43,6 +49,8 @@ __all__ = [
     "SharedPrefix",
     "StepPlan",
     "StepResult",
+    "VerifyBucket",
+    "ragged_segments",
     "reserved_rows",
     "window_span",
 ]

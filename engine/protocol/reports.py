@@ -9,6 +9,29 @@ from engine.protocol.requests import Request
 from engine.protocol.steps import PaddingMode
 
 
+class VerifyBucket(Struct, frozen=True, array_like=True):
+    """The size of a ragged round. Its graph serves any mix of lengths that fits."""
+
+    segments: int
+    rows: int
+    tree: bool = False
+    processes_logits: bool = True
+    """Whether there is also a graph for a round that needs logits processing."""
+
+
+class RoundCosts(Struct, frozen=True, kw_only=True):
+    """The parts of a round, in seconds. Columns follow the report's `draft_lengths`."""
+
+    draft: tuple[tuple[float, ...], ...]
+    """Drafting, for each of the report's `costed_sizes`."""
+    verify: tuple[tuple[VerifyBucket, float], ...]
+    """The rest of the round."""
+    draft_per_token: tuple[float, ...]
+    """What each token of the batch's contexts adds to drafting."""
+    verify_per_token: tuple[tuple[int, float], ...]
+    """What it adds to the rest, by the rows of each request."""
+
+
 class ShardReport(Struct, frozen=True, kw_only=True):
     """The sizes that a shard chose at start-up: all that a scheduler needs to know about the model and the device."""
 
@@ -24,7 +47,9 @@ class ShardReport(Struct, frozen=True, kw_only=True):
     algorithm: str
     """The draft method, or "none"."""
     draft_lengths: tuple[int, ...] = field(name="depths")
-    """The draft lengths that a round may use, ascending. There is just one if adaptive speculation is off."""
+    """How many drafts a step may propose for each request, ascending. Just one if adaptive speculation is off."""
+    tree_length: int = 0
+    """The draft length at which the drafts form a tree, or 0 if all are chains."""
     max_round_rows: int = field(name="reach")
     """The most KV rows that a round writes past a request's length."""
     aux_layers: tuple[int, ...] = field(name="taps")
@@ -35,6 +60,10 @@ class ShardReport(Struct, frozen=True, kw_only=True):
     """The batch sizes for which a decode round has a CUDA graph, ascending."""
     prefill_buckets: tuple[int, ...]
     """The token counts for which a prefill step has a CUDA graph, ascending."""
+    mixed_buckets: tuple[int, ...] = ()
+    """The same for a step that prefills and also verifies drafts."""
+    verify_buckets: tuple[VerifyBucket, ...] = ()
+    """The ragged rounds that have a CUDA graph, by ascending rows."""
     saved_states: int = 0
     """How many recurrent states the prefix cache can hold. 0 for a model without recurrent layers."""
     window: int = 0
@@ -47,12 +76,25 @@ class ShardReport(Struct, frozen=True, kw_only=True):
     costed_sizes: tuple[int, ...] = ()
     """The batch sizes at which rounds were timed, ascending."""
     costs: tuple[tuple[float, ...], ...] = ()
-    """Seconds per round, indexed by position in `costed_sizes` and then in `draft_lengths`."""
+    """Seconds per round, by position in `costed_sizes` and then in `draft_lengths`, with every draft verified."""
+    round_costs: RoundCosts | None = None
 
     @property
     def draft_length(self) -> int:
         """The longest draft."""
         return self.draft_lengths[-1]
+
+    @property
+    def adaptive(self) -> bool:
+        return len(self.draft_lengths) > 1
+
+    @property
+    def mixed_draft_length(self) -> int:
+        """The longest draft beside a prefill, where only a pinned length is ever a tree."""
+        return self.draft_lengths[-2] if self.adaptive and self.tree_length else self.draft_length
+
+    def is_tree(self, draft_length: int) -> bool:
+        return 0 < draft_length == self.tree_length
 
     def check(self, request: Request) -> None:
         """Raise `RequestError` unless the request fits this engine's context and vocabulary."""

@@ -32,7 +32,7 @@ class Output(Struct, array_like=True, gc=False):
     cached_tokens: int
     """Prompt tokens that were found in the prefix cache."""
     rounds: int
-    """Rounds that verified drafts. Together they gave `rounds + accepted` tokens."""
+    """Steps that it decoded in, if it speculates. Together they gave `rounds + accepted` tokens."""
     drafted: int
     accepted: int
     logprobs: list[Logprobs] | None = None

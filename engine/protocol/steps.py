@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from engine.integers import ceil_div
+from engine.integers import ceil_div, next_power_of_2
 from engine.protocol.requests import Logprobs
 
 SCRATCH_SLOT = 0
@@ -19,6 +19,10 @@ FROM_DEVICE = -1
 """Stands for a token that only the device knows."""
 MAX_SAVE_POINTS = 2
 """A prefill saves its recurrent state at most twice: where it leaves the cached pages, and near its end."""
+NUM_LEVELS = 64
+"""A draft's level is its chance of being accepted, from 1 up. Level 0 is for a request that takes no drafts."""
+ACCEPTED_FLAG = 128
+"""Added to the level of a draft that was accepted."""
 
 PaddingMode = Literal["max_len", "sum_len"]
 """Under DP attention: each group padded to the largest, or all groups packed end to end."""
@@ -77,6 +81,7 @@ class Segment(Struct, array_like=True, omit_defaults=True, gc=False):
     kind: SegmentKind
     slot: int
     length: int
+    """A segment that verifies has fewer rows if the plan's `draft_budget` does not reach all its drafts."""
     tokens: Sequence[int] = ()
     """Of a prefill. The other kinds find theirs on the device."""
     next_token: int = FROM_DEVICE
@@ -109,9 +114,13 @@ class StepPlan(Struct, array_like=True):
     segments: list[Segment] = []
     """Running requests first, then prefill chunks."""
     draft_length: int = 0
-    """How many tokens the draft proposes for each request. Pad segments verify as many."""
+    """How many tokens the draft proposes for each running request."""
+    draft_budget: int | None = None
+    """Makes the step ragged: the device deals so many rows to the likeliest drafts. `None` verifies every draft."""
     bucket: int = 0
-    """The captured size to pad to: rows in a step that prefills, else segments. 0 runs the step without a graph."""
+    """The captured number of running requests to pad to, for an even round or a ragged step's drafting. 0 for none."""
+    row_bucket: int = 0
+    """The captured number of rows to pad to, for a step that prefills or is ragged. 0 for none."""
     admissions: list[Admission] = []
     new_pages: list[tuple[int, int, int]] = []
     """(slot, index in its page table, page)."""
@@ -137,7 +146,13 @@ class StepPlan(Struct, array_like=True):
     @property
     def rows(self) -> int:
         """Without padding."""
-        return sum([segment.length for segment in self.segments])
+        if self.draft_budget is None:
+            return sum([segment.length for segment in self.segments])
+        return len(self.slots) + self.draft_budget + sum([chunk.length for chunk in self.chunks])
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.draft_budget is not None
 
     @property
     def prefills(self) -> bool:
@@ -155,7 +170,7 @@ class StepPlan(Struct, array_like=True):
     def summary(self) -> str:
         chunks = [chunk.length for chunk in self.chunks]
         decoding = f"{len(self.slots)} decoding at draft length {self.draft_length}"
-        return f"{decoding}, prefill chunks {chunks}, bucket {self.bucket}"
+        return f"{decoding}, prefill chunks {chunks}, bucket {self.row_bucket or self.bucket}"
 
 
 class StepResult(Struct, array_like=True):
@@ -172,6 +187,18 @@ class StepResult(Struct, array_like=True):
     """The ids of the grammars that have become ready."""
     idle_seconds: float = 0.0
     """How long the shard waited for this step with none in flight."""
+    num_drafts: list[int] = []
+    """In a ragged step, how many drafts each running request verified."""
+    ratings: bytes = b""
+    """[running requests, draft length], unless the length is pinned: each draft's level, and its `ACCEPTED_FLAG`."""
+    suffix_verified: int = 0
+    """Of the drafts verified, those of a suffix match that stood in for the method's own."""
+    suffix_accepted: int = 0
+
+
+def ragged_segments(num_requests: int, max_requests: int) -> int:
+    """How many requests the graph of a ragged round has room for. Spare segments are empty, and cost little."""
+    return min(next_power_of_2(num_requests), max_requests)
 
 
 def reserved_rows(max_round_rows: int) -> int:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from engine.layers.vocabulary import LMHead
-from engine.transfer import upload
 
 LOGPROB_CHUNK_ROWS = 256
 
@@ -21,10 +20,10 @@ class LogprobsComputer:
     def save_hidden(self, hidden: Tensor) -> None:
         self._hidden[: len(hidden)] = hidden
 
-    def compute(self, rows: list[int], next_tokens: Tensor, num_top: int) -> list[Tensor]:
+    def compute(self, rows: Tensor, next_tokens: Tensor, num_top: int) -> list[Tensor]:
         """For each of the saved `rows`: the logprob of its next token, the top logprobs, and their token ids."""
         chunks = []
-        for index in upload(rows, next_tokens.device).split(LOGPROB_CHUNK_ROWS):
+        for index in rows.split(LOGPROB_CHUNK_ROWS):
             logprobs = self._lm_head(self._hidden, index).log_softmax(1)
             chosen = logprobs.gather(1, next_tokens.index_select(0, index).long()[:, None])[:, 0]
             chunks.append((chosen, *logprobs.topk(min(num_top, logprobs.shape[1]))))

@@ -119,7 +119,7 @@ class Group:
             self._waiting.prepend(suspect)
 
     def schedule(self, step: int, in_flight: Sequence[ScheduledBatch], only: RequestState | None) -> ScheduledBatch:
-        """Choose the group's requests for a step. The caller adds the draft length, the bucket and the padding.
+        """Choose the group's requests for a step. The caller adds the drafts, the bucket and the padding.
 
         With `only`, no other request is admitted.
         """
@@ -141,13 +141,11 @@ class Group:
         if sampling or partial_prefills:  # an empty plan may never be sent
             self._plan_sharing(plan)
 
-        num_speculating = len(sampling)
+        num_speculating = len(decode_slots)
         if self._with_options:
             states = [*sampling, *(state for state, _ in partial_prefills)]
             self._plan_options(plan, states, len(decode_slots))
-            num_speculating = sum([state.speculates for state in sampling])
-        if plan.prefills:
-            num_speculating = 0
+            num_speculating = sum([state.speculates for state in states[: len(decode_slots)]])
         return ScheduledBatch(plan, sampling, partial_prefills, num_speculating, decode_slots)
 
     def commit(self, batch: ScheduledBatch, result: StepResult) -> None:
@@ -160,13 +158,16 @@ class Group:
             (self._waiting.prepend if has_run else self._waiting.append)(state)
         if result.errors:
             self._fail(batch, result.errors)
-        draft_length = plan.draft_length
+        num_drafts: list[int | None] = [None] * len(batch.sampling)
+        if self.report.draft_length:
+            num_running = len(batch.decode_slots)
+            num_drafts[:num_running] = result.num_drafts or [plan.draft_length] * num_running
         logprobs = result.logprobs
         outputs = self.outputs
         for index, (state, allocation) in enumerate(batch.sampling.items()):
             if state.allocation is not allocation:
                 continue  # it failed, or it ended or was preempted while the step ran
-            output = state.extend(result.tokens[index], draft_length)
+            output = state.extend(result.tokens[index], num_drafts[index])
             if logprobs and state.wants_logprobs:
                 state.take_logprobs(logprobs[index], output)
             outputs.append(output)

@@ -1,15 +1,13 @@
-"""One engine's scheduler: which group takes a request, and each step's draft length, graph bucket and padding.
+"""One engine's scheduler: which group takes a request, and each step's drafts, graph bucket and padding.
 
 Only the scheduler decides the shape of a step. Ranks that decided for themselves could disagree, and hang.
 """
 
 import time
-from bisect import bisect_left
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import zip_longest
 from typing import NamedTuple
 
 from engine.config import EngineConfig
@@ -30,12 +28,14 @@ from engine.protocol import (
     StepPlan,
     StepResult,
 )
+from engine.scheduler.acceptance import DraftJudge
+from engine.scheduler.buckets import Load, RowBuckets, smallest_fit
 from engine.scheduler.deadlines import Deadlines
 from engine.scheduler.group import Group, ScheduledBatch
 from engine.scheduler.meter import Meter
 from engine.scheduler.padding import choose_padding, padded_rows
 from engine.scheduler.state import RequestState
-from engine.scheduler.tuner import Tuner
+from engine.scheduler.tuner import NO_DRAFTS, Choice, Tuner
 
 _CACHED_TOKENS_PER_REQUEST = 256
 """When a group is chosen, this many cached tokens of the prompt make up for one more request in the group."""
@@ -43,8 +43,9 @@ _CACHED_TOKENS_PER_REQUEST = 256
 
 class _StepInFlight(NamedTuple):
     batches: list[ScheduledBatch]  # one for each group
-    draft_length: int | None  # `None` if any group prefills
-    # It was queued behind a step of the same draft length, so the time between their results is its duration.
+    choice: Choice
+    is_round: bool  # no group prefills
+    # It was queued behind another round, so the time between their results is its duration.
     back_to_back: bool
     planned_at: float
     had_running: bool  # requests were running already, so any time that a shard waited for this step was lost
@@ -65,6 +66,8 @@ class Scheduler:
         self.paused = False
         """While set, no step is planned. Requests still join the queue, time out and can be aborted."""
         self._clock = clock
+        self._row_buckets = RowBuckets(self.report)
+        self._judge = DraftJudge(self.report)
         self._deadlines = Deadlines(config, clock, self.meter.queue)
         self._groups = [Group(config, self.report, self._deadlines) for _ in range(config.groups)]
         self._to_end: list[tuple[RequestState, FinishReason, str | None]] = []
@@ -144,9 +147,11 @@ class Scheduler:
         for index, group in enumerate(self._groups):
             in_flight = [step.batches[index] for step in self._in_flight]
             batches.append(group.schedule(self._steps, in_flight, self._trial))
-        draft_length = None
+        choice = NO_DRAFTS
+        is_round = False
         if any(batch.decode_slots or batch.plan.segments for batch in batches):
-            draft_length = self._shape_step(batches)
+            is_round = not any(batch.plan.prefills for batch in batches)
+            choice = self._shape_step(batches)
         elif not self._in_flight and any(group.grammars.any_waiting(self._trial) for group in self._groups):
             # Only a step's result says that a grammar is compiled, and there is no other step to bring one.
             for batch in batches:
@@ -157,8 +162,8 @@ class Scheduler:
         for group, batch in zip(self._groups, batches, strict=True):
             # During a trial, another request's grammar could crash the engine, and the suspect would be blamed.
             group.grammars.add_to_plan(batch.plan, self._trial)
-        back_to_back = any(step.draft_length == draft_length for step in self._in_flight)
-        self._in_flight.append(_StepInFlight(batches, draft_length, back_to_back, self._clock(), had_running))
+        back_to_back = any(step.is_round for step in self._in_flight)
+        self._in_flight.append(_StepInFlight(batches, choice, is_round, back_to_back, self._clock(), had_running))
         self._steps += 1
         self._largest_round = max(self._largest_round, sum(len(batch.decode_slots) for batch in batches))
         return [batch.plan for batch in batches]
@@ -247,42 +252,63 @@ class Scheduler:
             group.begin_trial(suspect)
         return True
 
-    def _shape_step(self, batches: list[ScheduledBatch]) -> int | None:
-        """Fill in what the groups must agree on. Returns the draft length, or `None` if any group prefills."""
-        plans = [batch.plan for batch in batches]
-        prefilling = any(plan.prefills for plan in plans)
-        needs_logits_processing = any(plan.needs_logits_processing for plan in plans)
-        draft_length = self._choose_draft_length(batches)
-        bucket = self._choose_bucket(batches, prefilling)
+    def _shape_step(self, batches: list[ScheduledBatch]) -> Choice:
+        """Fill in what the groups must agree on, and add the running requests' segments."""
+        load = self._load(batches)
+        choice = self.tuner.choose(load)
+        draft_length = choice.draft_length
+        bucket, row_bucket = self._choose_buckets(load, choice)
         row_counts = []
         for batch in batches:
             plan = batch.plan
             plan.bucket = bucket
-            plan.needs_logits_processing = needs_logits_processing
-            # All groups replay the same graph. Without one, a group verifies drafts unless it prefills itself.
-            if bucket or (batch.decode_slots and not plan.prefills):
+            plan.row_bucket = row_bucket
+            plan.needs_logits_processing = load.needs_logits_processing
+            num_requests = len(batch.decode_slots)
+            other_rows = num_requests + plan.rows
+            # All groups replay the same graph. Without one, a group that has no running request does not draft.
+            if bucket or num_requests:
                 plan.draft_length = draft_length
-            row_counts.append(plan.rows + len(batch.decode_slots) * (1 + plan.draft_length))
+            num_drafts = num_requests * plan.draft_length
+            if plan.draft_length and (self.report.adaptive or plan.prefills):
+                # A graph's spare rows are free, so they verify drafts too.
+                room = row_bucket - other_rows if row_bucket else choice.budget * num_requests // load.num_requests
+                num_drafts = min(num_drafts, room)
+                plan.draft_budget = num_drafts
+            row_counts.append(other_rows + num_drafts)
             by_slot = _decode_segments(self.config.group_requests, plan.draft_length)
             plan.segments[:0] = [by_slot[slot] for slot in batch.decode_slots]
-        self._pad(plans, row_counts, prefilling, graph_rows=bucket * (1 + draft_length))
-        return None if prefilling else draft_length
+        plans = [batch.plan for batch in batches]
+        graph_rows = bucket * (1 + draft_length) if self._is_even_round(load, choice) else row_bucket
+        self._pad(plans, row_counts, load.prefill_rows > 0, graph_rows)
+        return choice
 
-    def _choose_draft_length(self, batches: list[ScheduledBatch]) -> int:
-        sizes = [len(batch.decode_slots) for batch in batches if batch.decode_slots and not batch.plan.prefills]
-        if not sizes:
-            return 0
-        # The fullest group sets the round's cost, so the tuner is asked about a batch of that size.
-        largest = max(sizes)
-        num_speculating = sum(batch.num_speculating for batch in batches)
-        return self.tuner.choose(largest, num_speculating * largest / sum(sizes))
+    def _load(self, batches: list[ScheduledBatch]) -> Load:
+        """The fullest group sets a step's cost."""
+        sizes = [len(batch.decode_slots) for batch in batches]
+        num_speculating = sum([batch.num_speculating for batch in batches])
+        return Load(
+            num_requests=max(sizes),
+            num_speculating=num_speculating * max(sizes) / max(sum(sizes), 1),
+            context_tokens=max([group.pool.active for group in self._groups]) * self.config.page_size,
+            prefill_rows=max([batch.plan.rows for batch in batches]),
+            needs_logits_processing=any(batch.plan.needs_logits_processing for batch in batches),
+        )
 
-    def _choose_bucket(self, batches: list[ScheduledBatch], prefilling: bool) -> int:
-        """The smallest CUDA graph that holds the fullest group's step, or 0 if none does."""
-        buckets = self.report.prefill_buckets if prefilling else self.report.decode_buckets
-        size = max(len(batch.decode_slots) + batch.plan.rows for batch in batches)
-        index = bisect_left(buckets, size)
-        return buckets[index] if index < len(buckets) else 0
+    def _is_even_round(self, load: Load, choice: Choice) -> bool:
+        """Whether all segments have one length, as in a round without drafts or at a pinned length."""
+        return not load.prefill_rows and not (choice.draft_length and self.report.adaptive)
+
+    def _choose_buckets(self, load: Load, choice: Choice) -> tuple[int, int]:
+        """The smallest CUDA graphs that hold the fullest group's step: the plan's `bucket` and `row_bucket`."""
+        bucket = smallest_fit(self.report.decode_buckets, load.num_requests)
+        if self._is_even_round(load, choice):
+            return bucket, 0
+        num_rows = load.num_requests + choice.budget + load.prefill_rows
+        row_bucket = smallest_fit(self._row_buckets.find(load, choice.draft_length), num_rows)
+        # Drafting keeps its graph even if the target has none, unless other groups draft for other numbers of requests.
+        drafts_in_graph = choice.draft_length and (row_bucket or len(self._groups) == 1)
+        return bucket if drafts_in_graph else 0, row_bucket
 
     def _pad(self, plans: list[StepPlan], row_counts: list[int], prefilling: bool, graph_rows: int) -> None:
         """Choose the padding under DP attention, and count the pad rows."""
@@ -290,7 +316,7 @@ class Scheduler:
         if padding is not None:
             draft_length = max(plan.draft_length for plan in plans)
             if draft_length and not graph_rows:  # in a graph, every group drafts for as many
-                draft_counts = tuple(len(plan.segments) if plan.draft_length else 0 for plan in plans)
+                draft_counts = tuple(len(plan.slots) if plan.draft_length else 0 for plan in plans)
                 padding = Padding(padding.mode, padding.counts, draft_length, draft_counts)
             for plan in plans:
                 plan.padding = padding
@@ -305,21 +331,24 @@ class Scheduler:
         previous_commit_at = self._last_commit_at
         now = self._clock()
         self._last_commit_at = now
-        num_speculating = sum(batch.num_speculating for batch in step.batches)
-        if step.draft_length is not None or num_speculating:
-            hits_by_position = zip_longest(*(result.hits for result in results), fillvalue=0)
-            hits = [sum(group_hits) for group_hits in hits_by_position]
-            self.tuner.observe(num_speculating, hits)
-            self.meter.add_drafts(num_speculating, hits)
         if step.had_running:
             self.meter.idle_seconds += max(result.idle_seconds for result in results)
-        if step.draft_length is None:
+        if not any(batch.decode_slots for batch in step.batches):
             return
-        started_at = max(previous_commit_at, step.planned_at)
-        self.meter.add_round(step.draft_length, results, now - started_at)
-        if step.back_to_back:
-            largest = max(len(batch.sampling) for batch in step.batches)
-            self.tuner.observe_time(largest, step.draft_length, now - previous_commit_at)
+        self.meter.rounds[step.choice.draft_length] += 1
+        verifications = 0
+        for batch, result in zip(step.batches, results, strict=True):
+            draft_length = batch.plan.draft_length
+            lengths = Counter(result.num_drafts) if result.num_drafts else {draft_length: batch.num_speculating}
+            verifications += sum([count for length, count in lengths.items() if length])
+            self.meter.add_requests(len(batch.decode_slots), lengths, result)
+            self.tuner.observe(draft_length, result)
+        num_speculating = sum([batch.num_speculating for batch in step.batches])
+        self._judge.observe(num_speculating, verifications, sum([sum(result.hits) for result in results]))
+        if step.is_round:
+            self.meter.round.add(now - max(previous_commit_at, step.planned_at))
+            if step.back_to_back:
+                self.tuner.observe_time(step.choice, now - previous_commit_at)
 
     def _describe_oldest_step(self) -> str | None:
         if not self._in_flight:

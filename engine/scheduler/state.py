@@ -111,8 +111,11 @@ class RequestState:
             save_points=[(save_point.length, save_point.entry) for save_point in allocation.save_points],
         )
 
-    def extend(self, tokens: list[int], draft_length: int) -> Output:
-        """Append a step's tokens, up to where the request would have ended had they come one at a time."""
+    def extend(self, tokens: list[int], num_drafts: int | None = None) -> Output:
+        """Append a step's tokens, up to where the request would have ended had they come one at a time.
+
+        `num_drafts` is how many drafts the step verified. It is `None` for a prefill, or if the engine has no draft.
+        """
         reason: FinishReason | None = None
         length = len(self.tokens)
         if length + len(tokens) >= self.max_length:
@@ -122,9 +125,9 @@ class RequestState:
             first_stop = next(index for index, token in enumerate(tokens) if token in self.stop_tokens)
             tokens = tokens[: first_stop + 1]
             reason = "stop"
-        if draft_length and self.speculates:
+        if num_drafts is not None and self.speculates:
             self.rounds += 1
-            self.drafted += draft_length
+            self.drafted += num_drafts
             self.accepted += len(tokens) - 1
         self.tokens.fromlist(tokens)
         offset = length - self.prompt_length
@@ -133,7 +136,7 @@ class RequestState:
 
     def final_output(self, reason: FinishReason, error: str | None) -> Output:
         """An output without tokens, for a request that is aborted, times out or fails."""
-        return replace(self.extend([], 0), finish_reason=reason, error=error)
+        return replace(self.extend([]), finish_reason=reason, error=error)
 
     def take_logprobs(self, logprobs: list[Logprobs], output: Output | None) -> None:
         """Take the logprobs of a segment's rows. `output` is `None` for a prefill chunk that sampled no token."""

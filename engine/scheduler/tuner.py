@@ -1,126 +1,135 @@
-"""Chooses each round's draft length, for the most tokens per second."""
+"""Chooses what each step drafts and how many drafts it verifies, for the most tokens per second.
 
-import logging
-import math
-from bisect import bisect_left
+It goes by the confidences of earlier steps, so it never waits for the device. The device then deals the rows out among
+the requests by the present ones.
+"""
 
-from engine.protocol import ShardReport
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-logger = logging.getLogger(__name__)
+import numpy as np
 
-_MEMORY_ROUNDS = 512
-"""Observed acceptance decays exponentially, with this time constant."""
-_PRIOR_RATIO = 0.9
-"""Without observations, a draft position is taken to be accepted this often, relative to the position before it."""
-_PRIOR_WEIGHT = 3.0
-"""How much that assumption weighs against observations. A round of one request weighs 1."""
+from engine.protocol import ShardReport, StepResult
+from engine.scheduler.acceptance import Acceptance, Forecast
+from engine.scheduler.buckets import Load, RowBuckets, smallest_fit
+from engine.scheduler.costs import CostModel
+
 _OVERHEAD_SMOOTHING = 0.05
+_STEPS_BETWEEN_FORECASTS = 8
+_DRAFTS_PER_REQUEST = np.array([0.25, 0.5, 0.75, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 11, 15, 23, 31, 47, 63])
+"""The budgets to choose among in a step without a graph."""
 
-# When to warn that the draft is useless. A "verification" is one request's draft in one round.
-_POOR_ACCEPTANCE = 0.03  # accepted draft tokens per verification
-_VERIFICATIONS_TO_JUDGE = 200
-_VERIFICATIONS_TO_JUDGE_UNUSED = 16  # enough if all failed, and the tuner has all but stopped trying the draft
+
+class Choice(NamedTuple):
+    draft_length: int
+    """How many drafts each request proposes."""
+    budget: int
+    """How many of them the fullest group verifies."""
+    seconds: float = 0.0
+    """What the start-up's timings predict for a round."""
+
+
+NO_DRAFTS = Choice(0, 0)
+
+
+class _Candidates(NamedTuple):
+    """The ways to verify one draft length."""
+
+    draft_length: int
+    rows: np.ndarray
+    budgets: np.ndarray
+    accepted: np.ndarray
 
 
 class Tuner:
-    """Weighs the round times that the shard measured at start-up against the acceptance seen lately.
-
-    Observations decay towards an optimistic prior. So a draft length that has not been used for a while is tried
-    again, and sooner if it is cheap. No other exploration is needed.
-    """
+    """Weighs the times that the shard measured at start-up against the acceptance seen lately."""
 
     def __init__(self, report: ShardReport) -> None:
         self._report = report
-        # Weighted, decaying counts for each draft position.
-        self._accepted = [0.0] * report.draft_length
-        self._verified = [0.0] * report.draft_length
+        self._buckets = RowBuckets(report)
+        self._costs = CostModel(report, report.round_costs) if report.adaptive and report.round_costs else None
+        self._acceptance = {tree: Acceptance(report.draft_length) for tree in {False, report.tree_length > 0}}
+        self._steps = 0
+        self._forecast_at = 0
+        self._forecasts: dict[bool, Forecast] = {}
+        self._best_rounds: dict[tuple[int, float, bool], tuple[Choice, float]] = {}  # for those forecasts
         self._overhead_seconds = 0.0
-        # Plain totals, kept until the draft has been judged.
-        self._judged = False
-        self._total_rounds = 0
-        self._total_verifications = 0
-        self._total_accepted = 0
 
-    def choose(self, batch_size: int, num_speculating: float) -> int:
-        """The draft length for a round of `batch_size` requests, of which `num_speculating` take drafts."""
-        draft_lengths = self._report.draft_lengths
-        if len(draft_lengths) == 1:
-            return draft_lengths[0]
-        if not num_speculating:
-            return 0
-        expected_accepted = self._expected_accepted()
-        throughputs = []
-        for draft_length, seconds in zip(draft_lengths, self._round_seconds(batch_size), strict=True):
-            tokens = batch_size + num_speculating * expected_accepted[draft_length]
-            throughputs.append(tokens / (seconds + self._overhead_seconds))
-        return draft_lengths[throughputs.index(max(throughputs))]
+    def choose(self, load: Load) -> Choice:
+        if not load.num_requests:
+            return NO_DRAFTS
+        if self._costs is None:
+            return Choice(self._report.draft_length, load.num_requests * self._report.draft_length)
+        if not load.num_speculating:
+            return NO_DRAFTS
+        self._steps += 1
+        if not self._forecasts or self._steps >= self._forecast_at + _STEPS_BETWEEN_FORECASTS:
+            self._forecast_at = self._steps
+            self._forecasts = {tree: counts.forecast(self._steps) for tree, counts in self._acceptance.items()}
+            self._best_rounds.clear()
+        key = (load.num_requests, load.num_speculating, load.needs_logits_processing)
+        if key not in self._best_rounds:
+            self._best_rounds[key] = self._best_round(self._costs, load._replace(prefill_rows=0))
+        choice, tokens_per_second = self._best_rounds[key]
+        return self._best_beside_prefill(self._costs, load, tokens_per_second) if load.prefill_rows else choice
 
-    def observe(self, num_speculating: int, hits: list[int]) -> None:
-        """Learn from a round. `hits` counts, for each draft position, the requests that accepted their draft there."""
-        decay = 1 - 1 / _MEMORY_ROUNDS
-        self._accepted = [count * decay for count in self._accepted]
-        self._verified = [count * decay for count in self._verified]
-        if not num_speculating:
+    def observe(self, draft_length: int, result: StepResult) -> None:
+        """Learn from one group's ratings of its drafts."""
+        if not result.ratings:
             return
-        # A large batch says more than a small one, but not in proportion: it has the same requests round after round.
-        weight = math.log2(1 + num_speculating)
-        for position, count in enumerate(hits):
-            self._accepted[position] += weight * count / num_speculating
-            self._verified[position] += weight
-        if not self._judged:
-            self._judge_draft(num_speculating if hits else 0, sum(hits))
+        if self._acceptance[self._report.is_tree(draft_length)].observe(self._steps, draft_length, result):
+            self._forecasts = {}
 
-    def observe_time(self, batch_size: int, draft_length: int, seconds: float) -> None:
-        """Learn the time that start-up's measurements leave out: attention over real contexts, and the host's work."""
-        draft_lengths = self._report.draft_lengths
-        if len(draft_lengths) == 1:
+    def observe_time(self, choice: Choice, seconds: float) -> None:
+        """Learn the time that start-up's measurements leave out, such as the host's work."""
+        if not choice.seconds:
             return
-        measured = self._round_seconds(batch_size)[draft_lengths.index(draft_length)]
-        overhead = max(seconds - measured, 0)
-        overhead = min(overhead, measured + 2 * self._overhead_seconds)  # so that one stall cannot move the average far
+        overhead = max(seconds - choice.seconds, 0)
+        overhead = min(overhead, choice.seconds + 2 * self._overhead_seconds)  # so that one stall cannot move it far
         self._overhead_seconds += _OVERHEAD_SMOOTHING * (overhead - self._overhead_seconds)
 
-    def _expected_accepted(self) -> list[float]:
-        """The draft tokens that a request can expect to have accepted, indexed by draft length."""
-        expected = [0.0]
-        probability = 1.0  # that a draft is accepted up to and including this position
-        for accepted, verified in zip(self._accepted, self._verified, strict=True):
-            prior_accepted = _PRIOR_WEIGHT * _PRIOR_RATIO * probability
-            probability = (accepted + prior_accepted) / (verified + _PRIOR_WEIGHT)
-            expected.append(expected[-1] + probability)
-        return expected
+    def _best_round(self, costs: CostModel, load: Load) -> tuple[Choice, float]:
+        """Also returns its tokens per second."""
+        best = Choice(0, 0, costs.plain(load))
+        best_rate = load.num_requests / (best.seconds + self._overhead_seconds)
+        for draft_length, rows, budgets, accepted in self._candidates(load, self._report.draft_lengths[1:]):
+            seconds = costs.drafting(load, draft_length) + costs.verifying(load, draft_length, rows)
+            rates = (load.num_requests + accepted) / (seconds + self._overhead_seconds)
+            index = rates.argmax()
+            if rates[index] > best_rate:
+                best = Choice(draft_length, int(budgets[index]), float(seconds[index]))
+                best_rate = float(rates[index])
+        return best, best_rate
 
-    def _round_seconds(self, batch_size: int) -> tuple[float, ...]:
-        """The time at each draft length: of the graph that the round will use, or interpolated if there are none."""
-        sizes = self._report.costed_sizes
-        costs = self._report.costs
-        upper = min(bisect_left(sizes, batch_size), len(sizes) - 1)
-        if upper == 0 or self._report.decode_buckets:
-            return costs[upper]
-        lower = upper - 1
-        fraction = (batch_size - sizes[lower]) / (sizes[upper] - sizes[lower])
-        return tuple(low + fraction * max(high - low, 0) for low, high in zip(costs[lower], costs[upper], strict=True))
+    def _best_beside_prefill(self, costs: CostModel, load: Load, tokens_per_second: float) -> Choice:
+        """An accepted draft saves the time that a later round would take for a token. Rows are too dear for a tree."""
+        report = self._report
+        chains = [length for length in report.draft_lengths[1:] if not report.is_tree(length)]
+        best = NO_DRAFTS
+        best_saving = 0.0
+        for draft_length, rows, budgets, accepted in self._candidates(load, chains):
+            seconds = costs.drafting(load, draft_length) + costs.adding_rows(load, rows)
+            savings = accepted / tokens_per_second - seconds
+            index = savings.argmax()
+            if savings[index] > best_saving:
+                best = Choice(draft_length, int(budgets[index]))
+                best_saving = savings[index]
+        return best
 
-    def _judge_draft(self, verifications: int, accepted: int) -> None:
-        """Warn, once, if a trained draft is almost never accepted."""
-        self._total_rounds += 1
-        self._total_verifications += verifications
-        self._total_accepted += accepted
-        # The tuner rarely tries a draft that always fails, so the usual sample would take many thousands of rounds.
-        given_up = (
-            self._total_rounds >= _MEMORY_ROUNDS
-            and self._total_verifications >= _VERIFICATIONS_TO_JUDGE_UNUSED
-            and self._total_accepted == 0
-        )
-        self._judged = given_up or self._total_verifications >= _VERIFICATIONS_TO_JUDGE
-        is_poor = self._total_accepted < _POOR_ACCEPTANCE * self._total_verifications
-        if self._judged and is_poor and self._report.aux_layers:
-            logger.warning(
-                "the draft is accepted almost never (%d tokens in %d rounds). Output is unaffected, but speed gains "
-                "nothing. Likely causes: it was trained for another model or revision; its layer ids follow another "
-                "convention (it reads layers %s; see --speculative-taps); "
-                "or the text is unlike what it was trained on",
-                self._total_accepted,
-                self._total_verifications,
-                list(self._report.aux_layers),
+    def _candidates(self, load: Load, draft_lengths: Sequence[int]) -> Iterator[_Candidates]:
+        """A step that can have a graph keeps to those, since a small model's step takes far longer without one."""
+        other_rows = load.num_requests + load.prefill_rows
+        for draft_length in draft_lengths:
+            proposed = load.num_requests * draft_length
+            buckets = self._buckets.find(load, draft_length)
+            enough = smallest_fit(buckets, other_rows + proposed) or other_rows + proposed
+            rows = np.array([size for size in buckets if other_rows < size <= enough])
+            if not len(rows):
+                if self._report.decode_buckets and not load.prefill_rows:
+                    continue
+                rows = other_rows + np.ceil(load.num_requests * np.minimum(_DRAFTS_PER_REQUEST, draft_length))
+            budgets = np.minimum(rows - other_rows, proposed)
+            forecast = self._forecasts[self._report.is_tree(draft_length)]
+            yield _Candidates(
+                draft_length, rows, budgets, forecast.accepted(draft_length, load.num_speculating, budgets)
             )

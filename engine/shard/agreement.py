@@ -17,7 +17,7 @@ class AgreementCheck:
     def __init__(self, plan: StepPlan, tp_group: ProcessGroup, device: torch.device) -> None:
         packed = plan.padding is not None and plan.padding.mode == "sum_len"
         counts = plan.padding.counts if plan.padding else (plan.rows,)
-        view = [plan.step, plan.bucket, plan.needs_logits_processing, packed, *counts]
+        view = [plan.step, plan.row_bucket or plan.bucket, plan.needs_logits_processing, packed, *counts]
         self._download: Download | None = Download(tp_group.all_gather(upload([view], device, torch.int64)))
         self.check()
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from engine.shard.batch import Batch, Shape
+from engine.shard.dealer import Dealer, DealShape
 from engine.shard.step import Stage, Step, StepOutputs, StepState
 from engine.transfer import pinned, upload
 
@@ -43,38 +44,54 @@ class Eager:
         return RunningStep([(stages[0], partial(self._step.run, stages, state)) for stages in graphs], state.outputs)
 
 
+class _Inputs:
+    """The tensor that a graph reads its packed batch from."""
+
+    def __init__(self, padding: list[int], device: torch.device) -> None:
+        self._packed = padding
+        self.tensor = upload(padding, device)
+
+    def write(self, packed: list[int]) -> None:
+        if packed != self._packed:
+            self._packed = packed
+            self.tensor.copy_(pinned(packed, self.tensor.device), non_blocking=True)
+
+
+def _capture(run: Callable[[], None], memory_pool: Any) -> Callable[[], None]:
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(memory_pool, capture_error_mode="thread_local")
+    run()
+    graph.capture_end()
+    return graph.replay
+
+
 class Captured:
     """The graphs of one shape. All shapes can share one memory pool, since steps never interleave their stages."""
 
     def __init__(self, step: Step, shape: Shape, padding: list[int], memory_pool: Any, device: torch.device) -> None:
-        self._packed = padding
-        self._inputs = upload(padding, device)
-        batch = Batch.unpack(self._inputs, shape)
+        self._inputs = _Inputs(padding, device)
+        batch = Batch.unpack(self._inputs.tensor, shape)
         step.run(tuple(Stage), StepState(batch))  # kernels cannot be compiled or loaded during a capture
 
         state = StepState(batch)
-        self._launches: list[tuple[Stage, Callable[[], None]]] = []
-        for stages in step.graph_stages(shape):
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(memory_pool, capture_error_mode="thread_local")
-            step.run(stages, state)
-            graph.capture_end()
-            self._launches.append((stages[0], graph.replay))
+        graphs = step.graph_stages(shape)
+        self._launches = [(stages[0], _capture(partial(step.run, stages, state), memory_pool)) for stages in graphs]
         self._outputs = state.outputs  # the rest of the state is freed, for other shapes to use its memory
 
     def start(self, packed: list[int]) -> RunningStep:
-        if packed != self._packed:
-            self._packed = packed
-            self._inputs.copy_(pinned(packed, self._inputs.device), non_blocking=True)
+        self._inputs.write(packed)
         return RunningStep(self._launches, self._outputs)
 
 
-def decode_buckets(max_requests: int) -> tuple[int, ...]:
-    sizes = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, *range(64, 256, 32), *range(256, max_requests, 64)]
-    return (*(size for size in sizes if size < max_requests), max_requests)
+class CapturedDeal:
+    """The dealer's graph for one shape."""
 
+    def __init__(self, dealer: Dealer, shape: DealShape, memory_pool: Any, device: torch.device) -> None:
+        self._inputs = _Inputs(shape.pack(0, []), device)
+        run = partial(dealer.run, shape, self._inputs.tensor)
+        run()
+        self._replay = _capture(run, memory_pool)
 
-def prefill_buckets(chunk_size: int) -> tuple[int, ...]:
-    """Larger steps need no graph: they keep the device busy for longer than Python takes to launch them."""
-    sizes = [16, 32, *range(64, 640, 64), *range(640, 1025, 128)]
-    return tuple(size for size in sizes if size <= max(chunk_size, sizes[0]))
+    def launch(self, packed: list[int]) -> None:
+        self._inputs.write(packed)
+        self._replay()

@@ -8,8 +8,8 @@ from llguidance import LLMatcher
 from engine.protocol import LogitsParams, StepPlan
 from engine.sampling.grammar import Compiler, MaskFiller, MaskJob, Matcher
 from engine.sampling.logits_processor import LogitsProcessor
+from engine.shard.drafts import HostDrafts
 from engine.shard.results import Pending
-from engine.transfer import Download
 
 _ALLOW_ALL = -1
 _POLL_SECONDS = 0.005
@@ -74,30 +74,27 @@ class Masks:
             if segment.samples and segment.slot in self._matchers
         }
 
-    def write(self, matchers: Matchers, drafts: Download, rows_per_segment: int) -> dict[int, str]:
+    def write(self, matchers: Matchers, drafts: HostDrafts) -> dict[int, str]:
         """Compute and upload the masks. Returns the errors of the segments that failed.
 
         Waits for the drafts, and so for the step before, but not for this step's target.
         """
-        tokens, *tree = (each.flatten().tolist() for each in drafts.wait())
+        nodes = drafts.nodes(matchers)
         self._consume_last_step()
 
         table = self._logits_processor.table.masks
-        # [num_matchers, rows_per_segment, vocab_size / 32]
-        shape = (len(matchers), rows_per_segment, table.shape[1])
+        shape = (sum([len(own.tokens) for own in nodes]), table.shape[1])  # [nodes, vocab_size / 32]
         masks = torch.empty(shape, dtype=table.dtype, pin_memory=table.is_cuda)
         host_masks = masks.numpy()
         host_masks.fill(_ALLOW_ALL)
         rows: list[int] = []
         jobs = []
-        for own_masks, (segment, matcher) in zip(host_masks, matchers.items(), strict=True):
-            first = segment * rows_per_segment
-            end = first + rows_per_segment
-            rows += range(first, end)
+        for (first_row, tokens, parents), matcher in zip(nodes, matchers.values(), strict=True):
             if isinstance(matcher, Matcher):
-                jobs.append(MaskJob(matcher, own_masks, tokens[first:end], tree[0][first:end] if tree else None))
+                jobs.append(MaskJob(matcher, host_masks[len(rows) : len(rows) + len(tokens)], tokens, parents))
+            rows += range(first_row, first_row + len(tokens))
         self._filler.fill(jobs)
-        self._logits_processor.set_masks(rows, masks.flatten(0, 1))
+        self._logits_processor.set_masks(rows, masks)
 
         errors = {}
         for segment, matcher in matchers.items():

@@ -12,7 +12,7 @@ from engine.drafts.base import DraftSource
 from engine.models import TargetSource
 from engine.parallel import Ranks
 from engine.protocol import reserved_rows, window_span
-from engine.shard.graphs import prefill_buckets
+from engine.shard.buckets import mixed_buckets, prefill_buckets
 
 _DEFAULT_CHUNK_SIZE = {"cuda": 8192, "cpu": 512}
 MIN_SAVED_STATES = 16
@@ -90,6 +90,16 @@ class ShardSetup:
         return self.draft.draft_length if self.draft else 0
 
     @property
+    def tree_length(self) -> int:
+        """The draft length of a tree, or 0. While tuning, a tree is of no use unless it has more nodes than a chain."""
+        draft = self.draft
+        if draft is None or not draft.grows_trees:
+            return 0
+        return (
+            0 if self.config.speculative_adaptive and draft.draft_length == draft.chain_length else draft.draft_length
+        )
+
+    @property
     def draft_state_size(self) -> int:
         return self.draft.state_size(self.ranks) if self.draft else 0
 
@@ -130,7 +140,7 @@ class ShardSetup:
     @property
     def max_positions(self) -> int:
         """The dummy request counts too: it grows as long as a step's padding."""
-        return max(self.context_length + self.reserved_rows, 1 + prefill_buckets(self.chunk_size)[-1])
+        return max(self.context_length + self.reserved_rows, 1 + self._max_graph_rows)
 
     @property
     def max_sampled_rows(self) -> int:
@@ -138,4 +148,11 @@ class ShardSetup:
 
     @property
     def max_step_rows(self) -> int:
-        return max(self.chunk_size + self.num_slots, self.max_sampled_rows, prefill_buckets(self.chunk_size)[-1])
+        return max(self.chunk_size + self.max_sampled_rows, self._max_graph_rows)
+
+    @property
+    def _max_graph_rows(self) -> int:
+        largest = prefill_buckets(self.chunk_size)[-1]
+        if self.draft is None:
+            return largest
+        return max(largest, mixed_buckets(self.chunk_size, self.max_sampled_rows)[-1], self.max_sampled_rows)

@@ -8,23 +8,25 @@ import torch
 from msgspec.structs import replace
 
 from engine.config import EngineConfig
+from engine.drafts.base import ProposalSpec
 from engine.kernels.gemm.cpu import deferred_packing
 from engine.parallel import ONE_RANK, Ranks
 from engine.preflight import preflight
-from engine.protocol import Admission, ShardReport, StepPlan
+from engine.protocol import Admission, Padding, ShardReport, StepPlan
 from engine.sampling.grammar import Compiler
-from engine.shard import costs, memory, startup
+from engine.shard import memory, startup
 from engine.shard.agreement import AgreementCheck
-from engine.shard.batch import Shape, logprob_rows, pack
+from engine.shard.batch import Shape, logprob_offsets, pack, rows_at
+from engine.shard.costs import CostMeter
+from engine.shard.dealer import DealShape
 from engine.shard.device import pick_device
-from engine.shard.graphs import Eager, Launcher
+from engine.shard.drafts import DealtDrafts, EvenDrafts, HostDrafts, NoDrafts, SuffixFlags
+from engine.shard.graphs import CapturedDeal, Eager, Launcher, RunningStep
 from engine.shard.masks import Masks
 from engine.shard.results import Pending
 from engine.shard.setup import ShardSetup
 from engine.shard.step import Stage
 from engine.transfer import Download, upload
-
-_UNCAPTURED_SIZES = (1, 6)  # few and small, since a CPU is slow and its costs are linear in the batch size
 
 
 class Shard:
@@ -44,6 +46,8 @@ class Shard:
         self.device = pick_device(config.device)
         self.stage_seconds: dict[str, float] = {}
         self._graphs: dict[Shape, Launcher] = {}
+        self._deal_graphs: dict[DealShape, CapturedDeal] = {}
+        self._speculates: dict[int, bool] = {}  # by slot
         sources = preflight(config)
         setup = ShardSetup(config, sources.target, sources.draft, ranks, self.device.type)
         try:
@@ -72,12 +76,15 @@ class Shard:
         if device.type == "cuda":
             with self._timed("capture"):
                 restarting = previous is not None
-                self._graphs = startup.capture(self.step, self.report, self.config.group_requests, device, restarting)
+                graphs = startup.capture(self.step, self.report, self.config.group_requests, device, restarting)
+                self._graphs, self._deal_graphs = graphs
         if previous is not None:
-            self.report = replace(self.report, costed_sizes=previous.costed_sizes, costs=previous.costs)
-        elif len(self.report.draft_lengths) > 1:
+            self.report = replace(
+                self.report, costed_sizes=previous.costed_sizes, costs=previous.costs, round_costs=previous.round_costs
+            )
+        elif self.report.adaptive:
             with self._timed("costs"):
-                self._measure_costs()
+                self.measure_costs()
 
     @contextmanager
     def _timed(self, stage: str) -> Iterator[None]:
@@ -85,15 +92,17 @@ class Shard:
         yield
         self.stage_seconds[stage] = time.perf_counter() - start
 
-    def _measure_costs(self) -> None:
-        """Time rounds of padding, which do all the work of real ones except attention over long contexts."""
+    @torch.inference_mode()
+    def measure_costs(self) -> None:
+        """Time rounds, for the report. It overwrites the caches, so no request may be running or cached."""
 
-        def run(num_segments: int, draft_length: int) -> None:
-            self._run_padding(Shape.for_decode(num_segments, draft_length))
+        def run(plan: StepPlan) -> None:
+            self._start_step(plan, self._shape(plan)).launch_through(Stage.EXTEND)
 
-        sizes = self.report.decode_buckets or _UNCAPTURED_SIZES
-        seconds = costs.measure(run, sizes, self.report.draft_lengths, self.device)
-        self.report = replace(self.report, costed_sizes=sizes, costs=seconds)
+        def deal(plan: StepPlan) -> None:
+            self._deal(plan, None)
+
+        self.report = CostMeter(self.step, self.report, self.config.group_requests, deal, run).measure()
 
     def _run_padding(self, shape: Shape) -> None:
         startup.run_padding(self._graphs.get(shape) or Eager(self.step, shape, self.device), shape)
@@ -110,31 +119,72 @@ class Shard:
             self._admit(plan.admissions)
         self.step.futures.add_pages(plan)
 
-        shape = Shape.of(plan, self.config.group_requests)
-        launcher = self._graphs[shape] if plan.bucket else Eager(self.step, shape, self.device)
-        running = launcher.start(pack(plan, shape))
-        outputs = running.outputs
+        shape = self._shape(plan)
         matchers = self.masks.of(plan) if plan.needs_logits_processing else {}
+        dealt = None
+        if plan.is_ragged:
+            self._deal(plan, shape.draft_padding)
+            dealt = self._download_dealt(plan) if matchers else None
+        running = self._start_step(plan, shape)
+        outputs = running.outputs
         errors = {}
         if matchers:
-            running.launch_through(Stage.DRAFT)
-            drafts = Download(outputs.tokens) if outputs.parents is None else Download(outputs.tokens, outputs.parents)
+            drafts: HostDrafts = dealt or NoDrafts()
+            if plan.draft_length and not plan.is_ragged:
+                running.launch_through(Stage.DRAFT)
+                drafts = EvenDrafts(outputs.tokens, outputs.parents, plan.draft_length)
             running.launch_through(Stage.FORWARD)
-            errors = self.masks.write(matchers, drafts, 1 + plan.draft_length)
+            errors = self.masks.write(matchers, drafts)
 
         running.launch_through(Stage.SAMPLE)
-        wanted_rows = logprob_rows(plan) if plan.logprob_segments else {}
+        offsets = logprob_offsets(plan) if plan.logprob_segments else {}
         logprobs = []
-        if wanted_rows:
-            rows = [row for segment_rows in wanted_rows.values() for row in segment_rows]
+        if offsets:
+            rows = rows_at(offsets, outputs.cu_seqlens_q)
             logprobs = self.step.logprobs.compute(rows, outputs.accepted.next_tokens, plan.top_logprobs)
+        sources: DealtDrafts | SuffixFlags | None = dealt
+        if plan.is_ragged and dealt is None:
+            sources = self._download_dealt(plan)
+        elif outputs.from_suffix is not None:
+            lengths = [plan.draft_length * self._speculates[slot] for slot in plan.slots]
+            sources = SuffixFlags(Download(outputs.from_suffix[: len(lengths)]), lengths)
         download = Download(outputs.accepted.emitted[: len(plan.segments)], *logprobs)
         running.launch_through(Stage.EXTEND)
 
-        pending = Pending(plan.step, download, wanted_rows, errors, compiled, agreement)
+        pending = Pending(plan.step, download, offsets, errors, compiled, agreement, plan.draft_length, sources)
         if matchers:
             self.masks.follow(matchers, pending)
         return pending
+
+    def _shape(self, plan: StepPlan) -> Shape:
+        return Shape.of(plan, self.report, self.config.group_requests)
+
+    def _start_step(self, plan: StepPlan, shape: Shape) -> RunningStep:
+        is_captured = plan.row_bucket or (plan.bucket and not plan.is_ragged)
+        launcher = self._graphs[shape] if is_captured else Eager(self.step, shape, self.device)
+        return launcher.start(pack(plan, shape))
+
+    def _deal(self, plan: StepPlan, padding: Padding | None) -> None:
+        """Launch a ragged step's drafting."""
+        dealer = self.step.dealer
+        assert dealer is not None
+        report = self.report
+        if report.adaptive:
+            dealer.calibration.upload(plan.step)
+        slots = plan.slots
+        spec = ProposalSpec(plan.draft_length, report.is_tree(plan.draft_length), report.adaptive, padding)
+        shape = DealShape(plan.bucket or len(slots), spec)
+        packed = shape.pack(plan.draft_budget or 0, slots)
+        if shape in self._deal_graphs:
+            self._deal_graphs[shape].launch(packed)
+        else:
+            dealer.run(shape, upload(packed, self.device))
+
+    def _download_dealt(self, plan: StepPlan) -> DealtDrafts:
+        dealer = self.step.dealer
+        assert dealer is not None
+        calibration = dealer.calibration if self.report.adaptive else None
+        return DealtDrafts(dealer.table, plan, self.report.is_tree(plan.draft_length), calibration)
 
     def _admit(self, admissions: list[Admission]) -> None:
         slots = upload([admission.slot for admission in admissions], self.device, torch.int64)
@@ -142,5 +192,6 @@ class Shard:
         self.step.target.state_pool.admit(slots, admissions)
         self.step.sampler.admit(slots, admissions)
         for admission in admissions:
+            self._speculates[admission.slot] = admission.speculate
             self.step.logits_processor.admit(admission.slot, admission.logits_params)
             self.masks.admit(admission.slot, admission.logits_params)

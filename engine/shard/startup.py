@@ -5,25 +5,28 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from msgspec import structs
 
 from engine.checkpoints.eos import read_eos_tokens
 from engine.checkpoints.weights import DummyWeights, Weights
-from engine.drafts.base import DraftContext, Drafter
+from engine.config import EngineConfig
+from engine.drafts.base import DraftContext, Drafter, ProposalSpec
 from engine.kernels.precompile import precompile
 from engine.layers.context import BuildContext, BuildOptions
 from engine.models.decoder import Decoder
 from engine.protocol import ShardReport, StepPlan
 from engine.sampling import LogitsProcessor, LogprobsComputer, Sampler
-from engine.shard import memory
+from engine.shard import buckets, memory
 from engine.shard.batch import Shape, pack
-from engine.shard.costs import draft_length_ladder
+from engine.shard.dealer import Dealer, DealShape
 from engine.shard.device import pick_attention
 from engine.shard.fitting import describe_lowering, fit
 from engine.shard.futures import FutureMap
-from engine.shard.graphs import Captured, Eager, Launcher, decode_buckets, prefill_buckets
+from engine.shard.graphs import Captured, CapturedDeal, Eager, Launcher
 from engine.shard.memory import MemoryPlan
 from engine.shard.setup import ShardSetup
 from engine.shard.step import Stage, Step
+from engine.transfer import upload
 
 logger = logging.getLogger(__name__)
 
@@ -85,23 +88,20 @@ def allocate(setup: ShardSetup, models: Models, plan: MemoryPlan, device: torch.
     target.kv_pool.allocate(1 + plan.num_pages, page_size, 1 + plan.num_window_pages if has_window_pool else 0)
     if drafter is not None:
         drafter.kv_pool.allocate(1 + plan.num_pages, page_size)
+    futures = FutureMap(
+        setup.num_slots, setup.max_positions, page_size, setup.draft_state_size, setup.dtype, device, has_window_pool
+    )
+    attn_tp_group = setup.ranks.attn_tp_group
     return Step(
         target=target,
         drafter=drafter,
         sampler=sampler,
         logits_processor=LogitsProcessor(setup.num_slots, setup.max_sampled_rows, target.spec.vocab_size, device),
         logprobs=LogprobsComputer(target.lm_head, setup.max_step_rows),
-        futures=FutureMap(
-            setup.num_slots,
-            setup.max_positions,
-            page_size,
-            setup.draft_state_size,
-            setup.dtype,
-            device,
-            has_window_pool,
-        ),
-        tree_length=setup.draft_length if setup.draft and setup.draft.grows_trees else 0,
-        attn_tp_group=setup.ranks.attn_tp_group,
+        futures=futures,
+        dealer=None if drafter is None else Dealer(drafter, setup.draft_length, sampler, futures, attn_tp_group),
+        tree_length=setup.tree_length,
+        attn_tp_group=attn_tp_group,
     )
 
 
@@ -114,8 +114,10 @@ def make_report(setup: ShardSetup, plan: MemoryPlan, device: torch.device) -> Sh
             "the KV pool limits the context to %d tokens, of the model's %d", pool_context, setup.context_length
         )
     uses_graphs = device.type == "cuda" and not config.disable_cuda_graph
+    adaptive = config.speculative_adaptive
+    draft_lengths = buckets.adaptive_draft_lengths(setup.draft) if adaptive else (setup.draft_length,)
     eos_tokens = read_eos_tokens(setup.target.folder, config.hf_overrides)
-    return ShardReport(
+    report = ShardReport(
         device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         dtype=_name(setup.dtype),
         vocab_size=vocab_size,
@@ -124,43 +126,85 @@ def make_report(setup: ShardSetup, plan: MemoryPlan, device: torch.device) -> Sh
         pages=plan.num_pages,
         chunk_size=setup.chunk_size,
         algorithm=setup.draft.algorithm if setup.draft else "none",
-        draft_lengths=draft_length_ladder(setup.draft_length) if config.speculative_adaptive else (setup.draft_length,),
+        draft_lengths=draft_lengths,
+        tree_length=setup.tree_length,
         max_round_rows=setup.max_round_rows,
         aux_layers=setup.aux_layers,
         kv_lookahead=setup.draft.kv_lookahead if setup.draft else 0,
-        decode_buckets=decode_buckets(config.group_requests) if uses_graphs else (),
-        # Under DP attention each group has a shape of its own while any prefills, so only rounds have graphs.
-        prefill_buckets=prefill_buckets(setup.chunk_size) if uses_graphs and config.groups == 1 else (),
+        decode_buckets=(),
+        prefill_buckets=(),
         saved_states=setup.num_saved_states,
         window=setup.window,
         window_pages=plan.num_window_pages,
         max_running_requests=int(config.max_running_requests),
     )
+    return with_buckets(report, config) if uses_graphs else report
+
+
+def with_buckets(report: ShardReport, config: EngineConfig) -> ShardReport:
+    """Add the sizes that get CUDA graphs."""
+    max_requests = config.group_requests
+    sizes: dict[str, object] = {"decode_buckets": buckets.decode_buckets(max_requests)}
+    if report.adaptive:
+        sizes["verify_buckets"] = buckets.verify_buckets(max_requests, report.draft_lengths, report.tree_length)
+    # Under DP attention each group has a shape of its own while any prefills, so only rounds have graphs.
+    if config.groups == 1:
+        sizes["prefill_buckets"] = buckets.prefill_buckets(report.chunk_size)
+        if report.draft_length:
+            sizes["mixed_buckets"] = buckets.mixed_buckets(report.chunk_size, max_requests * report.max_round_rows)
+    return structs.replace(report, **sizes)
+
+
+def step_shapes(report: ShardReport, max_requests: int) -> list[Shape]:
+    """Those that have graphs, largest first, so that the others fit in its memory."""
+    even_length = 0 if report.adaptive else report.draft_length
+    shapes = []
+    for processes in (False, True):
+        shapes += [Shape.for_decode(size, even_length, processes) for size in report.decode_buckets]
+        ragged = [bucket for bucket in report.verify_buckets if bucket.processes_logits or not processes]
+        shapes += [Shape.for_ragged_round(bucket, report, processes) for bucket in ragged]
+    shapes += [Shape.for_prefill(size, max_requests) for size in report.prefill_buckets]
+    shapes += [Shape.for_mixed(size, report, max_requests) for size in report.mixed_buckets]
+    return sorted(shapes, key=lambda shape: -shape.num_rows)
+
+
+def deal_shapes(report: ShardReport) -> list[DealShape]:
+    """Those that have graphs, largest first."""
+    if not report.verify_buckets and not report.mixed_buckets:
+        return []
+    most_trees = max((bucket.segments for bucket in report.verify_buckets if bucket.tree), default=0)
+    return [
+        DealShape(size, ProposalSpec(length, report.is_tree(length), report.adaptive))
+        for size in reversed(report.decode_buckets)
+        for length in reversed(report.draft_lengths)
+        if length and not (report.adaptive and report.is_tree(length) and size > most_trees)
+    ]
 
 
 def capture(
     step: Step, report: ShardReport, max_requests: int, device: torch.device, kernels_cached: bool
-) -> dict[Shape, Launcher]:
-    """Capture every graph, largest first, so that the others fit in its memory."""
-    shapes = [Shape.for_decode(size, length) for size in report.decode_buckets for length in report.draft_lengths]
-    shapes += [Shape.for_prefill(size, max_requests) for size in report.prefill_buckets]
-    shapes += [shape._replace(needs_logits_processing=True) for shape in shapes]
-    shapes.sort(key=lambda shape: -shape.num_rows)
+) -> tuple[dict[Shape, Launcher], dict[DealShape, CapturedDeal]]:
+    shapes = step_shapes(report, max_requests)
+    deals = [(step.dealer, shape) for shape in deal_shapes(report) if step.dealer is not None]
     if not kernels_cached:
         with precompile():
             for shape in shapes:
-                if shape.needs_logits_processing:  # its kernels include those of the same shape without
+                # A shape's kernels are among those of its variant that processes logits.
+                if shape.needs_logits_processing or shape._replace(needs_logits_processing=True) not in shapes:
                     run_padding(Eager(step, shape, device), shape)
+            for dealer, deal_shape in deals:
+                dealer.run(deal_shape, upload(deal_shape.pack(0, []), device))
     torch.cuda.synchronize()
     torch.cuda.empty_cache()  # the capture's stream could not reuse this memory
     memory_pool = torch.cuda.graph_pool_handle()
-    graphs: dict[Shape, Launcher] = {}
     with torch.cuda.stream(torch.cuda.Stream()):
-        for shape in shapes:
-            graphs[shape] = Captured(step, shape, pack(_EMPTY_PLAN, shape), memory_pool, device)
+        graphs: dict[Shape, Launcher] = {
+            shape: Captured(step, shape, pack(_EMPTY_PLAN, shape), memory_pool, device) for shape in shapes
+        }
+        deal_graphs = {shape: CapturedDeal(dealer, shape, memory_pool, device) for dealer, shape in deals}
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
-    return graphs
+    return graphs, deal_graphs
 
 
 def run_padding(launcher: Launcher, shape: Shape) -> None:

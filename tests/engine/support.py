@@ -9,6 +9,7 @@ import torch
 from engine import LLM, SamplingParams
 from engine.errors import ConfigError
 from engine.protocol import Request
+from engine.scheduler.tuner import Choice
 from tests.tiny import VOCAB
 from tests.tiny import load_oracle as load_oracle
 
@@ -45,6 +46,30 @@ def accepted(completions):
 def rounds_of(llm, prompt, params):
     """The tokens of one request, grouped by the step that gave them."""
     return [output.tokens for output in llm.run(iter([Request("rounds", prompt, params)]))]
+
+
+def choose_lengths(llm, next_length):
+    """Each step proposes `next_length()` drafts for each request, and verifies all of them."""
+
+    def choose(load):
+        length = next_length() if load.num_requests else 0
+        return Choice(length, length * load.num_requests)
+
+    llm.scheduler.tuner.choose = choose
+
+
+def choose_at_random(llm, seed=0):
+    """Each step takes any draft length that the engine has, and any budget. Returns the choices as they are made."""
+    rng = random.Random(seed)
+    choices = []
+
+    def choose(load):
+        length = rng.choice(llm.scheduler.report.draft_lengths) if load.num_requests else 0
+        choices.append(Choice(length, rng.randint(0, length * load.num_requests)))
+        return choices[-1]
+
+    llm.scheduler.tuner.choose = choose
+    return choices
 
 
 def assert_pool_is_whole(llm):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from engine import SamplingParams
-from tests.engine.support import accepted, assert_pool_is_whole, random_prompts, tokens_of
+from tests.engine.support import accepted, assert_pool_is_whole, choose_at_random, random_prompts, tokens_of
 
 ENGINES = 60
 
@@ -29,7 +29,7 @@ def cramped_engine(speculate, rng):
         for tensor in (*llm.shard.step.target.kv_pool.tensors, *llm.shard.step.drafter.kv_pool.tensors):
             if tensor.is_floating_point():
                 tensor[:, 1:] = torch.nan
-    llm.scheduler.tuner.choose = lambda *_: rng.choice(llm.shard.report.draft_lengths)
+    choose_at_random(llm, rng.random())
     return llm
 
 

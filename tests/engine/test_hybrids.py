@@ -6,7 +6,6 @@ import shutil
 
 import pytest
 import torch
-from msgspec.structs import replace
 
 from engine import EngineConfig, SamplingParams
 from engine.checkpoints.eos import read_eos_tokens
@@ -15,18 +14,16 @@ from engine.drafts.base import Proposal
 from engine.kernels import backend
 from engine.preflight import preflight
 from engine.protocol import Output, Request
-from engine.scheduler import Scheduler
-from engine.shard.batch import Shape
-from engine.shard.graphs import Eager
 from tests.engine.drafts.recording import record_rounds
 from tests.engine.drafts.variants import save_draft
 from tests.engine.mtp import add_mtp
 from tests.engine.parallel.split import SplitLLM
-from tests.engine.parallel.tampering import pad_rounds, poison
+from tests.engine.parallel.tampering import pad_rounds, pad_steps, poison
 from tests.engine.support import (
     accepted,
     assert_greedy_in_transformers,
     assert_pool_is_whole,
+    choose_at_random,
     greedy,
     load_oracle,
     make_llm,
@@ -73,8 +70,7 @@ def test_each_draft_gives_plain_decodings_tokens_through_preemption(hybrid, undr
 
 def test_a_changing_draft_length_changes_no_token(hybrid, undrafted):
     llm = make_llm(hybrid, speculative_adaptive=True, max_running_requests=4)
-    draft_lengths = iter([4, 0, 0, 1, 3, 0, 2] * 99)
-    llm.scheduler.tuner.choose = lambda *load: next(draft_lengths)
+    choose_at_random(llm)
     assert tokens_of(mixed_load(llm)) == tokens_of(mixed_load(undrafted))
     assert min(llm.scheduler.meter.rounds.values()) > 0
 
@@ -172,10 +168,7 @@ def test_padding_and_poison_change_nothing(hybrid):
     with torch.inference_mode():
         for tensor in (shard.step.target.state_pool.states, shard.step.target.state_pool.conv_inputs):
             tensor.fill_(torch.nan)
-    padded.scheduler = Scheduler(padded.config, [replace(shard.report, decode_buckets=(6,), prefill_buckets=(32,))])
-    for shape in (Shape.for_decode(6, 4), Shape.for_prefill(32, 6)):
-        for each in (shape, shape._replace(needs_logits_processing=True)):
-            shard._graphs[each] = Eager(shard.step, each, shard.device)
+    pad_steps(padded)
     assert mixed_load(padded) == mixed_load(exact)
 
 

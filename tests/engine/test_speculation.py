@@ -7,11 +7,12 @@ import torch
 from scipy import stats
 
 from engine import SamplingParams
-from engine.scheduler.tuner import Tuner
 from tests.engine.conftest import methods
 from tests.engine.support import (
     accepted,
     assert_pool_is_whole,
+    choose_at_random,
+    choose_lengths,
     greedy,
     load_oracle,
     make_llm,
@@ -40,24 +41,17 @@ def test_twenty_long_greedy_answers_equal_plain(plain_tokens, drafted):
 
 
 @pytest.mark.parametrize("changing", [False, True])
-def test_seeded_samples_equal_plain_in_a_mixed_batch(plain_tokens, speculate, changing, monkeypatch):
+def test_seeded_samples_equal_plain_in_a_mixed_batch(plain_tokens, speculate, changing):
     llm = speculate(speculative_adaptive=changing)
-    rng = random.Random(0)
-    draft_lengths = []
-
-    def choose(tuner, requests, speculating):
-        draft_lengths.append(rng.choice(llm.shard.report.draft_lengths))
-        return draft_lengths[-1]
-
-    monkeypatch.setattr(Tuner, "choose", choose)
+    if changing:
+        choose_at_random(llm)
     options = [{}, {"temperature": 1}, {"top_k": 5}, {"top_p": 0.7}, {"min_p": 0.2}, {"temperature": 0}]
     options += [{"temperature": 1.4, "top_k": 30, "top_p": 0.9, "min_p": 0.01}]
     params = [sampled(120, seed - 3, **each) for seed, each in enumerate(options)]
     prompts = random_prompts(9) * len(params)
     completions = llm.generate(prompts, params)
-    monkeypatch.undo()
-    assert set(draft_lengths) == set(llm.shard.report.draft_lengths)
-    assert (0 in draft_lengths) == changing
+    assert min(llm.scheduler.meter.rounds.values()) > 0
+    assert (0 in llm.scheduler.meter.rounds) == changing
     assert tokens_of(completions) == plain_tokens(prompts, params)
     assert len({tuple(each.token_ids) for each in completions}) == len(params)
     assert sum(each.accepted_drafts > 0 for each in completions) >= 5
@@ -214,14 +208,14 @@ def test_a_request_can_turn_speculation_off_for_itself(plain, drafted):
     assert (off.rounds, off.accepted_drafts) == (0, 0)
 
 
-def test_the_drafts_state_survives_a_spell_at_draft_length_zero(speculate, monkeypatch):
+def test_the_drafts_state_survives_a_spell_at_draft_length_zero(speculate):
     llm = speculate(speculative_adaptive=True)
     (prompt,) = random_prompts(12)
     deepest = llm.shard.report.draft_length
-    monkeypatch.setattr(Tuner, "choose", lambda *_: deepest)
+    choose_lengths(llm, lambda: deepest)
     always = rounds_of(llm, prompt, greedy(200))
     draft_lengths = iter([0] * sum(map(len, always[1:40])))
-    monkeypatch.setattr(Tuner, "choose", lambda *_: next(draft_lengths, deepest))
+    choose_lengths(llm, lambda: next(draft_lengths, deepest))
     later = always[40:]
     assert max(map(len, later)) > 1
     assert rounds_of(llm, prompt, greedy(200))[-len(later) :] == later

@@ -63,6 +63,6 @@ def flash_attention(queries: Tensor, metadata: BatchMetadata, kv: KVCache, param
         softmax_scale=params.softmax_scale,
         causal=causal,
         window_size=[window - 1, 0 if causal else window - 1] if window else None,
-        num_splits=_MAX_SPLITS if metadata.query_len else 1,
+        num_splits=_MAX_SPLITS if metadata.typical_query_len else 1,
         fa_version=3,
     ).flatten(1)

@@ -88,7 +88,10 @@ def _pad_segments(
         distance = metadata.positions[rows].repeat_interleave(group, dim=1)[:, None, :, None] - key_positions
         masked = (distance < 0) | (distance >= window) if window else distance < 0
         if metadata.span:
-            node = key_positions - (seq_lens - metadata.span)[:, None, None]
+            span_starts = seq_lens - metadata.span
+            if metadata.span_starts is not None:
+                span_starts = metadata.span_starts[rows].repeat_interleave(group, dim=1)
+            node = key_positions - span_starts[:, None, :, None]
             visible = node < metadata.span
             if metadata.ancestors is not None:
                 ancestors = metadata.ancestors[rows].repeat_interleave(group, dim=1)[:, None, :, None]
@@ -260,7 +263,8 @@ def attention_triton(queries: Tensor, metadata: BatchMetadata, kv: KVCache, para
     group = queries.shape[1] // (kv_heads * head_dim)
     kv_streams = len(metadata.slots) * kv_heads
     fp8 = kv.scales is not None
-    tiling = attention_tiling(kv_streams, metadata.query_len * group, head_dim, queries.element_size(), fp8)
+    packed_rows = metadata.typical_query_len * group
+    tiling = attention_tiling(kv_streams, packed_rows, head_dim, queries.element_size(), fp8)
     is_regular = metadata.query_len and metadata.page_tables.shared_prefixes is None
     if is_regular or params.window:  # a window leaves few keys to split, and none to share
         return attention_tiled(tiling, queries, metadata, kv, params)
@@ -307,7 +311,7 @@ def attention_tiled(
         log_sums = parts.new_empty(num_queries, tiling.splits)
     launch(
         _attention, (tiles * kv_heads, tiling.splits), queries, *kv.planes(), kv.scales, params.sinks, parts, log_sums,
-        metadata.slots, metadata.cu_seqlens_q, metadata.seq_lens, page_ids, metadata.positions, None,
+        metadata.slots, metadata.cu_seqlens_q, metadata.seq_lens, page_ids, metadata.positions, metadata.span_starts,
         metadata.ancestors, segments, tiles_per_segment, page_ids.shape[1], params.window or _NO_WINDOW, metadata.span,
         min_query_len, params.log2_scale(head_dim),
         BLOCK_SEGMENTS=block_segments, HAS_SPAN=metadata.span > 0, FREES_PAGES=metadata.page_tables.frees_passed_pages,

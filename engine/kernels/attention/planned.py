@@ -207,8 +207,8 @@ def attend_planned(
     max_programs = tiling.programs_per_processor * processor_count()
     launch(
         _attend_items, (min(len(work.items) * kv_heads, max_programs),), queries, *kv.planes(), kv.scales,
-        params.sinks, out, parts, log_sums, work.counts, work.items, work.sharing_rows, page_ids, None,
-        metadata.ancestors, page_ids.shape[1], metadata.span, params.log2_scale(head_dim),
+        params.sinks, out, parts, log_sums, work.counts, work.items, work.sharing_rows, page_ids,
+        metadata.span_starts, metadata.ancestors, page_ids.shape[1], metadata.span, params.log2_scale(head_dim),
         HAS_SPAN=metadata.span > 0, PEEL=tiling.peel, NARROW_M=tiling.narrow_rows, BLOCK_M=tiling.rows,
         BLOCK_N=tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages, **constants,
     )  # fmt: skip

@@ -40,13 +40,13 @@ def latent_attention_torch(
 
 
 @triton.jit(
-    do_not_specialize=["segments", "tiles_per_segment", "max_pages", "span"],
+    do_not_specialize=["segments", "tiles_per_segment", "max_pages"],
     do_not_specialize_on_alignment=["slots", "cu_seqlens_q"],
 )
 def _latent_attention(
     queries: Value, rope_queries: Value, entries: Value, parts: Value, log_sums: Value,
-    slots: Value, cu_seqlens_q: Value, seq_lens: Value, page_ids: Value, ancestors: Value,
-    segments: Value, tiles_per_segment: Value, max_pages: Value, span: Value, scale: Value,
+    slots: Value, cu_seqlens_q: Value, seq_lens: Value, page_ids: Value, span_starts: Value, ancestors: Value,
+    segments: Value, tiles_per_segment: Value, max_pages: Value, scale: Value,
     PAGE_SIZE: tl.constexpr, BLOCK_SEGMENTS: tl.constexpr,
     HEADS: tl.constexpr, RANK: tl.constexpr, ROPE_DIM: tl.constexpr, NATIVE_FP8: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_RANK: tl.constexpr, BLOCK_ROPE: tl.constexpr, PDL: tl.constexpr,
@@ -79,6 +79,7 @@ def _latent_attention(
     rope_query = load_tile(rope_queries + query_index * ROPE_DIM, live, ROPE_DIM, BLOCK_ROPE, DTYPE, NATIVE_FP8)
     if ancestors is not None:
         ancestor_bits = tl.load(ancestors + first_row + row)
+        span_start = tl.load(span_starts + first_row + row)
     # A tree's node is stored after its ancestors, so it too sees nothing beyond its own entry.
     own_entry = seq_len - query_len + row
     end = tl.max(own_entry) + 1
@@ -95,7 +96,7 @@ def _latent_attention(
         kv_index = tl.load(page_table + key // PAGE_SIZE, mask=in_range, other=0) * PAGE_SIZE + key % PAGE_SIZE
         visible = key[None, :] <= own_entry[:, None]
         if ancestors is not None:
-            node = (key - (seq_len - span))[None, :]
+            node = key[None, :] - span_start[:, None]
             visible &= (node < 0) | (ancestor_bits[:, None] >> (node & 63) & 1 != 0)
         max_score, exp_sum, total = attend_tile(
             query, rope_query, entries, kv_index, in_range, visible, scale, max_score, exp_sum, total,
@@ -111,7 +112,7 @@ def latent_attention_triton(
     rows, heads, _ = queries.latent.shape
     segments = len(metadata.slots)
     page_ids = metadata.page_tables.page_ids
-    tiling = latent_tiling(segments, metadata.query_len * heads, queries.latent.itemsize)
+    tiling = latent_tiling(segments, metadata.typical_query_len * heads, queries.latent.itemsize)
     tiles_per_segment = ceil_div(metadata.query_len * heads, tiling.rows)
     if metadata.query_len:
         tiles = segments * tiles_per_segment
@@ -122,8 +123,8 @@ def latent_attention_triton(
     parts, log_sums = allocate_parts(queries, tiling.splits)
     launch(
         _latent_attention, (tiles, tiling.splits), *queries, plane_entries(plane), parts, log_sums,
-        metadata.slots, metadata.cu_seqlens_q, metadata.seq_lens, page_ids, metadata.ancestors,
-        segments, tiles_per_segment, page_ids.shape[1], metadata.span, math.log2(math.e) * scale,
+        metadata.slots, metadata.cu_seqlens_q, metadata.seq_lens, page_ids, metadata.span_starts, metadata.ancestors,
+        segments, tiles_per_segment, page_ids.shape[1], math.log2(math.e) * scale,
         PAGE_SIZE=metadata.page_tables.page_size, BLOCK_SEGMENTS=block_segments, **tile_options(tiling, queries),
     )  # fmt: skip
     return project_parts(parts, log_sums, value_up)

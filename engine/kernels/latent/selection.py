@@ -50,8 +50,8 @@ def select_tokens_torch(
         keys = read_entries(plane, kv_indices)
         for row in range(starts[segment], starts[segment + 1]):
             visible = entry[: seq_len - (starts[segment + 1] - row) + 1]
-            if metadata.ancestors is not None:
-                node = visible - (seq_len - metadata.span)
+            if metadata.ancestors is not None and metadata.span_starts is not None:
+                node = visible - metadata.span_starts[row]
                 visible = visible[(node < 0) | (metadata.ancestors[row] >> node.clamp(min=0) & 1).bool()]
             if len(visible) > top_k:
                 scores = (keys[visible] @ queries[row].float().T).relu() @ head_weights[row].float()
@@ -62,30 +62,32 @@ def select_tokens_torch(
 
 
 @triton.jit
-def _num_candidates(row: Value, positions: Value, seq_lens: Value, ancestors: Value, query_len: Value) -> Value:
+def _num_candidates(row: Value, positions: Value, span_starts: Value, ancestors: Value) -> Value:
     """The entries of a row's request, up to its own. A tree's node may be stored later than its position."""
     if ancestors is not None:
-        count = tl.load(seq_lens + row // query_len) - query_len + row % query_len + 1
+        node = tl.arange(0, 64)
+        own_node = tl.max(tl.where(tl.load(ancestors + row) >> node & 1 != 0, node, 0))
+        count = tl.load(span_starts + row) + own_node + 1
     else:
         count = tl.load(positions + row) + 1
     return count
 
 
 @triton.jit(
-    do_not_specialize=["first_row", "query_len", "span", "max_pages", "weights_stride"],
+    do_not_specialize=["first_row", "max_pages", "weights_stride"],
     do_not_specialize_on_alignment=["head_weights"],
 )
 def _score_tokens(
     queries: Value, head_weights: Value, keys: Value, scores: Value,
-    token_slots: Value, positions: Value, seq_lens: Value, ancestors: Value, page_ids: Value,
-    first_row: Value, query_len: Value, span: Value, max_pages: Value, weights_stride: Value,
+    token_slots: Value, positions: Value, span_starts: Value, ancestors: Value, page_ids: Value,
+    first_row: Value, max_pages: Value, weights_stride: Value,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, PAGE_SIZE: tl.constexpr, NATIVE_FP8: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_WIDTH: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The programs of a row take its blocks of keys in turn. A tree's other branches score minus infinity."""
     follow(PDL)
     row = first_row + tl.program_id(0)
-    end = _num_candidates(row, positions, seq_lens, ancestors, query_len)
+    end = _num_candidates(row, positions, span_starts, ancestors)
     page_table = page_ids + tl.load(token_slots + row) * max_pages
     own_scores = scores + tl.program_id(0).to(tl.int64) * max_pages * PAGE_SIZE
     head = tl.arange(0, BLOCK_HEADS)
@@ -95,7 +97,7 @@ def _score_tokens(
     weight = tl.load(head_weights + row.to(tl.int64) * weights_stride + head, mask=head < HEADS, other=0.0)
     if ancestors is not None:
         ancestor_bits = tl.load(ancestors + row)
-        first_node = tl.load(seq_lens + row // query_len) - span
+        first_node = tl.load(span_starts + row)
     for block_start in range(tl.program_id(1) * BLOCK_N, end, tl.num_programs(1) * BLOCK_N):
         entry = block_start + tl.arange(0, BLOCK_N)
         in_range = entry < end
@@ -147,16 +149,16 @@ def _find_byte(histograms: Value, searches: Value, SPLITS: tl.constexpr) -> tupl
     return prefix + byte, wanted, earlier_above, tl.sum(tl.where(bins == byte, earlier, 0))
 
 
-@triton.jit(do_not_specialize=["first_row", "query_len", "max_pages", "shift"])
+@triton.jit(do_not_specialize=["first_row", "max_pages", "shift"])
 def _count_bytes(
     scores: Value, last_histograms: Value, last_searches: Value, histograms: Value, searches: Value,
-    positions: Value, seq_lens: Value, ancestors: Value,
-    first_row: Value, query_len: Value, max_pages: Value, shift: Value,
+    positions: Value, span_starts: Value, ancestors: Value,
+    first_row: Value, max_pages: Value, shift: Value,
     TOP_K: tl.constexpr, PAGE_SIZE: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One pass of a radix select: a split's histogram of the byte at `shift`, over the scores still in question."""
     follow(PDL)
-    count = _num_candidates(first_row + tl.program_id(0), positions, seq_lens, ancestors, query_len)
+    count = _num_candidates(first_row + tl.program_id(0), positions, span_starts, ancestors)
     if count <= TOP_K:
         return
     lowest = tl.full([], -128, tl.int32)  # the leading bytes so far, followed by the lowest next one
@@ -181,17 +183,17 @@ def _count_bytes(
     tl.store(searches + program * 3 + 2, earlier_above)
 
 
-@triton.jit(do_not_specialize=["first_row", "query_len", "max_pages"])
+@triton.jit(do_not_specialize=["first_row", "max_pages"])
 def _select_best(
     scores: Value, histograms: Value, searches: Value, kv_indices: Value, counts: Value,
-    token_slots: Value, positions: Value, seq_lens: Value, ancestors: Value, page_ids: Value,
-    first_row: Value, query_len: Value, max_pages: Value,
+    token_slots: Value, positions: Value, span_starts: Value, ancestors: Value, page_ids: Value,
+    first_row: Value, max_pages: Value,
     TOP_K: tl.constexpr, PAGE_SIZE: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Keep the entries above the TOP_K-th best score, and the earliest that tie with it."""
     follow(PDL)
     row = first_row + tl.program_id(0)
-    count = _num_candidates(row, positions, seq_lens, ancestors, query_len)
+    count = _num_candidates(row, positions, span_starts, ancestors)
     page_table = page_ids + tl.load(token_slots + row) * max_pages
     threshold = tl.full([], _UNSEEN, tl.int32)
     wanted_ties = tl.zeros([], tl.int32)
@@ -241,14 +243,14 @@ def select_tokens_triton(
     batch_rows = min(rows, max(MAX_SCORE_BYTES // (max_pages * page_size * torch.float32.itemsize), 1))
     scores = queries.new_empty(batch_rows, max_pages * page_size, dtype=torch.float32)
     selection = Selection(metadata.slots.new_empty(rows, top_k), metadata.slots.new_empty(rows))
-    places = (metadata.token_slots, metadata.positions, metadata.seq_lens, metadata.ancestors, page_ids)
+    places = (metadata.token_slots, metadata.positions, metadata.span_starts, metadata.ancestors, page_ids)
     block_n = 128 if queries.itemsize == 2 else 16
     for first_row in range(0, rows, batch_rows):
         num_rows = min(batch_rows, rows - first_row)
         splits = min(ceil_div(2 * processor_count(), num_rows), ceil_div(max_pages * page_size, block_n))
         launch(
             _score_tokens, (num_rows, splits), queries, head_weights, plane_entries(plane), scores, *places,
-            first_row, metadata.query_len, metadata.span, max_pages, head_weights.stride(0),
+            first_row, max_pages, head_weights.stride(0),
             HEADS=heads, WIDTH=width, PAGE_SIZE=page_size, NATIVE_FP8=has_fp8_arithmetic(),
             BLOCK_HEADS=max(next_power_of_2(heads), 16), BLOCK_WIDTH=max(next_power_of_2(width), 16), BLOCK_N=block_n,
             num_warps=8, num_stages=2,
@@ -260,12 +262,12 @@ def select_tokens_triton(
         for shift in (24, 16, 8, 0):
             launch(
                 _count_bytes, (num_rows, splits), scores, *last, *own, metadata.positions, metadata.seq_lens,
-                metadata.ancestors, first_row, metadata.query_len, max_pages, shift, **options,
+                metadata.ancestors, first_row, max_pages, shift, **options,
             )  # fmt: skip
             last, own = own, last
         launch(
             _select_best, (num_rows, splits), scores, *last, *selection, *places,
-            first_row, metadata.query_len, max_pages, **options,
+            first_row, max_pages, **options,
         )  # fmt: skip
     return selection
 

@@ -119,8 +119,9 @@ def _causal_conv1d(
 def causal_conv1d_triton(x: Tensor, weight: Tensor, metadata: BatchMetadata, cache: RecurrentState) -> Tensor:
     conv_kernel_size, channels = weight.shape
     out = x.new_empty(x.shape)
-    block_rows = min(next_power_of_2(metadata.query_len), 8) if metadata.query_len else 64
-    block_channels = 256 if metadata.query_len else 64
+    query_len = metadata.typical_query_len
+    block_rows = min(next_power_of_2(query_len), 8) if query_len else 64
+    block_channels = 256 if query_len else 64
     launch(
         _causal_conv1d, (len(metadata.slots), ceil_div(channels, block_channels)),
         x, weight, out, cache.conv_inputs, cache.save_points,

@@ -35,6 +35,9 @@ def delta_rule_torch(
     `gates` is [rows, 2 * value heads], and may be a column slice: every head's raw beta, then every head's raw decay.
     `decays` is [2, value heads] float32: `-exp(A_log)` and `dt_bias`. With `num_kept`, only that many rows of each
     segment are run.
+
+    In a step that both verifies and prefills, a pass with `num_kept` runs only the segments that verify, and a pass
+    without it writes back only the others' states.
     """
     _, num_heads, key_dim, value_dim = cache.states.shape
     qk, values = qkv.float().tensor_split([-num_heads * value_dim], dim=1)
@@ -50,6 +53,12 @@ def delta_rule_torch(
     query_lens = metadata.cu_seqlens_q.diff()
     context_lens = metadata.seq_lens - query_lens
     is_real = metadata.slots != 0
+    is_updated = is_real
+    num_verifying = _num_verifying(metadata)
+    if num_verifying is not None:
+        verifies = torch.arange(len(is_real), device=qkv.device) < num_verifying
+        is_updated = is_real & (~verifies if num_kept is None else verifies)
+        num_kept = None if num_kept is None else num_kept * verifies
     num_done = torch.zeros_like(query_lens)
     out = values.new_zeros(len(qkv), num_heads, value_dim)
     states = cache.states[metadata.slots]
@@ -75,15 +84,20 @@ def delta_rule_torch(
             out[rows[is_row]] = chunk_out.transpose(1, 2)[is_row]
             num_done[segments] += num_rows[:, 0]
 
-    if metadata.has_prefill:
+    if metadata.has_prefill and num_kept is None:
         for save_lens, save_entries in cache.save_points[metadata.slots].permute(1, 2, 0):
             reached = (save_lens > context_lens) & (save_lens <= metadata.seq_lens)
             run_to((save_lens - context_lens).where(reached, num_done))
             cache.states[save_entries[reached]] = states[reached]
     run_to(query_lens if num_kept is None else num_kept)
     if update_state:
-        cache.states[metadata.slots[is_real]] = states[is_real]
+        cache.states[metadata.slots[is_updated]] = states[is_updated]
     return out.flatten(1).to(qkv.dtype)
+
+
+def _num_verifying(metadata: BatchMetadata) -> Tensor | None:
+    """`None` unless prefill chunks follow those segments."""
+    return metadata.ragged.num_verifying if metadata.ragged is not None and metadata.has_prefill else None
 
 
 def _run_chunk(
@@ -149,10 +163,11 @@ def _invert_unit_lower(lower: Value, CHUNK_SIZE: tl.constexpr, PRECISION: tl.con
     return inverse
 
 
-@triton.jit(do_not_specialize_on_alignment=["slots", "cu_seqlens_q"])
+@triton.jit(do_not_specialize_on_alignment=["slots", "cu_seqlens_q", "num_verifying"])
 def _delta_rule(
     qkv: Value, gates: Value, decays: Value, out: Value, states: Value, save_points: Value,
-    slots: Value, cu_seqlens_q: Value, seq_lens: Value, num_kept: Value, gate_stride: Value, scale: Value,
+    slots: Value, cu_seqlens_q: Value, seq_lens: Value, num_kept: Value, num_verifying: Value,
+    gate_stride: Value, scale: Value,
     NUM_KEY_HEADS: tl.constexpr, NUM_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     UPDATE_STATE: tl.constexpr, NUM_SAVE_POINTS: tl.constexpr, CHUNK_SIZE: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr,
@@ -167,8 +182,15 @@ def _delta_rule(
     start = tl.load(cu_seqlens_q + segment)
     query_len = tl.load(cu_seqlens_q + segment + 1) - start
     context_len = tl.load(seq_lens + segment) - query_len
+    is_updated = slot != 0
     if num_kept is not None:
         query_len = tl.load(num_kept + segment)
+        if num_verifying is not None:
+            query_len = tl.where(segment < tl.load(num_verifying), query_len, 0)
+    elif num_verifying is not None:
+        is_updated &= segment >= tl.load(num_verifying)
+    if query_len == 0:
+        return
     states += (head * K + k_index[:, None]) * V + v_index[None, :]
     slot_state = states + slot.to(tl.int64) * NUM_HEADS * K * V
     state = tl.load(slot_state, mask=_state_mask((slot != 0) & (context_len > 0), k_index, v_index, K, V), other=0.0)
@@ -241,7 +263,7 @@ def _delta_rule(
             tl.store(saved_state, state, mask=_state_mask(reached, k_index, v_index, K, V))
             num_done = stop
     if UPDATE_STATE:
-        tl.store(slot_state, state, mask=_state_mask(slot != 0, k_index, v_index, K, V))
+        tl.store(slot_state, state, mask=_state_mask(is_updated, k_index, v_index, K, V))
 
 
 def delta_rule_triton(
@@ -254,7 +276,7 @@ def delta_rule_triton(
     num_kept: Tensor | None = None,
 ) -> Tensor:
     _, num_heads, key_dim, value_dim = cache.states.shape
-    is_short = not metadata.has_prefill and 0 < metadata.query_len <= _MAX_UNCHUNKED_ROWS
+    is_short = not metadata.has_prefill and 0 < metadata.typical_query_len <= _MAX_UNCHUNKED_ROWS
     # Accepted rows are few on average, however long the draft was.
     chunked = num_kept is None and not is_short
     if chunked:
@@ -271,10 +293,11 @@ def delta_rule_triton(
     launch(
         _delta_rule, (len(metadata.slots), num_heads, ceil_div(value_dim, block_v)),
         qkv, gates, decays, out, cache.states, cache.save_points,
-        metadata.slots, metadata.cu_seqlens_q, metadata.seq_lens, num_kept, gates.stride(0), key_dim**-0.5,
+        metadata.slots, metadata.cu_seqlens_q, metadata.seq_lens, num_kept, _num_verifying(metadata),
+        gates.stride(0), key_dim**-0.5,
         NUM_KEY_HEADS=(qkv.shape[1] - num_heads * value_dim) // (2 * key_dim), NUM_HEADS=num_heads,
         K=key_dim, V=value_dim, UPDATE_STATE=update_state,
-        NUM_SAVE_POINTS=cache.save_points.shape[1] if metadata.has_prefill else 0,
+        NUM_SAVE_POINTS=cache.save_points.shape[1] if metadata.has_prefill and chunked else 0,
         CHUNK_SIZE=_TRITON_CHUNK_SIZE if chunked else 1, BLOCK_K=max(next_power_of_2(key_dim), 16), BLOCK_V=block_v,
         PRECISION="ieee" if qkv.dtype == torch.float32 else "tf32", num_warps=num_warps, num_stages=1,
     )  # fmt: skip

@@ -48,6 +48,10 @@ def _pages(engine: Stats) -> dict[str, int]:
     return {"free": engine.stats.free_pages, "cached": engine.stats.cached_pages, "active": engine.stats.active_pages}
 
 
+def _lengths(engine: Stats) -> dict[int, int]:
+    return dict(enumerate(engine.meter.lengths))
+
+
 def _from_one(counts: list[int]) -> dict[int, int]:
     return dict(enumerate(counts, 1))
 
@@ -89,11 +93,14 @@ _OF_ENGINE: list[_Family[Stats]] = [
     _Family(Count, "preemptions", "Running requests sent back to the queue.", lambda e: e.stats.preemptions),
     _Family(Times, "queue_seconds", "From reaching the engine to a first step.", lambda e: e.meter.queue),
     _Family(Times, "round_seconds", "The time of a decode round.", lambda e: e.meter.round),
-    _Family(Count, "rounds", "Decode rounds, by drafts verified a request.", lambda e: e.meter.rounds, ("depth",)),
+    _Family(Count, "rounds", "Decode rounds, by drafts proposed a request.", lambda e: e.meter.rounds, ("depth",)),
     _Family(Count, "round_requests", "Requests, summed over decode rounds.", lambda e: e.meter.round_requests),
     _Family(Count, "round_tokens", "Tokens that decode rounds drew.", lambda e: e.meter.round_tokens),
     _Family(Count, "drafts_verified", "Drafts verified.", lambda e: _from_one(e.meter.verified), ("position",)),
     _Family(Count, "drafts_accepted", "Drafts accepted.", lambda e: _from_one(e.meter.accepted), ("position",)),
+    _Family(Count, "draft_lengths", "Requests in rounds, by drafts verified.", _lengths, ("length",)),
+    _Family(Count, "source_verified", "Drafts verified.", lambda e: e.meter.verified_by_source, ("source",)),
+    _Family(Count, "source_accepted", "Drafts accepted.", lambda e: e.meter.accepted_by_source, ("source",)),
     _Family(Count, "device_idle_seconds", "Time without a step while requests ran.", lambda e: e.meter.idle_seconds),
     _Family(Count, "padded_steps", "Steps under DP attention.", lambda e: e.stats.padded_steps, ("mode",)),
     _Family(Count, "pad_rows", "Rows that ran for no request.", lambda e: e.stats.pad_rows),

@@ -10,10 +10,18 @@ from safetensors.torch import load_file
 
 from engine import LLM
 from engine.drafts.checkpoint import SHORTLIST_FILE
-from engine.scheduler.tuner import Tuner
 from raydeploy import cli
 from tests.engine.drafts.variants import save_draft
-from tests.engine.support import accepted, assert_nearly_greedy, greedy, load_oracle, make_llm, random_prompts, refusal
+from tests.engine.support import (
+    accepted,
+    assert_nearly_greedy,
+    choose_lengths,
+    greedy,
+    load_oracle,
+    make_llm,
+    random_prompts,
+    refusal,
+)
 from tests.tiny import VOCAB, WIDTH, edit_checkpoint, pickle_checkpoint, save_tiny_model
 
 IDS = "eagle_aux_hidden_state_layer_ids"
@@ -304,8 +312,8 @@ def test_sglangs_eagle_flags_run_an_original_float16_checkpoint(tiny_model, draf
     assert cli.main(["serve", "--model", str(tiny_model), "--speculative-draft-model", str(draft), *flags.split()]) == 0
 
     # The depth tunes itself by this machine's clock, unless it is held at the ceiling that the flags set.
-    monkeypatch.setattr(Tuner, "choose", lambda *_: 5)
     llm = LLM(*configs)
+    choose_lengths(llm, lambda: 5)
     report = llm.shard.report
     assert (report.algorithm, report.draft_length, report.dtype) == ("eagle", 5, "float16")
     completions = llm.generate(PROMPTS, greedy(40))

@@ -14,10 +14,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
+from engine.drafts.base import ProposalSpec
 from engine.kernels import backend
 from engine.kernels.precompile import skipping_kernels
 from engine.kernels.quantized.fp8 import has_fp8_arithmetic
 from engine.shard.batch import Shape
+from engine.shard.dealer import DealShape
 from tests.engine.drafts.variants import save_draft
 from tests.engine.support import make_llm
 from tests.tiny import QWEN3_NEXT, edit_checkpoint, save_tiny_draft, save_tiny_model
@@ -48,7 +50,12 @@ def run_steps(model, draft=None, batch_sizes=(2,), **fields):
     fields = {"device": "cpu", "dtype": "bfloat16", "load_format": "dummy", "max_running_requests": 64} | fields
     shard = make_llm(model, draft, **fields).shard
     shapes = [Shape.for_decode(size, shard.report.draft_length, True) for size in batch_sizes]
+    if shard.report.draft_length:
+        shapes.append(Shape.for_mixed(32, shard.report, 6))
     with torch.inference_mode(), skipping_kernels(compile_front_end):
+        if length := shard.report.draft_length:
+            deal = DealShape(2, ProposalSpec(length, shard.report.is_tree(length), with_confidences=True))
+            shard.step.dealer.run(deal, torch.tensor(deal.pack(0, []), dtype=torch.int32))
         for shape in (*shapes, Shape.for_prefill(32, 6)):
             shard._run_padding(shape)
 

@@ -5,18 +5,24 @@ from msgspec.structs import replace
 
 from engine.parallel import DpCommunicator
 from engine.sampling import Sampler
-from engine.shard.batch import Shape
+from engine.scheduler import Scheduler
+from engine.shard import startup
 from engine.shard.graphs import Eager
 
 
 def pad_rounds(shard):
-    """Rounds are padded to a shared bucket, as they would be in graphs."""
+    """Steps are padded to their buckets, as they would be in graphs."""
     if not shard.report.decode_buckets:
-        shard.report = replace(shard.report, decode_buckets=(3, shard.config.group_requests))
-        for size in shard.report.decode_buckets:
-            for options in (False, True):
-                shape = Shape.for_decode(size, shard.report.draft_length, options)
-                shard._graphs[shape] = Eager(shard.step, shape, shard.device)
+        shard.report = replace(startup.with_buckets(shard.report, shard.config), round_costs=None)
+        for shape in startup.step_shapes(shard.report, shard.config.group_requests):
+            shard._graphs[shape] = Eager(shard.step, shape, shard.device)
+
+
+def pad_steps(llm):
+    """The same, for an engine in this process."""
+    pad_rounds(llm.shard)
+    llm.scheduler = Scheduler(llm.config, [llm.shard.report])
+    return llm
 
 
 def poison(shard):

@@ -2,9 +2,10 @@
 
 import random
 from collections import defaultdict, deque
+from typing import NamedTuple
 
 from engine import EngineConfig, SamplingParams
-from engine.protocol import Output, Request, ShardReport, StepResult
+from engine.protocol import ACCEPTED_FLAG, NUM_LEVELS, Output, Request, ShardReport, StepResult
 from engine.scheduler import Scheduler
 
 VOCAB = 1000
@@ -38,6 +39,29 @@ def make_report(**fields):
 def count_accepted(rng, chance, draft_length):
     """Each draft is right by `chance`, if those before it were."""
     return next((count for count in range(draft_length) if rng.random() >= chance), draft_length)
+
+
+class Dealt(NamedTuple):
+    num_drafts: list[int]
+    accepted: list[int]
+    hits: list[int]
+    ratings: bytes
+
+
+def deal(rng, chances, draft_length, budget):
+    """A step's drafts, with calibrated confidences. A chance of `None` is for a request that takes no drafts."""
+    positions = range(draft_length)
+    levels = [[0 if c is None else 1 + int(c ** (1 + n) * (NUM_LEVELS - 1.001)) for n in positions] for c in chances]
+    best = sorted((-level, request) for request, own in enumerate(levels) for level in own)[:budget]
+    num_drafts = [0] * len(chances)
+    for _, request in best:
+        num_drafts[request] += 1
+    accepted = [count_accepted(rng, chance or 0, count) for chance, count in zip(chances, num_drafts, strict=True)]
+    hits = [sum(count > n for count in accepted) for n in positions]
+    ratings = [
+        own[n] + ACCEPTED_FLAG * (n < count) for own, count in zip(levels, accepted, strict=True) for n in positions
+    ]
+    return Dealt(num_drafts, accepted, hits, bytes(ratings))
 
 
 class ScriptedShard:
@@ -85,21 +109,27 @@ class ScriptedShard:
         for slot, index, page in plan.new_window_pages:
             self.window_tables[slot][index] = page
         drawn = []
-        hits = [0] * plan.draft_length
-        for slot in plan.slots:
-            for row in range(1 + plan.draft_length):
+        chances = [self._chance(slot) for slot in plan.slots]
+        dealt = deal(self.rng, chances, plan.draft_length, plan.draft_budget)
+        for slot, num_drafts, accepted in zip(plan.slots, dealt.num_drafts, dealt.accepted, strict=True):
+            for row in range(1 + num_drafts):
                 self.cells[self._cell(slot, self.lengths[slot] + row)] = "rejected", "rejected"
                 if self.window:
                     self.window_cells[self._window_cell(slot, self.lengths[slot] + row)] = "rejected"
-            accepted = count_accepted(self.rng, self.chance, plan.draft_length) if self.speculates[slot] else 0
             drawn.append([self._feed(slot, [self.last[slot]]) for _ in range(1 + accepted)])
-            hits = [count + (index < accepted) for index, count in enumerate(hits)]
         drawn += [[self._feed(chunk.slot, chunk.tokens, chunk.next_token)] for chunk in plan.chunks]
         self.grammars.update(plan.grammars)
         self.compiling.update(grammar_id for grammar_id, _ in plan.grammars)
         compiled = [each for each in sorted(self.compiling) if self.grammars[each] not in self.slow_grammars]
         self.compiling.difference_update(compiled)
-        return StepResult(plan.step, drawn, hits, compiled=compiled)
+        result = StepResult(plan.step, drawn, dealt.hits, compiled=compiled)
+        if plan.is_ragged:
+            result.num_drafts = [0 if c is None else n for n, c in zip(dealt.num_drafts, chances, strict=True)]
+            result.ratings = dealt.ratings
+        return result
+
+    def _chance(self, slot):
+        return self.chance if self.speculates[slot] else None
 
     def _cell(self, slot, position):
         return self.tables[slot][position // self.page_size], position % self.page_size

@@ -146,7 +146,7 @@ def test_a_full_queue_refuses_a_request_until_one_ends(queued):
 
 
 def test_steps_are_padded_to_the_smallest_bucket_that_holds_them():
-    engine = ScriptedEngine(chance=0, decode_buckets=(1, 2, 4), prefill_buckets=(4, 8))
+    engine = ScriptedEngine(chance=0, decode_buckets=(1, 2, 4), prefill_buckets=(4, 8), mixed_buckets=(8, 24))
     for number in range(6):
         engine.add(str(number), [number] * 3, 5 + 3 * number)
     engine.drain()
@@ -158,8 +158,8 @@ def test_steps_are_padded_to_the_smallest_bucket_that_holds_them():
         (5, 0),
         (6, 0),
     }
-    # Five decoding rows and two of the last prompt.
-    assert [plan.bucket for plan in engine.plans if plan.chunks] == [0, 8]
+    # Five requests with four rows each, and two rows of the last prompt.
+    assert [plan.row_bucket for plan in engine.plans if plan.chunks] == [0, 24]
 
 
 @pytest.mark.parametrize("page_size", [1, 4, 16])

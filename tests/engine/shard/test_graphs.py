@@ -4,16 +4,14 @@ import threading
 
 import pytest
 import torch
-from msgspec.structs import replace
 
 from engine import SamplingParams
 from engine.kernels import backend
 from engine.kernels.attention import flash
 from engine.kernels.precompile import skipping_kernels
 from engine.protocol import Request
-from engine.scheduler import Scheduler
 from engine.shard.batch import Shape
-from engine.shard.graphs import Eager
+from tests.engine.parallel.tampering import pad_steps
 from tests.engine.support import accepted, assert_pool_is_whole, greedy, load_oracle, make_llm, random_prompts
 from tests.tiny import save_tiny_model
 
@@ -37,10 +35,7 @@ def test_padding_changes_nothing(speculate):
         for tensor in (*shard.step.target.kv_pool.tensors, *shard.step.drafter.kv_pool.tensors):
             if tensor.is_floating_point():
                 tensor[:, 1:] = torch.nan
-    padded.scheduler = Scheduler(padded.config, [replace(shard.report, decode_buckets=(4, 6), prefill_buckets=(4, 32))])
-    rounds = [Shape.for_decode(size, shard.report.draft_length) for size in (4, 6)]
-    for shape in (*rounds, Shape.for_prefill(4, 6), Shape.for_prefill(32, 6)):
-        shard._graphs[shape] = Eager(shard.step, shape, shard.device)
+    pad_steps(padded)
 
     lengths = (1, 30, 4, 50, 2, 17, 3, 1, 24)
     expected = mixed_load(exact, lengths, 20)

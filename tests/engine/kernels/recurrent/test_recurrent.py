@@ -1,5 +1,7 @@
 """The kernels of Gated DeltaNet, against the rule worked row by row over each request's whole text."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn.functional import normalize, silu, softplus
@@ -9,6 +11,7 @@ from engine.kernels.recurrent.convolution import causal_conv1d_torch, causal_con
 from engine.kernels.recurrent.delta import delta_rule_torch, delta_rule_triton
 from engine.kernels.recurrent.gate import gate_torch, gate_triton
 from engine.kernels.recurrent.state import RecurrentState
+from engine.metadata import MIXED_KINDS, Ragged
 from tests.engine.kernels.cases import assert_near, ints, make_rows
 
 CONV_KERNEL_SIZE = 4
@@ -114,6 +117,20 @@ def test_a_round_commits_just_its_accepted_rows(causal_conv1d, delta_rule, heads
     delta_rule(qkv, texts.gates, texts.decays, texts.metadata, texts.cache, update_state=True, num_kept=ints(kept))
     for request, slot in enumerate(texts.slots):
         texts.assert_holds(slot, request, texts.context_lens[request] + kept[request])
+
+
+@twins
+@sizes_of_heads
+def test_beside_a_prefill_drafts_still_wait_for_the_commit(causal_conv1d, delta_rule, heads, dtype):
+    texts = Texts(heads, [7, 3, 2], [2, 1, 20], dtype)
+    ragged = Ragged(2, ints([0, 2, 3, 4]), ints([0, 0, 1, 2]), ints([2]))
+    metadata = replace(texts.metadata, kinds=MIXED_KINDS, ragged=ragged)
+    qkv = causal_conv1d(texts.x, texts.conv_weight, metadata, texts.cache)
+    texts.assert_rows(delta_rule(qkv, texts.gates, texts.decays, metadata, texts.cache, update_state=True), 1)
+    leading = qkv[:4].clone(), texts.gates[:4].clone()
+    delta_rule(*leading, texts.decays, metadata, texts.cache, update_state=True, num_kept=ints([1, 1, 20]))
+    for request, (slot, length) in enumerate(zip(texts.slots, [8, 4, 22], strict=True)):
+        texts.assert_holds(slot, request, length)
 
 
 @twins

@@ -19,6 +19,7 @@ def test_tree_kernels_match_their_twins_on_random_trees(nodes):
     expected = tree_metadata_torch(parents, chain)
     assert torch.equal(metadata.positions, expected.positions)
     assert torch.equal(metadata.ancestors, expected.ancestors)
+    assert torch.equal(metadata.span_starts, expected.span_starts)
 
     tokens, sampled = torch.randint(2, (2, 4, nodes), dtype=torch.int32)
     arguments = tokens.flatten(), sampled, metadata, ints([1] * 5)
@@ -28,8 +29,8 @@ def test_tree_kernels_match_their_twins_on_random_trees(nodes):
 
     before = torch.randn(4, chain.page_tables.page_ids.numel(), 16, 3, 16)
     pools = before.clone(), before.clone()
-    compact_kv_torch(pools[0], metadata.slot_mapping, accepted.source_rows, nodes)
-    compact_kv_triton(pools[1], metadata.slot_mapping, accepted.source_rows, nodes)
+    compact_kv_torch(pools[0], metadata.slot_mapping, accepted.source_rows, metadata.cu_seqlens_q)
+    compact_kv_triton(pools[1], metadata.slot_mapping, accepted.source_rows, metadata.cu_seqlens_q)
     assert torch.equal(*pools)
     assert not torch.equal(pools[0], before)
 
@@ -41,3 +42,4 @@ def test_tree_metadata_matches_its_twin_when_the_rows_are_the_last_level():
     expected = tree_metadata_torch(parents, chain)
     assert torch.equal(metadata.positions, expected.positions)
     assert torch.equal(metadata.ancestors, expected.ancestors)
+    assert torch.equal(metadata.span_starts, expected.span_starts)
