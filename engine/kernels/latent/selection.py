@@ -261,7 +261,7 @@ def select_tokens_triton(
         last, own = ([metadata.slots.new_empty(num_rows, splits, size) for size in (256, 3)] for _ in range(2))
         for shift in (24, 16, 8, 0):
             launch(
-                _count_bytes, (num_rows, splits), scores, *last, *own, metadata.positions, metadata.seq_lens,
+                _count_bytes, (num_rows, splits), scores, *last, *own, metadata.positions, metadata.span_starts,
                 metadata.ancestors, first_row, max_pages, shift, **options,
             )  # fmt: skip
             last, own = own, last

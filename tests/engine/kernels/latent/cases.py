@@ -47,6 +47,13 @@ def make_value_up(heads, dtype):
     return torch.randn(heads, 22, RANK, dtype=dtype)
 
 
+def make_published_sizes(metadata, heads, kv_dtype):
+    """A plane, queries and `value_up` in bfloat16 at DeepSeek's and GLM's sizes, which have tilings of their own."""
+    rows = len(metadata.positions)
+    queries = LatentQueries(*(torch.randn(rows, heads, size, dtype=torch.bfloat16) for size in (512, 64)))
+    return make_plane(metadata, 576, kv_dtype), queries, torch.randn(heads, 256, 512, dtype=torch.bfloat16)
+
+
 def make_rotation(interleaved):
     angles = torch.randn(40, ROPE_DIM // 2)
     return Rotation(torch.cat([angles.cos(), angles.sin()], dim=1), interleaved)

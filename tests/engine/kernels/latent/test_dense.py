@@ -2,8 +2,17 @@ import pytest
 import torch
 
 from engine.kernels.latent.dense import latent_attention_torch, latent_attention_triton
-from tests.engine.kernels.cases import assert_near
-from tests.engine.kernels.latent.cases import RANK, ROPE_DIM, make_plane, make_queries, make_step, make_value_up, steps
+from tests.engine.kernels.cases import assert_near, make_rows
+from tests.engine.kernels.latent.cases import (
+    RANK,
+    ROPE_DIM,
+    make_plane,
+    make_published_sizes,
+    make_queries,
+    make_step,
+    make_value_up,
+    steps,
+)
 
 
 def check(case, dtype, kv_dtype):
@@ -22,3 +31,16 @@ def test_latent_attention_matches_its_twin(case):
 @pytest.mark.parametrize("fp8", [False, True])
 def test_latent_attention_matches_its_twin_in_each_type(dtype, fp8):
     check("verify", dtype, torch.float8_e4m3fn if fp8 else dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "query_lens", "kv_dtype"),
+    [(20, 1, torch.bfloat16), (20, [1, 300, 2], torch.bfloat16), (128, 4, torch.float8_e4m3fn)],
+    ids=["decode", "prefill", "verify, fp8"],
+)
+def test_latent_attention_matches_its_twin_at_published_sizes(heads, query_lens, kv_dtype):
+    metadata = make_rows([3001, 700, 5], query_lens)
+    plane, queries, value_up = make_published_sizes(metadata, heads, kv_dtype)
+    arguments = (plane, queries, metadata, 0.06, value_up)
+    assert_near(latent_attention_triton(*arguments), latent_attention_torch(*arguments), torch.bfloat16)

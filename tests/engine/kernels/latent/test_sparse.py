@@ -5,7 +5,16 @@ from engine.kernels.latent.dense import latent_attention_torch
 from engine.kernels.latent.selection import select_tokens_torch, select_tokens_triton
 from engine.kernels.latent.sparse import sparse_attention_torch, sparse_attention_triton
 from tests.engine.kernels.cases import assert_near, make_rows
-from tests.engine.kernels.latent.cases import RANK, ROPE_DIM, make_plane, make_queries, make_step, make_value_up, steps
+from tests.engine.kernels.latent.cases import (
+    RANK,
+    ROPE_DIM,
+    make_plane,
+    make_published_sizes,
+    make_queries,
+    make_step,
+    make_value_up,
+    steps,
+)
 
 INDEX_HEADS = 3
 INDEX_DIM = 20
@@ -28,7 +37,7 @@ def check_selection(inputs, top_k):
     assert selected(select_tokens_triton(*inputs, top_k)) == selected(select_tokens_torch(*inputs, top_k))
 
 
-@pytest.mark.parametrize("case", steps("decode"))
+@pytest.mark.parametrize("case", steps("decode", "tree, last level"))
 def test_the_selection_equals_its_twins_ties_included(case, monkeypatch):
     monkeypatch.setattr("engine.kernels.latent.selection.MAX_SCORE_BYTES", 1500)  # a few rows at a time
     check_selection(make_indexer_inputs(make_step(case)[0]), 17)
@@ -91,3 +100,17 @@ def test_sparse_attention_matches_its_twin_and_reads_only_the_selected_entries(c
     plane = plane.to(torch.float8_e4m3fn if fp8 else dtype)
     arguments = (plane, make_queries(metadata, heads, dtype), selection, 0.2, make_value_up(heads, dtype))
     assert_near(sparse_attention_triton(*arguments), sparse_attention_torch(*arguments), dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("query_lens", "kv_dtype"), [(1, torch.bfloat16), ([1, 90], torch.float8_e4m3fn)], ids=str)
+def test_the_selection_and_sparse_attention_match_their_twins_at_published_sizes(query_lens, kv_dtype):
+    metadata = make_rows([9001, 2000], query_lens)
+    rows = len(metadata.positions)
+    index_queries = torch.randint(-2, 3, (rows, 32, 128)).bfloat16()
+    head_weights = torch.randint(-2, 3, (rows, 32)).bfloat16()
+    inputs = (index_queries, head_weights, metadata, make_plane(metadata, 128, torch.float32).round().to(kv_dtype))
+    check_selection(inputs, 2048)
+    plane, queries, value_up = make_published_sizes(metadata, 64, kv_dtype)
+    arguments = (plane, queries, select_tokens_triton(*inputs, 2048), 0.06, value_up)
+    assert_near(sparse_attention_triton(*arguments), sparse_attention_torch(*arguments), torch.bfloat16)
