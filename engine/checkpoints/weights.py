@@ -222,7 +222,8 @@ class DummyWeights(Weights):
     """Random tensors of whatever shape is asked for.
 
     Their range is that of vLLM's dummy weights. Values change the power that a GPU draws and so its clock, which makes
-    timings comparable only at the same range.
+    timings comparable only at the same range. Biases are 0: at that range they would outweigh every token, and a
+    router would send all rows to the same few experts.
     """
 
     def _open(self) -> Iterator[tuple[str, Callable[[str], Tensor]]]:
@@ -237,6 +238,8 @@ class DummyWeights(Weights):
         dtype = dtypes[0] if dtypes else self.dtype
         if name == "d2t":
             return torch.zeros(size, dtype=torch.int64, device=self.device)
+        if name.endswith("bias"):
+            return torch.zeros(size, dtype=dtype, device=self.device)
         if not dtype.is_floating_point:  # packed codes
             tensor = torch.empty(size, dtype=dtype, device=self.device)
             tensor.view(torch.uint8).random_(0, 256, generator=self._generator)
