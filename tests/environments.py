@@ -37,3 +37,15 @@ def python_with(name, *requirements):
                 raise RuntimeError(f"pip could not install {' '.join(requirements)}:\n{done.stdout[-3000:]}")
             stamp.write_text(recipe)
     return python
+
+
+def source_archive(name, release):
+    """The path of a package's source distribution, for data files that an install leaves out."""
+    folder = FOLDER / f"{name}-{release}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with (FOLDER / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not any(folder.glob("*.tar.gz")):
+            options = ["--no-deps", "--no-binary", name, "--dest", folder]
+            subprocess.run([sys.executable, "-m", "pip", "download", *options, f"{name}=={release}"], check=True)
+    return next(folder.glob("*.tar.gz"))

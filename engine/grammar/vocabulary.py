@@ -37,12 +37,16 @@ class Vocabulary:
         exact = TokenizerWrapper(_ExactTokenizer(self._original))
         self.tokenizer = LLTokenizer(exact, eos_token=self._original.eos_tokens)
 
-    def special_token(self, text: str) -> int | None:
-        """The id of the special token with this name, if there is one."""
+    def around_special_token(self, text: str) -> tuple[str, int, str] | None:
+        """If the text holds one special token: the text before it, its id, and the text after it."""
         tokens = self._original.tokenize_str(text, parse_special=True)
-        if len(tokens) == 1 and self._original.is_special_token(tokens[0]):
-            return tokens[0]
-        return None
+        places = [place for place, token in enumerate(tokens) if self._original.is_special_token(token)]
+        if len(places) != 1:
+            return None
+        (place,) = places
+        before = self._original.decode_str(tokens[:place])
+        after = self._original.decode_str(tokens[place + 1 :])
+        return (before, tokens[place], after) if text.startswith(before) and text.endswith(after) else None
 
     def compile(self, grammar: str) -> LLMatcher:
         """A matcher under the work budget. If the grammar is at fault, the matcher is in its error state."""

@@ -51,16 +51,20 @@ class Lark:
         return name
 
     def marker(self, marker: str) -> str:
-        """A tag such as `<think>`. If the vocabulary has a special token for it, that token is matched by its id."""
-        token = self._vocabulary.special_token(marker)
-        return self.text(marker) if token is None else f"<[{token}]>"
+        """A tag such as `<think>`. A special token, which may be the tag or a part of it, is matched by its id."""
+        parts = self._vocabulary.around_special_token(marker)
+        return self.text(marker) if parts is None else self._around_token(*parts)
 
     def through(self, marker: str, *others: str) -> str:
         """Any text that spells none of the other markers, and then the marker."""
-        end = self.marker(marker)
-        if end.startswith("<"):
-            return self.rule(f"{self.without(marker, *others)} {end}")
-        return self.rule(f"{self.without(*others) if others else _ANY_TEXT} {end}", "[lazy]")
+        parts = self._vocabulary.around_special_token(marker)
+        if parts is None:
+            return self.rule(f"{self.without(*others) if others else _ANY_TEXT} {self.text(marker)}", "[lazy]")
+        before, token, after = parts
+        text = self.without(marker, *others)
+        if before:  # the lexer is greedy, so the text has to take in the start of the marker
+            text = self._terminal(f"{text} & ({_ANY_TEXT} {self.text(before)})")
+        return self.rule(f"{text} {self._around_token('', token, after)}")
 
     def without(self, *markers: str) -> str:
         """Any text that does not spell a marker, which a reply's parser would take for the marker's own token."""
@@ -108,6 +112,11 @@ class Lark:
         options = [] if self._forcing else ['%llguidance {"no_forcing": true}']
         rules = "\n".join([*options, f"start: {start}", *self._rules])
         return json.dumps({"grammars": [{"name": "reply", "lark_grammar": rules}, *self._subgrammars]})
+
+    def _around_token(self, before: str, token: int, after: str) -> str:
+        pieces = (before and self.text(before), f"<[{token}]>", after and self.text(after))
+        joined = " ".join(filter(None, pieces))
+        return f"({joined})" if before or after else joined
 
     def _terminal(self, body: str) -> str:
         name = f"TEXT{len(self._rules)}"

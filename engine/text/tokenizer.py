@@ -12,11 +12,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from engine.errors import ConfigError, RequestError
+from engine.text.kimi_tools import prepare_tools
+
+DSML = "｜DSML｜"  # noqa: RUF001
+"""The token in each of DeepSeek-V3.2's tags. Its checkpoint has no chat template, so this is how it is known."""
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _MARKERS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
 """Replies are parsed at these, so they keep their text even in a vocabulary that calls them special."""
+_DEEPSEEK_V32_TEMPLATE = Path(__file__).with_name("deepseek_v32.jinja")
+_KIMI_TOOLS = "<|im_system|>tool_declare"
+"""How Kimi's chat templates open the list of tools."""
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -63,6 +70,8 @@ class Tokenizer:
             raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from None
         if chat_template is not None:
             self.hf.chat_template = chat_template
+        elif not self.hf.chat_template and DSML in self.hf.get_added_vocab():
+            self.hf.chat_template = _DEEPSEEK_V32_TEMPLATE.read_text(encoding="utf-8")
         # This first call also turns off any truncation or padding that tokenizer.json gave the backend.
         self._anchor: list[int] = self.hf.encode("a", add_special_tokens=False)
         self._encodes_in_backend = _encodes_in_backend(self.hf)
@@ -114,6 +123,9 @@ class Tokenizer:
                 "this model has no chat template; send a plain prompt instead of messages, or give --chat-template",
                 "messages",
             )
+        if tools and _KIMI_TOOLS in self.hf.chat_template:
+            tools, declaration = prepare_tools(tools)
+            variables = {**declaration, **variables}
         try:
             text = self.hf.apply_chat_template(
                 list(messages),

@@ -2,6 +2,7 @@
 
 from engine.text.calls.base import CallForm, Tool, ToolUse
 from engine.text.calls.deepseek import DeepSeekV3, DeepSeekV31
+from engine.text.calls.dsml import Dsml
 from engine.text.calls.gemma4 import Gemma4
 from engine.text.calls.glm import Glm
 from engine.text.calls.harmony import Harmony
@@ -22,6 +23,7 @@ FORMS: tuple[CallForm, ...] = (
     Mistral(),
     DeepSeekV3(),
     DeepSeekV31(),
+    Dsml(),
     KimiK2(),
     MiniMaxM2(),
     Gemma4(),

@@ -12,6 +12,7 @@ from typing import ClassVar
 
 from engine.text.calls.base import Tool, ToolUse, dump
 from engine.text.calls.loose_json import read_json
+from engine.text.calls.schema import Value
 from engine.text.calls.tagged import TaggedForm
 from engine.text.calls.values import NULL_WORDS, ValueWriter, is_unquoted, json_rule, parameter_rules
 from engine.text.deltas import Sink
@@ -41,6 +42,11 @@ class ParameterForm(TaggedForm):
     @abstractmethod
     def key_rule(self, lark: Lark, key: str) -> str:
         """The grammar from `key_open` to the start of the value."""
+
+    def read_string_flag(self, reader: Reader) -> Parsing[bool]:
+        """Read what a format has between a key and its value. Returns whether that says that the value is a string."""
+        yield from ()
+        return False
 
     def read_call(self, reader: Reader, sink: Sink, use: ToolUse) -> Parsing[bool]:
         tool = use.find((yield from self.read_name(reader)))
@@ -109,6 +115,7 @@ class _Arguments:
                 yield from reader.until((form.key_open, *self._endings), discard)
                 continue
             self._seen.add(key)
+            is_string = yield from form.read_string_flag(reader)
             self._on_own_lines = bool((yield from reader.take(form.margin)))
             prefix = f"{comma}{dump(key)}: "
             value = self._tool.schema.value(key)
@@ -119,6 +126,8 @@ class _Arguments:
                 yield from reader.take_after_space(form.value_close)
                 comma = ", "
                 continue
+            if is_string and "string" in value.types and not self._use.needs_grammar:
+                value = Value(types={"string"})
             writer = ValueWriter(emit, prefix, value)
             text = _WithoutLastMargin(writer, form.margin)
             if not (yield from (self._read_enforced(text) if self._use.needs_grammar else self._read_value(text))):

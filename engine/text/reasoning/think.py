@@ -67,7 +67,7 @@ class ThinkTags(ReasoningForm):
 
     def rule(self, lark: Lark, begun: bool, calls: str | None, content: str | None) -> str:
         answer = lark.one_of(filter(None, (calls, content)))
-        thought = f"{lark.through(self.closing)} /\\n{{1,2}}/?"
+        thought = f"{lark.through(self.closing)} /\\n{{1,3}}/?"  # MiniMax-M2 writes three before a call
         if begun:
             return f"{thought} {answer}"
         return f'("\\n"? {self.opening_rule(lark)} {thought})? {answer}'  # GLM-4.5 opens with a line break

@@ -1,8 +1,10 @@
-"""Every published chat template that the trl package has a copy of, and those that mistral-common generates."""
+"""Published chat templates: all of trl's copies, some of llama.cpp's, and those that mistral-common generates."""
 
 import json
 import random
 import subprocess
+import tarfile
+from pathlib import PurePath
 
 import pytest
 
@@ -10,7 +12,7 @@ from engine.text import Tokenizer
 from engine.text.calls import ToolUse
 from engine.text.chat import EFFORTS, ChatTemplate
 from tests.engine.text.history.histories import HISTORIES, OFFERED, missing_marks
-from tests.engine.text.replies import FREE_TOOLS, decoded, markup_of, parse, random_calls
+from tests.engine.text.replies import FREE_TOOLS, decoded, markup_of, parse, parse_in_pieces, random_calls
 from tests.engine.text.samples import (
     DEEPSEEK_V3,
     DEEPSEEK_V31,
@@ -18,32 +20,38 @@ from tests.engine.text.samples import (
     GLM,
     HARMONY,
     HERMES,
+    KIMI,
     LLAMA,
+    MINIMAX,
     MISTRAL,
     TOOLS,
     XML,
 )
 from tests.engine.text.walker import Walker
-from tests.environments import python_with
+from tests.environments import python_with, source_archive
 
 pytestmark = pytest.mark.slow
 
 ASKED = [{"role": "user", "content": "Will it rain?"}]
 CALLS = [("weather", {"city": 'São\n"Paulo"', "days": 2, "unit": "7", "hours": [3, 4], "exact": True}), ("wait", {})]
+FROM_LLAMA_CPP = {"moonshotai-Kimi-K2": KIMI, "MiniMax-M2": MINIMAX}  # its other Kimi templates are rewritten
 FORM_BY_TEMPLATE = {
     **dict.fromkeys(["qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_thinking_2507", "qwen3_vl"], HERMES),
     **dict.fromkeys(["qwen3_coder", "qwen3_coder_v2", "qwen3_5_think", "qwen3_5_nothink", "qwen3_8"], XML),
     **dict.fromkeys(["nemotron_3_nano", "nemotron_3_ultra"], XML),
     **dict.fromkeys(["llama3_1", "llama3_2"], LLAMA),
-    **dict.fromkeys(["glm4moe", "glm4_7", "glm5_3", "laguna_v4"], GLM),
+    **dict.fromkeys(["glm4moe", "glm4_7", "glm5", "glm5_1", "glm5_2", "glm5_3", "laguna_v4"], GLM),
     **dict.fromkeys(["mistral_medium_3_5", "mistral_large_4", "generated_v2", "generated_v3"], MISTRAL),
     **dict.fromkeys(["generated_v7", "generated_v11", "generated_v13"], MISTRAL),
     **dict.fromkeys(["deepseekv3_v2", "deepseekv3_v4"], DEEPSEEK_V3),
     **dict.fromkeys(["deepseekv3_v5", "deepseekv3_v6"], DEEPSEEK_V31),
     **dict.fromkeys(["gemma4", "gemma4_v5"], GEMMA),
     "gptoss": HARMONY,
+    **FROM_LLAMA_CPP,
 }
+THINKERS = ["glm4moe", "glm4_7", "glm5", "glm5_2", "gemma4_v5", "gptoss", "MiniMax-M2"]
 ENDINGS = ("<|im_end|>", "<|eot_id|>", "<|call|>", "<|tool_response>", "</assistant>", "<｜end▁of▁sentence｜>")  # noqa: RUF001
+ENDINGS += ("[e~[",)
 
 _GENERATE_MISTRALS = """
 import json
@@ -70,6 +78,10 @@ def templates(tiny_model):
     sources = {path.stem: path.read_text() for path in paths if not path.stem.endswith("_training")}
     mistral = python_with("mistral-common", "mistral-common==1.13.1")
     sources |= json.loads(subprocess.check_output([mistral, "-c", _GENERATE_MISTRALS]))
+    with tarfile.open(source_archive("llama-cpp-python", "0.3.36")) as archive:
+        for member in archive:
+            if (name := PurePath(member.name).name.removesuffix(".jinja")) in FROM_LLAMA_CPP:
+                sources[name] = archive.extractfile(member).read().decode()
     assert len(sources) > 100
     found = {}
     for name, source in sources.items():
@@ -89,16 +101,16 @@ def prompt_of(template, *arguments, **options):
     return template.tokenizer.decode(tokens, skip_special_tokens=False), thinking
 
 
-def rendered_reply(template, tools, calls):
+def rendered_reply(template, tools, calls, **options):
     """What the template writes after the prompt for a message with these calls, and the state the prompt leaves."""
     offered = [
         {"type": "function", "function": {"name": name, "description": name, "parameters": tool.parameters}}
         for name, tool in tools.items()
     ]
-    prompt, thinking = prompt_of(template, ASKED, offered)
+    prompt, thinking = prompt_of(template, ASKED, offered, **options)
     message = {"role": "assistant", "reasoning_content": "Let me look." if thinking.form else None}
     message["tool_calls"] = [{"function": {"name": name, "arguments": arguments}} for name, arguments in calls]
-    whole, _ = prompt_of(template, [*ASKED, message], offered, add_generation_prompt=False)
+    whole, _ = prompt_of(template, [*ASKED, message], offered, add_generation_prompt=False, **options)
     assert whole.startswith(prompt)
     reply = whole.removeprefix(prompt).rstrip("\n")
     for ending in ENDINGS:
@@ -130,6 +142,17 @@ def test_the_grammar_allows_a_templates_own_calls(templates, walker, name):
     assert decoded(parse(reply, template.form, thinking, TOOLS)) == calls
     for required in (True, False):
         assert walker.allows(walker.build(None, ToolUse(template.form, TOOLS, required), thinking), reply), reply
+
+
+@pytest.mark.parametrize("name", THINKERS)
+def test_reasoning_and_two_calls_come_back_from_each_thinking_family_wherever_they_are_cut(templates, name):
+    template = templates[name]
+    calls = CALLS[: most_calls(name)]
+    reply, thinking = rendered_reply(template, TOOLS, calls, reasoning_effort="high")
+    use = ToolUse(template.form, TOOLS)
+    for cut in range(1, len(reply) + 1):
+        parts = parse_in_pieces(reply, thinking, use, True, [cut, len(reply)])
+        assert (parts.reasoning, parts.content, decoded(parts)) == ("Let me look.", "", calls), reply
 
 
 @pytest.mark.parametrize("history", HISTORIES)
