@@ -18,7 +18,6 @@ applications:
       device: cuda
       tp_size: 2
       ep_size: 2
-      swa_full_tokens_ratio: 0.25  # the windowed layers free the pages that they have passed
       speculative_algorithm: ngram
     deployments:
       - name: engine

@@ -71,9 +71,10 @@ def cluster() -> Dashboard:
         ),
         graph(
             "KV pool in use",
-            "The share that running requests hold. At 100%, requests wait or are preempted.",
+            "The share that running requests hold. Sliding-window layers have a pool of their own. "
+            "When either is at 100%, requests wait or are preempted.",
             "percentunit",
-            {"{{replica}}": ratio(total("kv_pages", "replica", 'state="active"'), total("kv_pages", "replica"))},
+            {"{{replica}}": _active_share("kv_pages"), "{{replica}}, windowed": _active_share("kv_window_pages")},
         ),
         graph(
             "Preemptions and faults",
@@ -126,3 +127,7 @@ def cluster() -> Dashboard:
     ]
     rows: list[Sequence[Panel]] = [headline, balance, rollouts, admin, memory, device, padding]
     return board("cluster", "Replicas, KV memory, devices and faults.", rows)
+
+
+def _active_share(pages: str) -> str:
+    return ratio(total(pages, "replica", 'state="active"'), total(pages, "replica"))

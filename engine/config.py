@@ -13,6 +13,7 @@ from engine.errors import ConfigError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_DRAFT_LENGTH = 4
 DEFAULT_RUNNING_REQUESTS = 128
+DEFAULT_WINDOW_RATIO = 0.25
 MAX_VERIFY_ROWS = 64
 """The tree attention mask stores each draft token's ancestors as the bits of one 64-bit integer."""
 
@@ -190,10 +191,11 @@ class EngineConfig(Settings):
         "Maximum size of each attention group's KV cache, in tokens. Default: what fits in free memory.",
         minimum=1,
     )
-    swa_full_tokens_ratio: float = setting(
-        1.0,
+    swa_full_tokens_ratio: float | None = setting(
+        None,
         "Size of the sliding-window layers' KV cache, as a fraction of the other layers'. "
-        "With 1, all layers share their pages, and none is freed before its request ends.",
+        "With 1, all layers share their pages, and none is freed before its request ends. "
+        f"Default: {DEFAULT_WINDOW_RATIO}, or with --max-total-tokens enough for every running request's window.",
     )
     page_size: int = setting(16, "Tokens per KV cache page. Must be a power of two.", minimum=1)
     chunked_prefill_size: int | None = setting(
@@ -234,7 +236,7 @@ class EngineConfig(Settings):
             raise ConfigError("--revision is empty; give a branch, tag or commit, or drop the flag")
         if not 0 < self.mem_fraction_static <= 1:
             raise ConfigError(f"--mem-fraction-static must be above 0 and at most 1, not {self.mem_fraction_static}")
-        if not 0 < self.swa_full_tokens_ratio <= 1:
+        if self.swa_full_tokens_ratio is not None and not 0 < self.swa_full_tokens_ratio <= 1:
             raise ConfigError(
                 f"--swa-full-tokens-ratio must be above 0 and at most 1, not {self.swa_full_tokens_ratio}"
             )

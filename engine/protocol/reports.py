@@ -150,6 +150,8 @@ class SchedulerStats(Struct, frozen=True, kw_only=True):
     """A description of the oldest step in flight, which holds none of its tokens."""
     active_window_pages: int = 0
     """Pages that requests hold in the windowed layers' pool. The other counts leave that pool out."""
+    available_window_pages: int = 0
+    """The rest of that pool, free or cached."""
 
     @property
     def idle(self) -> bool:

@@ -186,6 +186,7 @@ class Scheduler:
             cached_pages=sum(group.pool.cached for group in groups),
             active_pages=sum(group.pool.active for group in groups),
             active_window_pages=sum(group.window.pool.active for group in groups if group.window),
+            available_window_pages=sum(group.window.pool.available for group in groups if group.window),
             steps=self._steps,
             largest_round=self._largest_round,
             preemptions=sum(group.preemptions for group in groups),

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 
 from engine.cache import CacheSpec, PagedCacheSpec
-from engine.config import Default, EngineConfig
+from engine.config import DEFAULT_WINDOW_RATIO, Default, EngineConfig
 from engine.drafts.base import DraftSource
 from engine.models import TargetSource
 from engine.parallel import Ranks
@@ -65,7 +65,7 @@ class ShardSetup:
         caches = self.target.spec.cache_specs(self.ranks, self.dtype, self.kv_dtype)
         windowed = [cache for cache in caches if isinstance(cache, PagedCacheSpec) and cache.window]
         can_pass_pages = all(cache.window < self.context_length for cache in windowed)
-        return windowed if can_pass_pages and self.config.swa_full_tokens_ratio < 1 else []
+        return windowed if can_pass_pages and self.config.swa_full_tokens_ratio != 1 else []
 
     @cached_property
     def window(self) -> int:
@@ -76,10 +76,15 @@ class ShardSetup:
         """The size of that pool beside a main one of `num_pages`: room for one prefill, and a share for the rest."""
         if not self.window:
             return 0
-        one_request = window_span(self.window, max(self.chunk_size, self.reserved_rows), self.config.page_size)
+        config = self.config
+        one_request = window_span(self.window, max(self.chunk_size, self.reserved_rows), config.page_size)
         # Even requests of the whole context keep so much of their tokens in the window.
-        ratio = max(self.config.swa_full_tokens_ratio, self.window / self.context_length)
-        return min(one_request + math.ceil(ratio * num_pages), num_pages)
+        ratio = max(config.swa_full_tokens_ratio or DEFAULT_WINDOW_RATIO, self.window / self.context_length)
+        share = math.ceil(ratio * num_pages)
+        if config.max_total_tokens is not None and config.swa_full_tokens_ratio is None:
+            # The tokens that the user asked for must fit even if no request passes its window.
+            share = max(share, config.group_requests * window_span(self.window, self.reserved_rows, config.page_size))
+        return min(one_request + share, num_pages)
 
     @property
     def aux_layers(self) -> tuple[int, ...]:

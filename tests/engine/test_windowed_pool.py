@@ -30,8 +30,7 @@ GIB = 2**30
 
 def budget_of(folder, config, **fields):
     (folder / "config.json").write_text(json.dumps(config))
-    config = EngineConfig(model=str(folder), **{"swa_full_tokens_ratio": 0.25} | fields)
-    return plan_budget(describe_setup(config), 141 * GIB)
+    return plan_budget(describe_setup(EngineConfig(model=str(folder), **fields)), 141 * GIB)
 
 
 @pytest.mark.parametrize(
@@ -73,6 +72,7 @@ def test_at_32000_tokens_gpt_oss_holds_about_half_of_the_kv(tmp_path):
     while (step := scheduler.plan()[0]).prefills:
         scheduler.commit([StepResult(step.step, [[7]], [])])
     stats = scheduler.stats()
+    assert stats.active_window_pages + stats.available_window_pages == plan.num_window_pages
     held = stats.active_pages * plan.bytes_per_token + stats.active_window_pages * plan.window_bytes_per_token
     assert 0.5 < held / (stats.active_pages * (plan.bytes_per_token + plan.window_bytes_per_token)) < 0.505
 
@@ -89,6 +89,16 @@ def test_a_short_context_gets_a_larger_share_and_one_within_the_window_no_second
     short = budget_of(tmp_path, GPT_OSS_120B, context_length=256).plan
     assert short.num_window_pages > short.num_pages / 2
     assert budget_of(tmp_path, GPT_OSS_120B, context_length=128).plan.num_window_pages == 0
+
+
+def test_a_pool_of_a_given_size_holds_every_running_requests_window_unless_a_ratio_is_given(tmp_path):
+    def window_tokens(**fields):
+        sizes = {"max_total_tokens": 32000, "chunked_prefill_size": 512}
+        return 16 * budget_of(tmp_path, GPT_OSS_120B, **sizes | fields).plan.num_window_pages
+
+    assert 128 * 128 < window_tokens(max_running_requests=128) < 32000
+    assert window_tokens(max_running_requests=256) == 32000
+    assert window_tokens(max_running_requests=256, swa_full_tokens_ratio=0.25) < 9000
 
 
 @pytest.mark.parametrize("ratio", [0, 1.5, float("nan")])

@@ -48,6 +48,10 @@ def _pages(engine: Stats) -> dict[str, int]:
     return {"free": engine.stats.free_pages, "cached": engine.stats.cached_pages, "active": engine.stats.active_pages}
 
 
+def _window_pages(engine: Stats) -> dict[str, int]:
+    return {"available": engine.stats.available_window_pages, "active": engine.stats.active_window_pages}
+
+
 def _lengths(engine: Stats) -> dict[int, int]:
     return dict(enumerate(engine.meter.lengths))
 
@@ -90,6 +94,7 @@ _OF_ENGINE: list[_Family[Stats]] = [
     _Family(Gauge, "requests_running", "Requests that hold a slot.", lambda e: e.stats.running),
     _Family(Gauge, "requests_waiting", "Requests in the queue.", lambda e: e.stats.waiting),
     _Family(Gauge, "kv_pages", "Pages of the KV pool.", _pages, ("state",)),
+    _Family(Gauge, "kv_window_pages", "Pages of the windowed layers' KV pool.", _window_pages, ("state",)),
     _Family(Count, "preemptions", "Running requests sent back to the queue.", lambda e: e.stats.preemptions),
     _Family(Times, "queue_seconds", "From reaching the engine to a first step.", lambda e: e.meter.queue),
     _Family(Times, "round_seconds", "The time of a decode round.", lambda e: e.meter.round),
