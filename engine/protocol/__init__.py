@@ -1,6 +1,6 @@
 """The messages between callers, the scheduler and the shards. All are msgspec structs, so they cross ZeroMQ as is."""
 
-from engine.protocol.reports import RoundCosts, SchedulerStats, ShardReport, VerifyBucket
+from engine.protocol.reports import PrefillCost, RoundCosts, SchedulerStats, ShardReport, VerifyBucket
 from engine.protocol.requests import TRIAL_TOKENS, FinishReason, Logprobs, Output, Request
 from engine.protocol.steps import (
     ACCEPTED_FLAG,
@@ -40,6 +40,7 @@ __all__ = [
     "Output",
     "Padding",
     "PaddingMode",
+    "PrefillCost",
     "Request",
     "RoundCosts",
     "SchedulerStats",

@@ -1,5 +1,6 @@
 """What a shard and the scheduler say about themselves. `/server_info` shows both, so their encoded names are public."""
 
+import math
 from collections.abc import Collection
 
 from msgspec import Struct, field
@@ -32,6 +33,19 @@ class RoundCosts(Struct, frozen=True, kw_only=True):
     """What it adds to the rest, by the rows of each request."""
 
 
+class PrefillCost(Struct, frozen=True, kw_only=True):
+    """The arithmetic of a prefill chunk, as a fraction of what one step of a long prompt may take."""
+
+    per_token: float
+    per_key: float
+    """What each token adds for each key that it attends to."""
+
+    def affordable_tokens(self, context: int) -> float:
+        """The length of a chunk after `context` tokens that costs one step. Its own keys count half."""
+        linear = self.per_token + self.per_key * context
+        return 2 / (linear + math.sqrt(linear**2 + 2 * self.per_key))
+
+
 class ShardReport(Struct, frozen=True, kw_only=True):
     """The sizes that a shard chose at start-up: all that a scheduler needs to know about the model and the device."""
 
@@ -44,6 +58,8 @@ class ShardReport(Struct, frozen=True, kw_only=True):
     """Pages in the KV pool, without the scratch page."""
     chunk_size: int
     """The most prompt tokens that a group prefills in one step."""
+    prefill_cost: PrefillCost | None = None
+    """If set, a long prompt's chunks are shortened by it, so that later requests need not wait long for a step."""
     algorithm: str
     """The draft method, or "none"."""
     draft_lengths: tuple[int, ...] = field(name="depths")

@@ -26,7 +26,7 @@ from engine.protocol import (
 from engine.scheduler.deadlines import Deadlines
 from engine.scheduler.grammars import GrammarTable
 from engine.scheduler.pages import PagePool
-from engine.scheduler.prefix_cache import PrefixCache
+from engine.scheduler.prefix_cache import Demand, PrefixCache
 from engine.scheduler.sharing import SharedPrefixes
 from engine.scheduler.state import Allocation, RequestState
 from engine.scheduler.waiting import WaitingQueue
@@ -36,6 +36,10 @@ _Running = tuple[RequestState, Allocation]
 
 _QUEUE_LOOKAHEAD = 64
 """How many waiting requests are considered for a part of a long prompt's step. Each costs a prefix match."""
+_CHUNK_UNIT = 1024
+"""A shortened chunk is a multiple of this, which fills the GPU's waves of tiles."""
+_MIN_CHUNK_UNITS = 2
+"""Smaller chunks would cost throughput."""
 
 
 class ScheduledBatch(NamedTuple):
@@ -46,14 +50,6 @@ class ScheduledBatch(NamedTuple):
     partial_prefills: list[_Running]  # the requests of the remaining segments, which leave some prompt for later
     num_speculating: int
     decode_slots: list[int]  # their segments are added to the plan once the step's draft length is chosen
-
-
-class _Blocked(NamedTuple):
-    """A waiting request for which there were too few pages, and how many it would have taken."""
-
-    state: RequestState
-    num_pages: int
-    num_window_pages: int
 
 
 class _Prompt(NamedTuple):
@@ -84,7 +80,6 @@ class Group:
         self._deadlines = deadlines
         self._waiting = WaitingQueue()
         self._prefilling: dict[RequestState, Allocation] = {}  # those of `running` whose prefill is under way
-        self._blocked: _Blocked | None = None
         self._shared_prefixes = SharedPrefixes(config.page_size)
         # Requests that want logprobs, logits processing or no drafts. Without any, planning skips those checks.
         self._with_options: set[RequestState] = set()
@@ -95,7 +90,7 @@ class Group:
         request = state.request
         self.requests[request.id] = state
         self._deadlines.arrive(state)
-        if state.wants_logprobs or state.needs_logits_processing or not state.speculates:
+        if self._needs_whole_logits(state) or not state.speculates:
             self._with_options.add(state)
         if request.on_trial:
             self.suspects[request.id] = state
@@ -253,8 +248,7 @@ class Group:
         Prompts go in order of arrival. One that a whole step cannot finish lends up to half of its share to others.
         """
         scheduled: list[_Running] = []
-        chunk_size = self.report.chunk_size
-        budget = chunk_size
+        budget = self.report.chunk_size
         while budget:
             running = next(iter(self._prefilling.items()), None)
             if running is None and may_admit:
@@ -262,7 +256,10 @@ class Group:
             if running is None:
                 break
             state, allocation = running
-            if allocation.unplanned > chunk_size and only is None:
+            longest = self._longest_chunk(allocation)
+            if allocation.unplanned > longest:
+                budget = min(budget, longest)
+            if allocation.unplanned > longest and only is None:
                 borrowers = self._find_borrowers(state, allocation, may_admit)
                 budget -= self._lend(plan, borrowers, budget // 2, scheduled)
             budget -= self._add_chunk(plan, state, allocation, budget)
@@ -272,16 +269,23 @@ class Group:
             self.prefix_cache.publish_states(allocation)
         return scheduled
 
+    def _longest_chunk(self, allocation: Allocation) -> int:
+        """A token costs more the longer its context, so a long prompt's chunks shrink to keep its steps short."""
+        cost = self.report.prefill_cost
+        if cost is None:
+            return self.report.chunk_size
+        units = max(int(cost.affordable_tokens(allocation.planned)) // _CHUNK_UNIT, _MIN_CHUNK_UNITS)
+        return min(units * _CHUNK_UNIT, self.report.chunk_size)
+
     def _find_borrowers(self, lender: RequestState, allocation: Allocation, may_admit: bool) -> list[_Prompt]:
         """The prompts that rank above the lender's, best first."""
         prompts = [_Prompt(state, other.unplanned) for state, other in self._prefilling.items()]
         for state in islice(self._waiting, _QUEUE_LOOKAHEAD if may_admit else 0):
             if self._awaits_prefix(state):
                 continue
-            reused = self._find_room(state)
-            if reused is None:
+            if not self._has_room(state):
                 break  # those behind it would take the room that it waits for
-            prompts.append(_Prompt(state, len(state.tokens) - len(reused) * self.config.page_size))
+            prompts.append(_Prompt(state, self.prefix_cache.demand(state).num_tokens))
         lender_rank = _Prompt(lender, allocation.unplanned).rank()
         return sorted([prompt for prompt in prompts if prompt.rank() < lender_rank], key=_Prompt.rank)
 
@@ -316,7 +320,7 @@ class Group:
         # The pages can be shared before they are written: whoever finds them reads them in this step or a later one.
         num_known_tokens = end + 1 if allocation.prefilling else end
         self.prefix_cache.share(state, allocation, num_known_tokens)
-        self._blocked = None  # the blocked request may be able to share these pages
+        self.prefix_cache.doubt_demands()
         return len(tokens)
 
     def _plan_sharing(self, plan: StepPlan) -> None:
@@ -333,8 +337,16 @@ class Group:
                 is_prefill = index >= num_decoding
                 plan.logprob_segments[index] = is_prefill and state.prompt_logprobs is not None
                 plan.top_logprobs = max(plan.top_logprobs, params.logprobs or 0, params.prompt_logprobs or 0)
-            if state.wants_logprobs or state.needs_logits_processing:
+            if self._needs_whole_logits(state):
                 plan.needs_logits_processing = True
+
+    def _needs_whole_logits(self, state: RequestState) -> bool:
+        """Steps with no such request skip the logits processor, and their ranks exchange only their best candidates."""
+        if state.wants_logprobs or state.needs_logits_processing:
+            return True
+        params = state.request.params
+        has_filter = params.top_k > 0 or params.top_p < 1 or params.min_p > 0
+        return has_filter and params.temperature > 0 and self.config.group_size > 1
 
     def _admit(self, plan: StepPlan, state: RequestState | None) -> _Running | None:
         """Give a waiting request a slot and the pages for its prompt, if there is room."""
@@ -345,6 +357,7 @@ class Group:
             return None
 
         self._waiting.remove(state)
+        self.prefix_cache.forget(state)
         page_size = self.config.page_size
         allocation = Allocation(
             slot=self._free_slots.pop(),
@@ -380,26 +393,24 @@ class Group:
         """The cached pages that a waiting request would reuse, or `None` if there is no slot or too few pages."""
         if not self._free_slots:
             return None
-        # Matching a long prefix takes as long as a round, so it is not repeated until enough pages have been freed.
-        blocked = self._blocked
-        if blocked and blocked.state is state and not self._can_spare(blocked.num_pages, blocked.num_window_pages):
+        remembered = self.prefix_cache.remembered_demand(state)
+        if remembered is not None and not self._can_spare(remembered):
             return None
-        reused = self.prefix_cache.reusable_pages(state)
-        num_pages = ceil_div(len(state.tokens), self.config.page_size) - sum(map(self.pool.is_held, reused))
-        num_window_pages = self.window.cost(state.page_hashes[: len(reused)], len(state.tokens)) if self.window else 0
-        if self._can_spare(num_pages, num_window_pages):
-            return reused
-        self._blocked = _Blocked(state, num_pages, num_window_pages)
-        return None
+        reused, demand = self.prefix_cache.match(state)
+        return reused if self._can_spare(demand) else None
 
-    def _can_spare(self, num_pages: int, num_window_pages: int) -> bool:
+    def _has_room(self, state: RequestState) -> bool:
+        """An estimate of whether `_find_room` would succeed, which does not match the prefix again."""
+        return bool(self._free_slots) and self._can_spare(self.prefix_cache.demand(state))
+
+    def _can_spare(self, demand: Demand) -> bool:
         """Whether an admission leaves room for everyone's next rounds, so that it forces no preemption at once."""
         if not self.running:
             return True
         headroom = ceil_div(self._reserved_rows, self.config.page_size) * (len(self.running) + 1)
-        if self.window and num_window_pages + headroom > self.window.pool.available:
+        if self.window and demand.num_window_pages + headroom > self.window.pool.available:
             return False
-        return num_pages + headroom <= self.pool.available
+        return demand.num_pages + headroom <= self.pool.available
 
     def _append_page(self, allocation: Allocation, page: int, plan: StepPlan) -> None:
         plan.new_pages.append((allocation.slot, len(allocation.pages), page))
@@ -412,7 +423,7 @@ class Group:
             return
         while self.running:
             victim = self._next_victim()
-            if victim.priority >= first.priority or self._find_room(first) is not None:
+            if victim.priority >= first.priority or self._has_room(first):
                 return
             self._preempt(victim)
 
@@ -433,6 +444,7 @@ class Group:
         elif not self.grammars.is_waiting(state):
             self._waiting.remove(state)
         self.grammars.release(state)
+        self.prefix_cache.forget(state)
         del self.requests[state.id]
         self._with_options.discard(state)
         self._deadlines.leave(state)

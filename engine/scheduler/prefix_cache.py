@@ -1,6 +1,10 @@
 """The prefix cache as requests use it: which pages and recurrent state one can start from, and what it adds."""
 
+from itertools import takewhile
+from typing import NamedTuple
+
 from engine.config import EngineConfig
+from engine.integers import ceil_div
 from engine.protocol import SCRATCH_SLOT, ShardReport
 from engine.scheduler.pages import PagePool, namespace_hash, page_hash
 from engine.scheduler.saved import SavedStates
@@ -10,6 +14,17 @@ from engine.scheduler.window import WindowPages
 _TEMPLATE_TAIL = 8
 """A chat's next turn may lack the last few tokens of this prompt, such as the opening of a reasoning block. So the
 recurrent state is saved at least this many tokens before the end."""
+
+
+class Demand(NamedTuple):
+    """What a waiting request would take if it were admitted."""
+
+    num_tokens: int  # to prefill
+    num_pages: int  # of those available
+    num_window_pages: int
+    # The leading pages that the pool had, and that running requests held, when the rest was worked out.
+    num_matching: int
+    num_held: int
 
 
 class PrefixCache:
@@ -23,13 +38,52 @@ class PrefixCache:
         self._page_size = config.page_size
         self._kv_lookahead = report.kv_lookahead
         self._recurrent = report.saved_states > 0
+        self._demands: dict[RequestState, Demand] = {}
+        self._checked: set[RequestState] = set()  # those whose demand was right after the last prefill chunk
+
+    def demand(self, state: RequestState) -> Demand:
+        """An estimate. Matching a long prefix takes as long as a round, so it is repeated only if its ends move."""
+        return self.remembered_demand(state) or self.match(state)[1]
+
+    def remembered_demand(self, state: RequestState) -> Demand | None:
+        demand = self._demands.get(state)
+        if demand is None or not (state in self._checked or self._ends_are_unchanged(state, demand)):
+            return None
+        self._checked.add(state)
+        return demand
+
+    def doubt_demands(self) -> None:
+        """Call this after planning a prefill chunk, whose pages a waiting request may be able to share."""
+        self._checked.clear()
+
+    def match(self, state: RequestState) -> tuple[list[int], Demand]:
+        """A waiting request's reusable pages, and its exact demand, which is remembered until `forget`."""
+        matching = self._matching_pages(state)
+        reused = self._reusable(state, matching.copy())
+        length = len(state.tokens)
+        demand = Demand(
+            num_tokens=length - len(reused) * self._page_size,
+            num_pages=ceil_div(length, self._page_size) - sum(map(self._pool.is_held, reused)),
+            num_window_pages=self._window.cost(state.page_hashes[: len(reused)], length) if self._window else 0,
+            num_matching=len(matching),
+            num_held=len(list(takewhile(self._pool.is_held, matching))),
+        )
+        self._demands[state] = demand
+        self._checked.add(state)
+        return reused, demand
+
+    def forget(self, state: RequestState) -> None:
+        self._demands.pop(state, None)
+        self._checked.discard(state)
 
     def reusable_pages(self, state: RequestState) -> list[int]:
         """The cached pages that a request can start from.
 
         Where they end, a recurrent model needs a saved state, and windowed layers need the pages of one window.
         """
-        pages = self._matching_pages(state)
+        return self._reusable(state, self._matching_pages(state))
+
+    def _reusable(self, state: RequestState, pages: list[int]) -> list[int]:
         if self._window:
             del pages[self._window.longest_prefix(state.page_hashes[: len(pages)]) :]
         while self._recurrent and pages and state.page_hashes[len(pages) - 1] not in self.states:
@@ -48,7 +102,7 @@ class PrefixCache:
         """Whether a prefill under way saves a recurrent state that lets this request reuse a longer prefix."""
         if not self.states.reserved:
             return False
-        further_hashes = state.page_hashes[num_reusable : len(self._matching_pages(state))]
+        further_hashes = state.page_hashes[num_reusable : self.demand(state).num_matching]
         return not self.states.reserved.isdisjoint(further_hashes)
 
     def plan_states(self, state: RequestState, allocation: Allocation) -> None:
@@ -106,6 +160,22 @@ class PrefixCache:
 
     def _may_reuse(self, state: RequestState) -> bool:
         return self._enabled and state.prompt_logprobs is None  # prompt logprobs need every token to be computed
+
+    def _ends_are_unchanged(self, state: RequestState, demand: Demand) -> bool:
+        """Prefixes enter the cache, leave it and are released at their ends, so four pages tell."""
+        if not self._may_reuse(state):
+            return True
+        num_full_pages = (len(state.tokens) - 1) // self._page_size
+
+        def is_matching(index: int) -> bool:
+            return index < num_full_pages and self._pool.find(self._hash(state, index)) is not None
+
+        def is_held(index: int) -> bool:
+            page = self._pool.find(self._hash(state, index)) if index < demand.num_matching else None
+            return page is not None and self._pool.is_held(page)
+
+        ends = ((is_matching, demand.num_matching), (is_held, demand.num_held))
+        return all((not count or holds(count - 1)) and not holds(count) for holds, count in ends)
 
     def _matching_pages(self, state: RequestState) -> list[int]:
         """The longest run of the request's leading pages that the pool has."""

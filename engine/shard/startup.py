@@ -17,6 +17,7 @@ from engine.models.decoder import Decoder
 from engine.protocol import ShardReport, StepPlan
 from engine.sampling import LogitsProcessor, LogprobsComputer, Sampler
 from engine.shard import buckets, memory
+from engine.shard.arithmetic import prefill_cost
 from engine.shard.batch import Shape, pack
 from engine.shard.dealer import Dealer, DealShape
 from engine.shard.device import pick_attention
@@ -125,6 +126,7 @@ def make_report(setup: ShardSetup, plan: MemoryPlan, device: torch.device) -> Sh
         context_length=min(setup.context_length, pool_context),
         pages=plan.num_pages,
         chunk_size=setup.chunk_size,
+        prefill_cost=prefill_cost(setup.target.spec, setup.ranks) if config.chunked_prefill_size is None else None,
         algorithm=setup.draft.algorithm if setup.draft else "none",
         draft_lengths=draft_lengths,
         tree_length=setup.tree_length,
@@ -189,9 +191,7 @@ def capture(
     if not kernels_cached:
         with precompile():
             for shape in shapes:
-                # A shape's kernels are among those of its variant that processes logits.
-                if shape.needs_logits_processing or shape._replace(needs_logits_processing=True) not in shapes:
-                    run_padding(Eager(step, shape, device), shape)
+                run_padding(Eager(step, shape, device), shape)
             for dealer, deal_shape in deals:
                 dealer.run(deal_shape, upload(deal_shape.pack(0, []), device))
     torch.cuda.synchronize()

@@ -5,7 +5,9 @@ import random
 
 import pytest
 
-from engine.protocol import STEPS_IN_FLIGHT
+from engine.protocol import STEPS_IN_FLIGHT, PrefillCost
+from engine.scheduler import group
+from engine.scheduler.prefix_cache import PrefixCache
 from tests.engine.scheduler.scripted import ScriptedEngine, answer_to
 
 CHUNK = 32
@@ -157,3 +159,65 @@ def test_whatever_the_order_of_arrival_no_shared_page_is_computed_twice(seed):
     tails = sum(len(prompt) - 4 * len(keys) for prompt, keys in zip(prompts, page_keys, strict=True))
     assert prefilled_tokens(engine) == 4 * len(set().union(*page_keys)) + tails
     assert any(sum(not chunk.samples for chunk in plan.chunks) == 2 for plan in engine.plans)
+
+
+@both_kinds
+def test_waiting_prefixes_are_not_matched_again_in_each_step_of_a_long_prefill(saved_states, monkeypatch):
+    engine = ScriptedEngine(pages=400, chunk_size=CHUNK, saved_states=saved_states)
+    engine.add("earlier", [1] * 200, 1)
+    engine.drain()
+    engine.add("long", LONG, 3)
+    engine.step()
+    engine.add("has room", [1] * 200 + [2] * 700, 3)
+    engine.add("blocked", [1] * 200 + [3] * 1200, 3)
+    matched = []
+    matching_pages = PrefixCache._matching_pages
+    monkeypatch.setattr(
+        PrefixCache, "_matching_pages", lambda *args: matched.append(args[1].id) or matching_pages(*args)
+    )
+    for _ in range(15):
+        engine.step()
+    assert matched == ["has room", "blocked"]
+    engine.drain()
+    assert engine.tokens["blocked"] == answer_to([1] * 200 + [3] * 1200, 3)
+
+
+def test_a_blocked_request_starts_once_it_can_share_enough_pages():
+    engine = ScriptedEngine(pages=200, chunk_size=CHUNK, context_length=700)
+    engine.add("long", LONG, 50)
+    engine.step()
+    engine.add("branch", [*LONG[:600], 7], 3)
+    (only_group,) = engine.scheduler._groups
+    assert not only_group._has_room(only_group.requests["branch"])
+    engine.run_until(lambda: "branch" in engine.endings)
+    assert "long" not in engine.endings
+
+
+def test_a_long_prompts_chunks_shrink_with_its_context_and_short_prompts_keep_whole_steps(monkeypatch):
+    monkeypatch.setattr(group, "_CHUNK_UNIT", 4)
+    monkeypatch.setattr(group, "_MIN_CHUNK_UNITS", 1)
+    cost = PrefillCost(per_token=1 / 28, per_key=1 / 28 / 200)
+    engine = engine_with_a_long_prompt(prefill_cost=cost, running=16)
+    engine.drain()
+    lengths = [chunk.length for plan in engine.plans for chunk in plan.chunks]
+    for start, length in zip(itertools.accumulate([0, *lengths]), lengths[:-1], strict=False):
+        work, with_more = (n * (cost.per_token + cost.per_key * (start + n / 2)) for n in (length, length + 4))
+        assert work <= 1 < with_more + 1e-9
+    assert (lengths[0], lengths[-2]) == (24, 4)
+
+    for number in range(8):
+        engine.add(str(number), [number + 1] * 10, 1)
+    planned = len(engine.plans)
+    engine.drain()
+    assert engine.plans[planned].rows == CHUNK
+
+
+def test_a_short_prompt_joins_the_shortened_steps_at_a_long_prompts_end(monkeypatch):
+    monkeypatch.setattr(group, "_CHUNK_UNIT", 4)
+    monkeypatch.setattr(group, "_MIN_CHUNK_UNITS", 1)
+    engine = engine_with_a_long_prompt(prefill_cost=PrefillCost(per_token=1, per_key=0))
+    engine.run_until(lambda: prefilled_tokens(engine) >= len(LONG) - CHUNK + 4)
+    engine.launch()
+    engine.add("short", [7, 8], 3)
+    assert steps_to_first_token(engine, "short") == STEPS_IN_FLIGHT + 1
+    assert not engine.tokens["long"]
