@@ -19,8 +19,8 @@ POST_ATTENTION_NORM = "post_attention_layernorm"
 class Layer(Protocol):
     mixer: Mixer
 
-    def __call__(self, hidden: Tensor, metadata: BatchMetadata, dp: DpCommunicator, token_slots: Tensor) -> None:
-        """Updates `hidden` in place. `token_slots` is for the rows that `dp` gathers."""
+    def __call__(self, hidden: Tensor, metadata: BatchMetadata, dp: DpCommunicator, token_slots: Tensor) -> Tensor:
+        """The new residual stream, which may overwrite `hidden`. `token_slots` is for the rows that `dp` gathers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,19 +50,20 @@ class DecoderLayer:
         self.feed_forward = spec.feed_forward.build(context, layer, post_attention_norm)
         self._attn_tp_group = context.ranks.attn_tp_group
         self._scale = spec.residual_scale
-        # A block's last product can do the residual add only if nothing comes between the two.
-        self._mixer_adds = self._scale == 1 and context.ranks.attn_tp_group.size == 1
-        self._feed_forward_adds = self._scale == 1 and context.ranks.tp_group.size == 1
+        # A block's last product can do the residual add unless a scale, or DP attention's exchange, comes between.
+        self._mixer_adds = self._scale == 1
+        self._feed_forward_adds = self._scale == 1 and context.ranks.dp_group.size == 1
 
-    def __call__(self, hidden: Tensor, metadata: BatchMetadata, dp: DpCommunicator, token_slots: Tensor) -> None:
+    def __call__(self, hidden: Tensor, metadata: BatchMetadata, dp: DpCommunicator, token_slots: Tensor) -> Tensor:
+        # The first rank alone adds the residual, so the all-reduce gives the new stream. The next product norms it.
+        group = self._attn_tp_group
         if self._mixer_adds:
-            self.mixer(hidden, metadata, residual=hidden)
+            hidden = group.all_reduce(self.mixer(hidden, metadata, residual=None if group.rank else hidden))
         else:
-            output = self._attn_tp_group.all_reduce(self.mixer(hidden, metadata))
-            hidden.add_(output, alpha=self._scale)
+            hidden.add_(group.all_reduce(self.mixer(hidden, metadata)), alpha=self._scale)
 
         if self._feed_forward_adds:
-            self.feed_forward(hidden, token_slots, residual=hidden)
-        else:
-            output = dp.combine(self.feed_forward(dp.gather(hidden), token_slots))
-            hidden[: len(output)].add_(output, alpha=self._scale)
+            return group.all_reduce(self.feed_forward(hidden, token_slots, residual=None if group.rank else hidden))
+        output = dp.combine(self.feed_forward(dp.gather(hidden), token_slots))
+        hidden[: len(output)].add_(output, alpha=self._scale)
+        return hidden

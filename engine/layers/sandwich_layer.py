@@ -39,13 +39,14 @@ class SandwichLayer:
         self._scalar = float(weights.stored(f"{layer}.layer_scalar", 1)) if spec.layer_scalar else 1.0
         self._attn_tp_group = context.ranks.attn_tp_group
 
-    def __call__(self, hidden: Tensor, metadata: BatchMetadata, dp: DpCommunicator, token_slots: Tensor) -> None:
+    def __call__(self, hidden: Tensor, metadata: BatchMetadata, dp: DpCommunicator, token_slots: Tensor) -> Tensor:
         output = self._attn_tp_group.all_reduce(self.mixer(hidden, metadata))
         add_rms_norm(hidden, output, self._eps, self._mixer_norm)
 
         output = dp.combine(self.feed_forward(dp.gather(hidden), token_slots))
         if not len(output):  # an idle group
-            return
+            return hidden
         if isinstance(self.feed_forward, ParallelMoE):
             output = self.feed_forward.merge(output)
         add_rms_norm(hidden[: len(output)], output, self._eps, self._feed_forward_norm, self._scalar)
+        return hidden

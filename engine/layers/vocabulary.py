@@ -1,5 +1,7 @@
 """The embedding and the LM head, whose rows are split over an attention group's ranks."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -16,33 +18,39 @@ class VocabShard:
 
     def __init__(self, vocab_size: int, group: ProcessGroup) -> None:
         self.num_rows = ceil_div(vocab_size, group.size)
-        self._vocab_size = vocab_size
-        self._group = group
-        self._start = group.rank * self.num_rows
+        self.vocab_size = vocab_size
+        self.group = group
+        self.start = group.rank * self.num_rows
 
     def load(self, weights: Weights, name: str, hidden_size: int) -> Tensor:
-        rows = slice(self._start, self._start + self.num_rows)
-        matrix = weights.take(name, self._vocab_size, hidden_size, part=(rows,))
+        rows = slice(self.start, self.start + self.num_rows)
+        matrix = weights.take(name, self.vocab_size, hidden_size, part=(rows,))
         missing = self.num_rows - len(matrix)
         return torch.nn.functional.pad(matrix, (0, 0, 0, missing)) if missing else matrix
 
     def embed(self, matrix: Tensor, tokens: Tensor) -> Tensor:
-        if self._group.size == 1:
+        if self.group.size == 1:
             return matrix.index_select(0, tokens)
-        index = tokens - self._start
+        index = tokens - self.start
         clamped = index.clamp(0, self.num_rows - 1)
         elsewhere = clamped != index
-        return self._group.all_reduce(matrix.index_select(0, clamped).masked_fill_(elsewhere[:, None], 0))
+        return self.group.all_reduce(matrix.index_select(0, clamped).masked_fill_(elsewhere[:, None], 0))
 
     def gather_logits(self, logits: Tensor) -> Tensor:
-        if self._group.size == 1:
+        if self.group.size == 1:
             return logits
-        parts = self._group.all_gather(logits).view(self._group.size, *logits.shape)
-        return parts.transpose(0, 1).flatten(1)[:, : self._vocab_size].contiguous()
+        parts = self.group.all_gather(logits).view(self.group.size, *logits.shape)
+        return parts.transpose(0, 1).flatten(1)[:, : self.vocab_size].contiguous()
+
+    def mask_padding(self, logits: Tensor) -> Tensor:
+        """In place: keep this rank's logits past the vocabulary's end from being sampled."""
+        if self.start + self.num_rows > self.vocab_size:
+            logits[:, max(self.vocab_size - self.start, 0) :].fill_(-math.inf)
+        return logits
 
     def gather_matrix(self, matrix: Tensor) -> Tensor:
         """The whole matrix, for a draft that borrows it. Drafts are not split."""
-        return matrix if self._group.size == 1 else self._group.all_gather(matrix)[: self._vocab_size]
+        return matrix if self.group.size == 1 else self.group.all_gather(matrix)[: self.vocab_size]
 
 
 class LMHead:
@@ -58,12 +66,14 @@ class LMHead:
         self._shard = shard
         self._softcap = softcap
 
-    def logits(self, normed: Tensor) -> Tensor:
+    def logits(self, normed: Tensor, gather: bool = True) -> Tensor:
         logits = linear(normed, self._packed, float_out=True)
         if self._softcap is not None:
             logits.div_(self._softcap).tanh_().mul_(self._softcap)
-        return logits if self._shard is None else self._shard.gather_logits(logits)
+        if self._shard is None:
+            return logits
+        return self._shard.gather_logits(logits) if gather else self._shard.mask_padding(logits)
 
-    def __call__(self, hidden: Tensor, index: Tensor | None = None) -> Tensor:
-        """float32 logits of `hidden`, or of `hidden[index]`."""
-        return self.logits(self.norm(hidden, index))
+    def __call__(self, hidden: Tensor, index: Tensor | None = None, gather: bool = True) -> Tensor:
+        """float32 logits of `hidden`, or of `hidden[index]`. Without `gather`, only those of this rank's tokens."""
+        return self.logits(self.norm(hidden, index), gather)

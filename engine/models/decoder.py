@@ -75,7 +75,7 @@ class Decoder:
         for index, layer in enumerate(self.layers):
             if index in self.aux_layers:
                 aux_hidden[:, self.aux_layers.index(index)] = hidden
-            layer(hidden, windowed if self._is_windowed[index] else metadata, dp, token_slots)
+            hidden = layer(hidden, windowed if self._is_windowed[index] else metadata, dp, token_slots)
         if len(self.layers) in self.aux_layers:
             aux_hidden[:, -1] = hidden
         return hidden, aux_hidden.flatten(1)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from engine.kernels.sampling.sample import SamplingTable, perturb, sample
+from engine.kernels.sampling.sample import SamplingTable, best_candidates, perturb, sample
+from engine.layers.vocabulary import VocabShard
 from engine.metadata import BatchMetadata
 from engine.protocol import Admission
 from engine.transfer import upload
@@ -28,6 +29,21 @@ class Sampler:
         if index is None:
             return sample(logits, self.table, metadata.token_slots, metadata.positions)
         return sample(logits, self.table, metadata.token_slots[index], metadata.positions[index])
+
+    def sample_shards(
+        self, logits: Tensor, metadata: BatchMetadata, index: Tensor | None, shard: VocabShard
+    ) -> tuple[Tensor, Tensor]:
+        """As `sample`, from this rank's logits alone, for rows with no top-k, top-p or min-p.
+
+        The ranks exchange their best candidates, so all get the same tokens, and the same first logit of each row.
+        """
+        slots = metadata.token_slots if index is None else metadata.token_slots[index]
+        positions = metadata.positions if index is None else metadata.positions[index]
+        vocabulary = torch.arange(shard.start, shard.start + shard.num_rows, dtype=torch.int32, device=logits.device)
+        candidates = shard.group.all_gather(best_candidates(logits, self.table, slots, positions, vocabulary))
+        scores, tokens, first_logits = candidates.view(shard.group.size, -1, 3).unbind(2)
+        sampled = tokens.gather(0, scores.argmax(0, keepdim=True))[0].int()
+        return sampled.clamp_(max=shard.vocab_size - 1), first_logits[0]  # NaN scores may pick a pad column
 
     def guess(self, logits: Tensor, metadata: BatchMetadata, ahead: int, vocabulary: Tensor | None) -> Tensor:
         """A draft's guess at what the target will sample `ahead` positions after each row.

@@ -48,7 +48,7 @@ class StepState:
     hidden: Tensor  # forward: [rows, hidden_size]
     aux_hidden: Tensor  # forward: [rows, aux layers * hidden_size]
     verify_metadata: BatchMetadata  # forward: with a tree's positions and mask, if there is a tree
-    logits: Tensor  # forward: [sampled rows, vocab_size]
+    logits: Tensor  # forward: [sampled rows, vocab_size], or this rank's columns if `_samples_shards`
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
@@ -134,7 +134,12 @@ class Step:
         state.verify_metadata = self._with_window_pages(state.verify_metadata)
         padding = state.batch.shape.padding
         state.hidden, state.aux_hidden = self.target(state.outputs.tokens, state.verify_metadata, padding)
-        state.logits = self.target.lm_head(state.hidden, state.sampled_rows)
+        gather = not self._samples_shards(state.batch.shape)
+        state.logits = self.target.lm_head(state.hidden, state.sampled_rows, gather)
+
+    def _samples_shards(self, shape: Shape) -> bool:
+        """Whether each rank samples from its own part of the vocabulary, so that the logits need no all-gather."""
+        return self.attn_tp_group.size > 1 and not shape.needs_logits_processing
 
     def sample(self, state: StepState) -> None:
         """Sample at every row, accept the drafts that equal those samples, and publish the new lengths."""
@@ -145,7 +150,11 @@ class Step:
         if batch.shape.needs_logits_processing:
             nan_probes = nan_probes.clone()  # a mask would hide it
             self.logits_processor.apply(state.logits, metadata, outputs.tokens)
-        sampled = self.attn_tp_group.broadcast(self.sampler.sample(state.logits, metadata, state.sampled_rows))
+        if self._samples_shards(batch.shape):
+            shard = self.target.vocab_shard
+            sampled, nan_probes = self.sampler.sample_shards(state.logits, metadata, state.sampled_rows, shard)
+        else:
+            sampled = self.attn_tp_group.broadcast(self.sampler.sample(state.logits, metadata, state.sampled_rows))
         accepted = accept(outputs.tokens, sampled, metadata, self.futures.speculating, batch.next_tokens, nan_probes)
         self.futures.publish(batch.slots, accepted)
         outputs.accepted = accepted

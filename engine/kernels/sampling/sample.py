@@ -298,5 +298,58 @@ def sample_triton(
     return out
 
 
+def best_candidates_torch(
+    logits: Tensor, table: SamplingTable, slots: Tensor, positions: Tensor, vocabulary: Tensor
+) -> Tensor:
+    """[rows, 3] float32: each row's highest score with no filter, the token that has it, and the row's first logit.
+
+    The logits are those of the tokens in `vocabulary`. Over all parts of the vocabulary, the best candidate is the
+    sample. Token ids are exact in float32 up to 2^24.
+    """
+    scores, columns = perturb_torch(logits, table, slots, positions, 1, vocabulary).max(1)
+    best = torch.stack([scores, vocabulary[columns].float()], dim=1).masked_fill_(slots[:, None] == 0, 0)
+    return torch.cat([best, logits[:, :1]], dim=1)
+
+
+@triton.jit(do_not_specialize_on_alignment=["slots"])
+def _pick_candidate(
+    logits: Value, slots: Value, vocabulary: Value, block_winners: Value, block_stats: Value, out: Value,
+    VOCAB_SIZE: tl.constexpr, NUM_BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(PDL)
+    row = tl.program_id(0)
+    out += row * 3
+    tl.store(out + 2, tl.load(logits + row.to(tl.int64) * VOCAB_SIZE))
+    if tl.load(slots + row) == 0:
+        tl.store(out + tl.arange(0, 2), 0.0)
+        return
+    block = tl.arange(0, PADDED_BLOCKS)
+    scores = tl.load(block_stats + (row * NUM_BLOCKS + block) * 4, mask=block < NUM_BLOCKS, other=float("-inf"))
+    best_score, best_block = tl.max(scores, 0, return_indices=True)
+    winner = tl.load(block_winners + row * NUM_BLOCKS + tl.minimum(best_block, NUM_BLOCKS - 1))
+    tl.store(out, best_score)
+    tl.store(out + 1, tl.load(vocabulary + winner).to(tl.float32))
+
+
+def best_candidates_triton(
+    logits: Tensor, table: SamplingTable, slots: Tensor, positions: Tensor, vocabulary: Tensor
+) -> Tensor:
+    num_rows, vocab_size = logits.shape
+    num_blocks = ceil_div(vocab_size, _REDUCE_BLOCK)
+    out = logits.new_empty(num_rows, 3)
+    block_winners = slots.new_empty(num_rows, num_blocks)
+    block_stats = logits.new_empty(num_rows, num_blocks, 4)
+    launch(
+        _reduce_blocks, (num_rows, num_blocks), logits, *table, slots, positions, vocabulary, block_winners,
+        block_stats, 1, VOCAB_SIZE=vocab_size, BLOCK=_REDUCE_BLOCK,
+    )  # fmt: skip
+    launch(
+        _pick_candidate, (num_rows,), logits, slots, vocabulary, block_winners, block_stats, out,
+        VOCAB_SIZE=vocab_size, NUM_BLOCKS=num_blocks, PADDED_BLOCKS=next_power_of_2(num_blocks), num_warps=1,
+    )  # fmt: skip
+    return out
+
+
+best_candidates = twins(best_candidates_torch, best_candidates_triton)
 perturb = twins(perturb_torch, perturb_triton)
 sample = twins(sample_torch, sample_triton)

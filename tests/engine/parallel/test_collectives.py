@@ -8,7 +8,7 @@ import pytest
 
 from engine.parallel import ProcessGroup
 from tests.engine.parallel.split import SplitLLM
-from tests.engine.support import greedy, random_prompts
+from tests.engine.support import greedy, make_llm, random_prompts, tokens_of
 from tests.tiny import VOCAB, WIDTH
 
 TP = 2
@@ -46,25 +46,38 @@ def record_collectives(path, shard):
     [("tiny_model", 4, "tiny_draft", 3), ("moe", 3, None, 0)],
     ids=["dense, with a draft", "experts, without"],
 )
-def test_a_round_has_two_all_reduces_a_layer_and_gathers_the_logits_once(
+def test_a_round_has_two_all_reduces_a_layer_and_gathers_the_logits_only_for_a_filter(
     request, tmp_path, model, layers, draft, draft_length
 ):
     path = tmp_path / "collectives.jsonl"
     folders = [name and request.getfixturevalue(name) for name in (model, draft)]
     fields = {"speculative_num_steps": draft_length} if draft else {}
+    prompts = random_prompts(*[5] * REQUESTS)
+    unfiltered = [greedy(12), greedy(12, temperature=1, seed=1), greedy(12, top_p=0.5)]  # greedy ignores a filter
+    filtered = [greedy(12, temperature=2, seed=2, **each) for each in ({"top_k": 3}, {"top_p": 0.3}, {"min_p": 0.5})]
+    one_rank = make_llm(folders[0])
+    first_rounds = []
     with SplitLLM(
         *folders, [partial(record_collectives, path)], tp_size=TP, disable_cuda_graph=True, **fields
     ) as split:
-        split.generate(random_prompts(*[5] * REQUESTS), greedy(12))
-    (first_round,) = split.steps[1]
-    assert (len(first_round.slots), first_round.draft_length, first_round.chunks) == (REQUESTS, draft_length, [])
+        for params in (unfiltered, *([greedy(12), greedy(12), each] for each in filtered)):
+            first_rounds.append(len(split.steps) + 1)
+            assert tokens_of(split.generate(prompts, params)) == tokens_of(one_rank.generate(prompts, params))
+    for index in first_rounds:
+        (plan,) = split.steps[index]
+        assert (len(plan.slots), plan.draft_length, plan.chunks) == (REQUESTS, draft_length, [])
 
     rows = REQUESTS * (1 + draft_length)
     padded_vocab = VOCAB + -VOCAB % TP
-    calls = json.loads(path.read_text().splitlines()[1])
-    assert Counter(map(tuple, calls)) == {
-        ("all_gather", TP * 5 * INT64): 1,  # the ranks compare their plans
-        ("all_reduce", rows * WIDTH * FLOAT32): 1 + 2 * layers,  # the embedding, and each block's output
-        ("all_gather", rows * padded_vocab * FLOAT32): 1,
-        ("broadcast", rows * INT32): 2 if draft else 1,  # the drafts, and the samples
-    }
+    always = Counter(
+        {
+            ("all_gather", TP * 5 * INT64): 1,  # the ranks compare their plans
+            ("all_reduce", rows * WIDTH * FLOAT32): 1 + 2 * layers,  # the embedding, and each block's output
+            ("broadcast", rows * INT32): 1 if draft else 0,  # the drafts
+        }
+    )
+    candidates = Counter([("all_gather", TP * rows * 3 * FLOAT32)])
+    logits_and_samples = Counter([("all_gather", rows * padded_vocab * FLOAT32), ("broadcast", rows * INT32)])
+    lines = path.read_text().splitlines()
+    calls = [Counter(map(tuple, json.loads(lines[index]))) for index in first_rounds]
+    assert calls == [always + candidates] + [always + logits_and_samples] * len(filtered)

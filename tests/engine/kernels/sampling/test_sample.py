@@ -6,7 +6,15 @@ from scipy import stats
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from engine.kernels.sampling.noise import uniform_torch, uniform_triton
-from engine.kernels.sampling.sample import SamplingTable, perturb_torch, perturb_triton, sample_torch, sample_triton
+from engine.kernels.sampling.sample import (
+    SamplingTable,
+    best_candidates_torch,
+    best_candidates_triton,
+    perturb_torch,
+    perturb_triton,
+    sample_torch,
+    sample_triton,
+)
 from tests.engine.kernels.cases import ints
 
 # temperature, top-k, top-p, min-p
@@ -124,3 +132,16 @@ def test_perturb_matches_its_twin(vocabulary):
     vocabulary = ints(range(0, 3000, 2)) if vocabulary else None
     expected = perturb_torch(*arguments, vocabulary)
     torch.testing.assert_close(perturb_triton(*arguments, vocabulary), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("best_candidates", [best_candidates_torch, best_candidates_triton])
+def test_the_best_candidate_of_all_parts_of_the_vocabulary_is_the_sample(best_candidates):
+    table = table_of([(0, 0, 1, 0), (1, 0, 1, 0), (0.5, 0, 1, 0)])
+    slots = ints([1, 2, 3, 0, 2])
+    positions = ints([4, 9, 2, 0, 10])
+    logits = torch.randn(5, 2 * 2100)
+    parts = zip(logits.chunk(2, dim=1), torch.arange(2 * 2100).int().chunk(2), strict=True)
+    first, second = (best_candidates(part.contiguous(), table, slots, positions, tokens) for part, tokens in parts)
+    sampled = torch.where(first[:, 0] >= second[:, 0], first[:, 1], second[:, 1])
+    assert sampled.int().tolist() == sample_torch(logits, table, slots, positions).tolist()
+    assert torch.equal(first[:, 2], logits[:, 0])
