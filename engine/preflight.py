@@ -7,7 +7,7 @@ from engine.drafts import find_draft
 from engine.drafts.base import DraftSource
 from engine.errors import ConfigError
 from engine.layout import check_layout
-from engine.models import TargetSource, find_target
+from engine.models import TargetSource, find_target, read_supported_config
 from engine.models.spec import ModelSpec
 
 
@@ -15,6 +15,11 @@ from engine.models.spec import ModelSpec
 class Sources:
     target: TargetSource
     draft: DraftSource | None
+
+
+def check_support(config: EngineConfig) -> None:
+    """The quick part of `preflight`: refuse an unsupported architecture or weight format."""
+    read_supported_config(config)
 
 
 def preflight(config: EngineConfig, weights: bool = True) -> Sources:

@@ -62,11 +62,10 @@ def _check(config: EngineConfig, deployment: ServeConfig, results: Connection) -
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)  # the parent gets them too, and kills this process
     gc.disable()  # the imports would set off many full collections, and this process is short-lived
-    from engine.models import read_supported_config
-    from engine.preflight import preflight
+    from engine.preflight import check_support, preflight
 
     try:
-        read_supported_config(config)
+        check_support(config)
         results.send(0 if config.device == "cpu" else count_gpus())
         preflight(config)
         folder = fetch_model(config)
