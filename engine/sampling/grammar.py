@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher
@@ -20,9 +19,6 @@ from engine.text import Tokenizer
 _STACK_BYTES = 4 * limits.COMPILE_STACK_BYTES
 """A grammar that fitted the sandbox's stack must not overflow this one."""
 _REPLAY_STRIDE = 32
-_MASK_THREADS = 4
-_WORTH_A_THREAD_SECONDS = 0.0003
-"""Threads gain nothing on requests whose masks take less, since they pass the GIL around for each request."""
 _EXCEEDED_LIMITS = {
     "too many expressions": f"{limits.MASK_LEXER_FUEL} units of lexer work",
     "too many states": f"{limits.LEXER_STATES} lexer states",
@@ -40,10 +36,12 @@ class Matcher:
         self.compiled = compiled
         self.fill_seconds = 0.0
         """The CPU time of the latest `fill`."""
+        self.may_batch = True
+        """False once it has been in a batch that was slow. Its masks are then timed on their own."""
         self._eos_tokens = eos_tokens
         self._seconds_left = limits.REPLAY_SECONDS
         self._charged_until = time.thread_time()
-        self._matcher = compiled.deep_copy()
+        self.parser = compiled.deep_copy()
         self._replay(list(output))
         if self._seconds_left > 0:
             self._seconds_left = limits.MASK_BURST_SECONDS
@@ -53,9 +51,9 @@ class Matcher:
         """A failure is permanent."""
         if self._seconds_left <= 0:
             return f"its masks take too long; the limit is {limits.MASK_SECONDS * 1000:g} ms of CPU time a token"
-        if not self._matcher.is_error():
+        if not self.parser.is_error():
             return None
-        error = self._matcher.get_error().partition("\n")[0]
+        error = self.parser.get_error().partition("\n")[0]
         for words, limit in _EXCEEDED_LIMITS.items():
             if words in error.lower():
                 return f"a mask passed its work budget; the limit is {limit}"
@@ -64,7 +62,7 @@ class Matcher:
     def consume(self, tokens: list[int]) -> None:
         if self._seconds_left > 0:
             self._charged_until = time.thread_time()
-            self._matcher.consume_tokens(tokens)
+            self.parser.consume_tokens(tokens)
             self._charge()
 
     def fill(self, masks: np.ndarray, tokens: list[int], parents: list[int] | None = None) -> None:
@@ -76,13 +74,21 @@ class Matcher:
         self._charged_until = started
         # One call for a whole chain halves the cost, but cannot be stopped midway. So slow grammars go row by row.
         is_quick = self.fill_seconds < limits.MASK_SECONDS and self._seconds_left > 0
-        if parents is None and is_quick and (drafts := self._before_eos(tokens[1:])):
+        if parents is None and is_quick and (drafts := self.before_eos(tokens[1:])):
             self._fill_chain(masks, drafts)
         else:
             self._fill(masks, tokens, parents or list(range(-1, len(tokens) - 1)), 0)
         self.fill_seconds = self._charged_until - started
 
-    def _before_eos(self, drafts: list[int]) -> list[int]:
+    @property
+    def has_time_left(self) -> bool:
+        return self._seconds_left > 0
+
+    def earn(self, num_masks: int) -> None:
+        """Add to the allowance of CPU time."""
+        self._seconds_left = min(self._seconds_left + num_masks * limits.MASK_SECONDS, limits.MASK_BURST_SECONDS)
+
+    def before_eos(self, drafts: list[int]) -> list[int]:
         for token in self._eos_tokens:
             if token in drafts:
                 drafts = drafts[: drafts.index(token)]
@@ -90,32 +96,31 @@ class Matcher:
 
     def _fill_chain(self, masks: np.ndarray, drafts: list[int]) -> None:
         # Given a single matcher, the executor works in the calling thread, whose CPU time is what is charged.
-        fill_next_token_bitmask_par_with_draft_tokens(_executor(), [(self._matcher, 0, drafts)], masks)
+        fill_next_token_bitmask_par_with_draft_tokens(_executor(), [(self.parser, 0, drafts)], masks)
         self._charge()
-        earned = (1 + len(drafts)) * limits.MASK_SECONDS
-        self._seconds_left = min(self._seconds_left + earned, limits.MASK_BURST_SECONDS)
+        self.earn(1 + len(drafts))
 
     def _fill(self, masks: np.ndarray, tokens: list[int], parents: list[int], row: int) -> None:
         if self._seconds_left <= 0:
             return
-        self._seconds_left = min(self._seconds_left + limits.MASK_SECONDS, limits.MASK_BURST_SECONDS)
-        fill_next_token_bitmask(self._matcher, masks, row)
+        self.earn(1)
+        fill_next_token_bitmask(self.parser, masks, row)
         self._charge()
         for child in range(row + 1, len(tokens)):
             token = tokens[child]
             if parents[child] != row or token in self._eos_tokens or self._seconds_left <= 0:
                 continue
             if masks[row, token // 32] >> token % 32 & 1:
-                self._matcher.consume_token(token)
+                self.parser.consume_token(token)
                 self._fill(masks, tokens, parents, child)
-                self._matcher.rollback(1)
+                self.parser.rollback(1)
 
     def _replay(self, output: list[int]) -> None:
         """Only a mask renews llguidance's work budget, so one is computed every few tokens."""
         for start in range(0, len(output), _REPLAY_STRIDE):
             if start:
-                self._matcher.compute_bitmask()
-            consumed = self._matcher.consume_tokens(output[start : start + _REPLAY_STRIDE])
+                self.parser.compute_bitmask()
+            consumed = self.parser.consume_tokens(output[start : start + _REPLAY_STRIDE])
             self._charge()
             if not consumed or self._seconds_left <= 0:
                 return
@@ -129,45 +134,6 @@ class Matcher:
 @cache
 def _executor() -> LLExecutor:
     return LLExecutor(1)
-
-
-class MaskJob(NamedTuple):
-    """The arguments of one request's `Matcher.fill`."""
-
-    matcher: Matcher
-    masks: np.ndarray  # [num_rows, vocab_size / 32]
-    tokens: list[int]
-    parents: list[int] | None
-
-
-class MaskFiller:
-    """Fills a step's masks, those of different grammars in parallel. Requests that share a lexer must take turns."""
-
-    def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(_MASK_THREADS, "mask")
-
-    def fill(self, jobs: Sequence[MaskJob]) -> None:
-        by_grammar: dict[int, list[MaskJob]] = {}
-        for job in jobs:
-            by_grammar.setdefault(id(job.matcher.compiled), []).append(job)
-        quick: list[MaskJob] = []
-        slow: list[list[MaskJob]] = []
-        for group in by_grammar.values():
-            if sum(job.matcher.fill_seconds for job in group) > _WORTH_A_THREAD_SECONDS * len(group):
-                slow.append(group)
-            else:
-                quick += group
-        if not quick and slow:
-            quick = slow.pop()  # this thread would only wait
-        running = [self._threads.submit(_fill_in_turn, group) for group in slow]
-        _fill_in_turn(quick)
-        for future in running:
-            future.result()
-
-
-def _fill_in_turn(jobs: Sequence[MaskJob]) -> None:
-    for matcher, masks, tokens, parents in jobs:
-        matcher.fill(masks, tokens, parents)
 
 
 class Compiler:

@@ -1,22 +1,58 @@
 """The host's part in a step that has a grammar: it follows the tokens, and masks each row while the target runs."""
 
+import os
+from collections import Counter
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 import torch
 from llguidance import LLMatcher
 
+from engine.grammar.limits import is_costly
 from engine.protocol import LogitsParams, StepPlan
-from engine.sampling.grammar import Compiler, MaskFiller, MaskJob, Matcher
+from engine.sampling.grammar import Compiler, Matcher
 from engine.sampling.logits_processor import LogitsProcessor
+from engine.sampling.mask_filler import MASK_THREADS, MaskFiller, MaskJob
 from engine.shard.drafts import HostDrafts
 from engine.shard.results import Pending
 
 _ALLOW_ALL = -1
 _POLL_SECONDS = 0.005
 """How long a poll waits for a compile. A request that arrives meanwhile is delayed by this much at most."""
+_USERS_BEFORE_COPIES = 8
 
 Matchers = dict[int, Matcher | str]
 """A string says why a request has no matcher."""
+
+
+def has_spare_cores(device: torch.device) -> bool:
+    """On a CPU, the model itself uses every core."""
+    return device.type == "cuda" and (os.cpu_count() or 1) >= 2 * MASK_THREADS
+
+
+class _Grammar:
+    """A grammar that many requests use is compiled once for each mask thread, since each copy has one lexer lock."""
+
+    def __init__(self, compiler: Compiler, source: str, max_copies: int) -> None:
+        self.first = compiler.start(source)
+        self._compiler = compiler
+        self._source = source
+        self._max_copies = 1 if is_costly(source) else max_copies
+        self._copies = [self.first]
+
+    def least_used_copy(self, matchers: Matchers) -> LLMatcher:
+        """Call it once `first` has compiled. It does not wait for the other copies."""
+        if self._max_copies == 1:
+            return self.first.result()
+        users = Counter(id(each.compiled) for each in matchers.values() if isinstance(each, Matcher))
+        ready = [copy.result() for copy in self._copies if copy.done() and not copy.exception()]
+        chosen = min(ready, key=lambda copy: users[id(copy)])
+        if users[id(chosen)] >= _USERS_BEFORE_COPIES:
+            self._copies += [self._compiler.start(self._source) for _ in range(len(self._copies), self._max_copies)]
+        return chosen
+
+    def cancel(self) -> None:
+        for copy in self._copies:
+            copy.cancel()
 
 
 class Masks:
@@ -29,8 +65,10 @@ class Masks:
         self.compiler = compiler
         self._logits_processor = logits_processor
         self._is_first_rank = is_first_rank
-        self._filler = MaskFiller()
-        self._grammars: dict[int, Future[LLMatcher]] = {}  # by the scheduler's id, until it drops them
+        is_parallel = is_first_rank and has_spare_cores(logits_processor.table.masks.device)
+        self._filler = MaskFiller(batches=is_parallel)
+        self._max_copies = MASK_THREADS if is_parallel else 1
+        self._grammars: dict[int, _Grammar] = {}  # by the scheduler's id, until it drops them
         self._unreported: dict[int, Future[LLMatcher]] = {}
         self._matchers: Matchers = {}  # by slot
         self._unconsumed: tuple[Pending, dict[int, Matcher]] | None = None  # the last step, and its matchers
@@ -44,10 +82,10 @@ class Masks:
         for grammar_id in plan.dropped_grammars:
             self._grammars.pop(grammar_id).cancel()
             self._unreported.pop(grammar_id, None)
-        for grammar_id, grammar in plan.grammars:
-            future = self.compiler.start(grammar)
-            self._grammars[grammar_id] = future
-            self._unreported[grammar_id] = future
+        for grammar_id, source in plan.grammars:
+            grammar = _Grammar(self.compiler, source, self._max_copies)
+            self._grammars[grammar_id] = grammar
+            self._unreported[grammar_id] = grammar.first
         if plan.is_poll:
             wait(self._unreported.values(), _POLL_SECONDS, FIRST_COMPLETED)
         ready = [grammar_id for grammar_id, future in self._unreported.items() if future.done()]
@@ -60,11 +98,12 @@ class Masks:
         if not self._is_first_rank or logits_params is None or logits_params.grammar is None:
             return
         # The scheduler admits a request only once its grammar has been reported ready, so nothing waits here.
-        future = self._grammars[logits_params.grammar]
-        if error := future.exception(timeout=0):
+        grammar = self._grammars[logits_params.grammar]
+        if error := grammar.first.exception(timeout=0):
             self._matchers[slot] = str(error)
         else:
-            self._matchers[slot] = Matcher(future.result(), self.compiler.eos_tokens, logits_params.output)
+            compiled = grammar.least_used_copy(self._matchers)
+            self._matchers[slot] = Matcher(compiled, self.compiler.eos_tokens, logits_params.output)
 
     def of(self, plan: StepPlan) -> Matchers:
         """The matchers of the segments that sample in this step, by segment."""
@@ -79,8 +118,8 @@ class Masks:
 
         Waits for the drafts, and so for the step before, but not for this step's target.
         """
+        self._consume_last_step()  # its tokens arrive before the drafts do
         nodes = drafts.nodes(matchers)
-        self._consume_last_step()
 
         table = self._logits_processor.table.masks
         shape = (sum([len(own.tokens) for own in nodes]), table.shape[1])  # [nodes, vocab_size / 32]
@@ -91,9 +130,9 @@ class Masks:
         jobs = []
         for (first_row, tokens, parents), matcher in zip(nodes, matchers.values(), strict=True):
             if isinstance(matcher, Matcher):
-                jobs.append(MaskJob(matcher, host_masks[len(rows) : len(rows) + len(tokens)], tokens, parents))
+                jobs.append(MaskJob(matcher, len(rows), tokens, parents))
             rows += range(first_row, first_row + len(tokens))
-        self._filler.fill(jobs)
+        self._filler.fill(host_masks, jobs)
         self._logits_processor.set_masks(rows, masks)
 
         errors = {}
