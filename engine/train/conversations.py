@@ -8,15 +8,16 @@ from typing import NamedTuple
 
 from engine.errors import ConfigError, RequestError
 from engine.llm import LLM
-from engine.protocol import Request
+from engine.protocol import Output, Request
 from engine.sampling_params import SamplingParams
 from engine.train.openings import draw_opening
 
 MESSAGE_TOKENS = 160
 REPLY_TOKENS = 384
-_REPLY_TEMPERATURES = (0.0, 0.5, 0.7, 0.9)
+_REPLY_TEMPERATURES = (0.0, 0.5, 0.8, 1.0)
 _PLACEHOLDER = "OUTRIDER"  # stands for the message, to find what a template puts before it
 _MIN_UNFINISHED_TOKENS = 16  # a reply that is cut short is kept if it has this many
+_WAVES = 8  # new requests start once one in so many has ended
 _MAX_FRUITLESS = 64  # consecutive requests that may give no conversation, beyond those that start together
 
 
@@ -67,7 +68,7 @@ class Writer:
         """Never ends. About once in each round it yields `None`, so that the caller can check the time."""
         batch_size = self._llm.config.max_running_requests
         num_fruitless = 0
-        for number, output in enumerate(self._llm.run(self._requests())):
+        for number, output in enumerate(self._outputs()):
             if not number % batch_size:
                 yield None
             prompt, tokens, opening = self._running[output.id]
@@ -98,6 +99,16 @@ class Writer:
             for prompt, tokens, opening in self._running.values()
             if opening is None and len(tokens) >= _MIN_UNFINISHED_TOKENS
         ]
+
+    def _outputs(self) -> Iterator[Output]:
+        """Requests start in waves, so that most steps are rounds, which are much faster than steps that prefill."""
+        batch_size = self._llm.shard.report.max_running_requests
+        requests = self._requests()
+        while True:
+            if len(self._running) <= batch_size - max(batch_size // _WAVES, 1):
+                for request in itertools.islice(requests, batch_size - len(self._running)):
+                    self._llm.scheduler.add(request)
+            yield from self._llm.step()
 
     def _requests(self) -> Iterator[Request]:
         while True:

@@ -1,7 +1,6 @@
 """Training DFlash on many blocks of a conversation at once, and saving it in the z-lab layout."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +9,11 @@ from torch import Tensor, nn
 from engine.drafts.dflash import default_aux_layers
 from engine.integers import ceil_div
 from engine.kernels.attention.rope import rotate
+from engine.train.batch import TrainingBatch
 from engine.train.config import TrainConfig
+from engine.train.fusion import Mask, aligned, attention_mask, fused
 from engine.train.shape import ModelShape
 from engine.train.student import Export, Predictions, Student
-from engine.train.teacher import TrainingBatch
 
 _DEFAULT_NUM_LAYERS = 5
 _DEFAULT_BLOCK_SIZE = 16
@@ -44,53 +44,58 @@ class DFlashStudent(Student):
         # them out, and `export` folds it into `fc`.
         self.tap_scale = (batch.aux_hidden[batch.in_reply > 0].float().square().mean(0) + 1e-12).rsqrt()
 
-    def predict(self, batch: TrainingBatch) -> list[Predictions]:
-        batch_size, length = batch.tokens.shape
-        num_blocks = min(ceil_div(_BLOCK_ROWS_PER_TOKEN * length, self.block_size), length)
-        # Each block starts at a random position, its anchor. Positions in the reply are taken first.
-        anchors = (torch.rand_like(batch.tokens, dtype=torch.float32) + batch.in_reply).topk(num_blocks).indices
-        offsets = torch.arange(self.block_size - 1, device=anchors.device)
+    def predict(self, batch: TrainingBatch, embedding: Tensor) -> list[Predictions]:
+        length = batch.tokens.shape[1]
+        device = batch.tokens.device
+        num_blocks = aligned(ceil_div(_BLOCK_ROWS_PER_TOKEN * length, self.block_size), self.block_size, device)
+        # Each block starts at a random position, its anchor. Positions in a reply are taken first. They are sorted so
+        # that neighbouring blocks read the same keys.
+        priority = torch.rand_like(batch.tokens, dtype=torch.float32) + batch.in_reply
+        anchors = priority.topk(num_blocks).indices.sort().values
+        offsets = torch.arange(self.block_size - 1, device=device).repeat(num_blocks)
+        rows, counted = batch.ahead(anchors.repeat_interleave(self.block_size - 1, dim=1), offsets)
         # A later draft weighs less, since it counts only if the earlier ones were right.
-        weights = (-offsets / (1 + 0.375 * self.block_size)).exp().repeat(num_blocks)
-        rows = (anchors[:, :, None] + offsets).view(batch_size, -1)
-        return [Predictions(self(batch, anchors)[:, :, 1:].flatten(1, 2), rows, weights)]
+        weights = counted * (-offsets / (1 + 0.375 * self.block_size)).exp()
+        return [Predictions(self(batch, embedding, anchors)[:, :, 1:].flatten(1, 2), rows, weights)]
 
-    def forward(self, batch: TrainingBatch, anchors: Tensor) -> Tensor:
+    def forward(self, batch: TrainingBatch, embedding: Tensor, anchors: Tensor) -> Tensor:
         """Return the LM head's input, [batch, anchors, block_size, hidden_size].
 
-        A block attends to itself and to the context before its anchor.
+        A block attends to itself and to its conversation before its anchor.
         """
         batch_size, num_blocks = anchors.shape
         length = batch.tokens.shape[1]
         device = anchors.device
-        context = self.hidden_norm(self.fc(batch.aux_hidden * self.tap_scale).float())
+        context = self.hidden_norm(self.fc(batch.aux_hidden * self.tap_scale.to(batch.aux_hidden.dtype)).float())
         tokens = batch.tokens.new_full((batch_size, num_blocks, self.block_size), self.mask_token)
         tokens[:, :, 0] = batch.tokens.gather(1, anchors)
-        hidden = batch.embedding[tokens.flatten(1)].float()
+        # With a gradient, the first layer's input is like the others', and all layers share their compiled code.
+        hidden = embedding[tokens.flatten(1)].float().requires_grad_()
 
         # The keys are the context's rows, followed by every block's.
         rows = torch.arange(num_blocks * self.block_size, device=device)
-        context_positions = torch.arange(length, device=device)
         row_blocks = rows // self.block_size
-        same_block = (row_blocks[:, None] == row_blocks).expand(batch_size, -1, -1)
-        mask = torch.cat([context_positions < anchors[:, row_blocks, None], same_block], dim=2)[:, None]
-        block_positions = anchors[:, row_blocks] + rows % self.block_size
-        positions = torch.cat([context_positions.expand(batch_size, -1), block_positions], dim=1)
-        rope_table = self.spec.rope.table(length + self.block_size, device)[positions][:, None]
-
-        def attend(layer: Any, x: Tensor) -> Tensor:
-            kv_input = torch.cat([context, x], dim=1)
-            query = self.project_heads(layer, "q", x)
-            key = self.project_heads(layer, "k", kv_input)
-            value = self.project_heads(layer, "v", kv_input)
-            cos_sin = rope_table.to(value.dtype)
-            query = rotate(_norm_heads(query, layer.self_attn.q_norm), cos_sin[:, :, length:])
-            key = rotate(_norm_heads(key, layer.self_attn.k_norm), cos_sin)
-            return self.attend(layer, query, key, value, mask)
-
+        row_anchors = anchors[:, row_blocks]
+        key_groups = nn.functional.pad(row_blocks, (length, 0), value=-1)
+        mask = attention_mask(batch.starts.gather(1, row_anchors), row_anchors, key_groups)
+        context_positions = torch.arange(length, device=device).expand(batch_size, -1)
+        positions = torch.cat([context_positions, row_anchors + rows % self.block_size], dim=1)
+        cos_sin = self.rope_table(length + self.block_size, device)[positions][:, None]
         for layer in self.layers:
-            hidden = self.run_layer(layer, hidden, partial(attend, layer))
+            hidden = self._run_on_blocks(layer, hidden, context, cos_sin, mask)
         return self.norm(hidden).unflatten(1, (num_blocks, self.block_size))
+
+    @fused
+    def _run_on_blocks(self, layer: Any, hidden: Tensor, context: Tensor, cos_sin: Tensor, mask: Mask) -> Tensor:
+        def attend(x: Tensor) -> Tensor:
+            kv_input = torch.cat([context, x], dim=1)
+            query = _norm_heads(self.project_heads(layer, "q", x), layer.self_attn.q_norm)
+            key = _norm_heads(self.project_heads(layer, "k", kv_input), layer.self_attn.k_norm)
+            value = self.project_heads(layer, "v", kv_input)
+            query = rotate(query, cos_sin[:, :, context.shape[1] :])
+            return self.attend(layer, query, rotate(key, cos_sin), value, mask)
+
+        return self.run_layer(layer, hidden, attend)
 
     def run_layer(self, layer: Any, hidden: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
         hidden = hidden + attend(layer.input_layernorm(hidden))

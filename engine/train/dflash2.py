@@ -8,17 +8,24 @@ import torch
 from torch import Tensor, nn
 
 from engine.drafts.dflash2 import ARCHITECTURE
+from engine.train.batch import TrainingBatch
 from engine.train.config import TrainConfig
 from engine.train.dflash import DFlashStudent
+from engine.train.fusion import fused
+from engine.train.labels import Labels, likeliest_columns
 from engine.train.shape import ModelShape
 from engine.train.student import Export, Predictions
-from engine.train.teacher import TrainingBatch
 
 # The sizes of the published drafts.
 _NUM_TAPS = 2
 _GROUP_SIZE = 16
 _TOP_K = 16
 _DEFAULT_SELECTOR_RANK = 256
+
+_UNARY_WEIGHT = 1.0
+_ENTROPY_WEIGHT = 1.0
+_OVERLAP_WEIGHT = 0.0
+_SMOOTHING = 0.5
 
 
 class _Convolutions(nn.Module):
@@ -43,7 +50,8 @@ class _Convolutions(nn.Module):
         base = self.base_kernel[side].view(_NUM_TAPS, self._num_groups, -1)
         out = (base[0] + dynamic[:, :, side, 0]) * blocks
         for tap in range(1, _NUM_TAPS):
-            out[:, tap:] += (base[tap] + dynamic[:, tap:, side, tap]) * blocks[:, :-tap]
+            earlier = nn.functional.pad(blocks[:, :-tap], (0, 0, 0, 0, tap, 0))
+            out = out + (base[tap] + dynamic[:, :, side, tap]) * earlier
         return out.view_as(x)
 
 
@@ -57,7 +65,7 @@ class _Selector(nn.Module):
     def forward(self, features: Tensor, previous: Tensor, candidates: Tensor) -> Tensor:
         """What it adds to the logits of `candidates`, [..., k], which follow the tokens in `previous`."""
         query = nn.functional.embedding(previous, self.predecessor_codebook) * self.hidden_projection(features)
-        return torch.einsum("...kr,...r->...k", nn.functional.embedding(candidates, self.successor_codebook), query)
+        return (nn.functional.embedding(candidates, self.successor_codebook) * query[..., None, :]).sum(-1)
 
 
 class DFlash2Student(DFlashStudent):
@@ -75,16 +83,33 @@ class DFlash2Student(DFlashStudent):
         hidden = hidden + layer.attention_conv(attend, layer.input_layernorm(hidden))
         return hidden + layer.mlp_conv(lambda x: self.mlp(layer, x), layer.post_attention_layernorm(hidden))
 
-    def loss(self, batch: TrainingBatch, predictions: list[Predictions]) -> Tensor:
-        """Adds the selector's cross-entropy with the target, among the candidates and given the true token before."""
+    def loss(self, batch: TrainingBatch, labels: Labels, predictions: list[Predictions]) -> Tensor:
+        """Adds the selector's loss among each position's candidates, given the true token before."""
         ((features, rows, weights),) = predictions
-        rows = rows.clamp(max=batch.tokens.shape[1] - 1)
-        with torch.no_grad():
-            logits, columns = (features.to(batch.head.dtype) @ batch.head.T).topk(min(self._top_k, len(batch.head)))
-            labels = batch.probabilities_among(rows, columns)
-        scores = logits + self.candidate_selector(features, batch.tokens.gather(1, rows), batch.head_tokens[columns])
-        entropy = -(labels * scores.log_softmax(-1)).sum(-1)
-        return super().loss(batch, predictions) + (entropy * weights * batch.in_reply.gather(1, rows)).sum()
+        logits = labels.logits(features)
+        columns = likeliest_columns(logits, self._top_k)
+        candidates = labels.tokens[columns]
+        log_q = self._log_probabilities(features, labels.head, columns, batch.tokens.gather(1, rows), candidates)
+        q = log_q.exp()
+        p = labels.probabilities(rows, columns)
+        if _SMOOTHING is not None:
+            is_next = candidates == batch.tokens.roll(-1, 1).gather(1, rows)[..., None]
+            weights = self._worth((q.detach() * is_next).sum(-1), weights > 0)
+        selecting = -_ENTROPY_WEIGHT * (p * log_q).sum(-1) - _OVERLAP_WEIGHT * torch.minimum(p, q).sum(-1)
+        return labels.loss(features, logits, rows, _UNARY_WEIGHT * weights) + (selecting * weights).sum()
+
+    @fused
+    def _log_probabilities(
+        self, features: Tensor, head: Tensor, columns: Tensor, previous: Tensor, candidates: Tensor
+    ) -> Tensor:
+        logits = (head[columns] * features[..., None, :]).sum(-1)
+        return (logits + self.candidate_selector(features, previous, candidates)).log_softmax(-1)
+
+    def _worth(self, chances: Tensor, counted: Tensor) -> Tensor:
+        """D-PACE's weights: how many accepted tokens hang on each draft, if `chances` are those of being right."""
+        smoothed = (_SMOOTHING + (1 - _SMOOTHING) * chances) * counted
+        survival = smoothed.view(-1, self.block_size - 1).cumprod(1)
+        return survival.flip(1).cumsum(1).flip(1).view_as(chances) / 2
 
     def export(self, head: Tensor, vocabulary: Tensor) -> Export:
         export = super().export(head, vocabulary)

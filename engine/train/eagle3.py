@@ -6,10 +6,11 @@ from torch import Tensor, nn
 from engine.config import DEFAULT_DRAFT_LENGTH
 from engine.drafts.eagle3 import AUX_LAYERS_KEY, default_aux_layers
 from engine.kernels.attention.rope import rotate
+from engine.train.batch import TrainingBatch
 from engine.train.config import TrainConfig
+from engine.train.fusion import attention_mask
 from engine.train.shape import ModelShape
 from engine.train.student import Export, Predictions, Student
-from engine.train.teacher import TrainingBatch
 
 _STEP_DECAY = 0.8  # a later draft weighs less, since it counts only if the earlier ones were right
 
@@ -29,7 +30,7 @@ class Eagle3Student(Student):
         self.midlayer = self.new_layer(2 * target.hidden_size)
         self.midlayer["hidden_norm"] = self.new_norm()
 
-    def predict(self, batch: TrainingBatch) -> list[Predictions]:
+    def predict(self, batch: TrainingBatch, embedding: Tensor) -> list[Predictions]:
         """Step k of row t reads token t + 1 + k and predicts the one after it.
 
         As in serving, it attends to the first step's keys up to row t, and to the later steps' keys of row t alone.
@@ -39,12 +40,10 @@ class Eagle3Student(Student):
         device = batch.tokens.device
         parts = batch.aux_hidden.float().chunk(len(self.aux_layers), dim=-1)
         hidden = self.fc(torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1)).float()
-        embeddings = layer.input_layernorm(batch.embedding[batch.tokens].float())
-        rope_table = self.spec.rope.table(length + DEFAULT_DRAFT_LENGTH, device)
+        embeddings = layer.input_layernorm(embedding[batch.tokens].float())
+        rope_table = self.rope_table(length + DEFAULT_DRAFT_LENGTH, device)
         rows = torch.arange(length, device=device)
-        causal = rows[:, None] >= rows
-        diagonal = rows[:, None] == rows
-        mask = torch.cat([causal] + [diagonal] * (DEFAULT_DRAFT_LENGTH - 1), dim=1)
+        origins = rows.expand(batch_size, -1).contiguous()
 
         keys = []
         values = []
@@ -55,12 +54,12 @@ class Eagle3Student(Student):
             cos_sin = rope_table[step : step + length].to(query.dtype)
             keys.append(rotate(key, cos_sin))
             values.append(value)
-            step_mask = mask[:, : (step + 1) * length]
+            mask = attention_mask(batch.starts, origins + 1, rows.repeat(step + 1))
             query = rotate(query, cos_sin)
-            hidden = hidden + self.attend(layer, query, torch.cat(keys, 2), torch.cat(values, 2), step_mask)
+            hidden = hidden + self.attend(layer, query, torch.cat(keys, 2), torch.cat(values, 2), mask)
             hidden = hidden + self.mlp(layer, layer.post_attention_layernorm(hidden))
-            target_rows = (rows + 1 + step).expand(batch_size, -1)
-            predictions.append(Predictions(self.norm(hidden), target_rows, _STEP_DECAY**step))
+            target_rows, counted = batch.ahead(origins, 1 + step)
+            predictions.append(Predictions(self.norm(hidden), target_rows, counted * _STEP_DECAY**step))
         return predictions
 
     def export(self, head: Tensor, vocabulary: Tensor) -> Export:

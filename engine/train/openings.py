@@ -27,6 +27,6 @@ _NAMES = "Ana|Ben|Chen|Dina|Emma|Farid|Grace|Hugo|Ivy|John|Kate|Leo|Maria|Nina|O
 
 
 def draw_opening(rng: random.Random) -> str:
-    (kind,) = rng.choices([_GENERAL, _CODE, _MATH], weights=[2, 1, 1])
+    kind = rng.choice([_GENERAL, _CODE, _MATH])
     name, other = rng.sample(_NAMES.split("|"), 2)
     return rng.choice(kind.split("|")).format(name=name, other=other, n=rng.randint(2, rng.choice([12, 60, 400])))

@@ -2,26 +2,25 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention, silu
+from torch.nn.functional import silu
 
 from engine.errors import ConfigError
+from engine.train.batch import TrainingBatch
 from engine.train.config import TrainConfig
+from engine.train.fusion import Mask, masked_attention
+from engine.train.labels import Labels
 from engine.train.shape import ModelShape
-from engine.train.teacher import TrainingBatch
-
-# cuDNN is left out: it builds a plan for each new shape, and nearly every batch has a new shape.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Predictions(NamedTuple):
     features: Tensor  # [batch, predictions, hidden_size]: the LM head's input
-    rows: Tensor  # [batch, predictions]: the target's row that predicts the same token; may be past the end
-    weights: Tensor | float  # of each prediction in the loss
+    rows: Tensor  # [batch, predictions]: the target's row that predicts the same token
+    weights: Tensor  # [batch, predictions]: in the loss; 0 outside the reply
 
 
 class Export(NamedTuple):
@@ -46,17 +45,20 @@ class Student(nn.Module, ABC):
             target, intermediate_size=config.intermediate_size or target.intermediate_size, num_kv_heads=kv_heads
         )
         self.norm = self.new_norm()
+        self.rope_table = cache(self.spec.rope.table)
 
     @abstractmethod
-    def predict(self, batch: TrainingBatch) -> list[Predictions]: ...
+    def predict(self, batch: TrainingBatch, embedding: Tensor) -> list[Predictions]:
+        """`embedding` is the target's."""
 
     @abstractmethod
     def export(self, head: Tensor, vocabulary: Tensor) -> Export:
         """`head` is the target's LM head, and `vocabulary` holds the ids of the most frequent tokens."""
 
-    def loss(self, batch: TrainingBatch, predictions: list[Predictions]) -> Tensor:
+    def loss(self, batch: TrainingBatch, labels: Labels, predictions: list[Predictions]) -> Tensor:
         """Summed over the predictions. Only its gradient has a meaning."""
-        return torch.stack([batch.loss(*each) for each in predictions]).sum()
+        losses = [labels.loss(features, labels.logits(features), *rest) for features, *rest in predictions]
+        return torch.stack(losses).sum()
 
     def calibrate(self, batch: TrainingBatch) -> None:
         """Called with the first batch of a new run, before any update."""
@@ -92,13 +94,9 @@ class Student(nn.Module, ABC):
         """Apply the q, k or v projection, and return [batch, heads, rows, head_dim]."""
         return layer.self_attn[f"{name}_proj"](x).unflatten(2, (-1, self.spec.head_dim)).transpose(1, 2)
 
-    def attend(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    def attend(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
         """Attention and its output projection."""
-        if (group_size := self.spec.num_heads // self.spec.num_kv_heads) > 1:
-            key = key.repeat_interleave(group_size, dim=1)
-            value = value.repeat_interleave(group_size, dim=1)
-        with sdpa_kernel(_BACKENDS):
-            attended = scaled_dot_product_attention(query, key, value, mask)
+        attended = masked_attention(query, key, value, mask)
         return layer.self_attn.o_proj(attended.transpose(1, 2).flatten(2))
 
     def mlp(self, layer: Any, x: Tensor) -> Tensor:

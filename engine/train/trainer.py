@@ -32,7 +32,7 @@ from engine.train.fit import Fit
 from engine.train.shape import ModelShape
 from engine.train.store import Store
 from engine.train.student import Student
-from engine.train.teacher import Teacher, most_frequent_tokens
+from engine.train.teacher import most_frequent_tokens
 
 STUDENTS: dict[str, Callable[[ModelShape, TrainConfig], Student]] = {
     "eagle3": Eagle3Student,
@@ -69,7 +69,6 @@ def train_draft(config: TrainConfig) -> float:
         context_length=min(source.spec.max_positions, _MAX_CONTEXT_LENGTH),
         # As a default it is lowered if memory is short, which it is when each request has a recurrent state.
         max_running_requests=Default(_MAX_RUNNING_REQUESTS[device.type]),
-        max_queued_requests=0,
         speculative_adaptive=False,
     )
 
@@ -155,12 +154,11 @@ def _train(
         if saved
         else most_frequent_tokens(conversations, spec.vocab_size, store.config.draft_vocab_size)
     )
-    teacher = Teacher(target, vocabulary)
     student.to(device).norm.weight.data.copy_(target.lm_head.norm.weight)
 
-    fit = Fit(student, teacher, saved)
+    fit = Fit(student, target, vocabulary, saved)
     fit.run(conversations, seconds, store)
-    store.save_draft(student.export(target.lm_head.weight, teacher.vocabulary))
+    store.save_draft(student.export(target.lm_head.weight, fit.head.vocabulary))
     return fit.steps
 
 

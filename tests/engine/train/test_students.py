@@ -1,16 +1,24 @@
 """What is trained is what is served."""
 
+import copy
+import random
+from types import SimpleNamespace
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from engine import EngineConfig
 from engine.models import find_target
-from engine.train import TrainConfig
+from engine.train import TrainConfig, teacher
+from engine.train.batch import ReplayBuffer, TrainingBatch, pack
 from engine.train.conversations import Conversation
+from engine.train.fusion import attention_mask, visible_tiles
+from engine.train.labels import _LABEL_TEMPERATURE, Labels, SampledHead, likeliest_columns
+from engine.train.muon import Muon
 from engine.train.shape import ModelShape
 from engine.train.store import Store
-from engine.train.teacher import Teacher, TrainingBatch
+from engine.train.teacher import Teacher
 from engine.train.trainer import STUDENTS
 from tests.engine.drafts.recording import record_blocks, record_rounds
 from tests.engine.support import aux_hidden_in, load_oracle, make_llm, random_prompts
@@ -20,11 +28,20 @@ VOCABULARY = torch.arange(3, 259)[torch.arange(256) % 5 > 0]
 EMPTY_BATCH = TrainingBatch(*[None] * len(TrainingBatch._fields))
 
 
+OTHER = [9, 4, 200]  # the conversation that comes first in each row, and that nothing may see
+
+
 def batch_of(oracle, student, tokens):
-    aux_hidden = aux_hidden_in(oracle, tokens, student.aux_layers)
-    return EMPTY_BATCH._replace(
-        tokens=torch.tensor([tokens]), aux_hidden=aux_hidden, embedding=oracle.model.embed_tokens.weight
-    )
+    """The batch and the embedding that a student takes."""
+    aux_hidden = torch.cat([aux_hidden_in(oracle, text, student.aux_layers) for text in (OTHER, tokens)], dim=1)
+    row = torch.tensor([OTHER + tokens])
+    starts = torch.tensor([[0] * len(OTHER) + [len(OTHER)] * len(tokens)])
+    return TrainingBatch(row, starts, torch.ones_like(row), aux_hidden, None), oracle.model.embed_tokens.weight
+
+
+def block_features(oracle, student, texts):
+    anchors = torch.tensor([[len(OTHER) + len(text) - 1 for text in texts]])
+    return student(*batch_of(oracle, student, texts[-1]), anchors)[0, :, 1:]
 
 
 def serve_random_student(model, folder, oracle, **fields):
@@ -49,10 +66,11 @@ def test_served_eagle3_logits_equal_the_unrolled_training_pass(tiny_model, tmp_p
     student, llm = serve_random_student(tiny_model, tmp_path, oracle, borrow_head=borrow_head)
     head = load_file(tmp_path / "model.safetensors").get("lm_head.weight", oracle.lm_head.weight[VOCABULARY]).float()
     for text, logits, drafts in record_rounds(llm, *random_prompts(23)):
-        predictions = student.predict(batch_of(oracle, student, text + drafts))
-        expected = torch.stack([each.features[0, len(text) - 2] for each in predictions]) @ head.T
+        predictions = student.predict(*batch_of(oracle, student, text + drafts))
+        row = len(OTHER) + len(text) - 2
+        expected = torch.stack([each.features[0, row] for each in predictions]) @ head.T
         torch.testing.assert_close(logits, expected, atol=2e-3, rtol=0)
-        assert [int(each.rows[0, len(text) - 2]) for each in predictions] == [len(text) - 1 + n for n in range(4)]
+        assert [int(each.rows[0, row]) for each in predictions] == [row + 1 + n for n in range(4)]
 
 
 @torch.no_grad()
@@ -61,8 +79,8 @@ def test_served_dflash_logits_equal_the_training_pass_over_many_blocks(tiny_mode
     sizes = {"num_layers": 2, "block_size": 4, "num_kv_heads": 4}
     student, llm = serve_random_student(tiny_model, tmp_path, oracle, algorithm="dflash", **sizes)
     texts, logits, _ = zip(*record_rounds(llm, *random_prompts(23)), strict=True)
-    features = student(batch_of(oracle, student, texts[-1]), torch.tensor([[len(text) - 1 for text in texts]]))
-    torch.testing.assert_close(torch.stack(logits), oracle.lm_head(features[0, :, 1:]), atol=2e-3, rtol=0)
+    features = block_features(oracle, student, texts)
+    torch.testing.assert_close(torch.stack(logits), oracle.lm_head(features), atol=2e-3, rtol=0)
 
 
 @torch.no_grad()
@@ -71,9 +89,7 @@ def test_served_dflash2_logits_and_drafts_equal_the_training_pass(tiny_model, tm
     sizes = {"num_layers": 2, "block_size": 4, "selector_rank": 24}
     student, llm = serve_random_student(tiny_model, tmp_path, oracle, algorithm="dflash2", **sizes)
     texts, served, drafts = zip(*record_blocks(llm, *random_prompts(23)), strict=True)
-    features = student(batch_of(oracle, student, texts[-1]), torch.tensor([[len(text) - 1 for text in texts]]))[
-        0, :, 1:
-    ]
+    features = block_features(oracle, student, texts)
     logits = oracle.lm_head(features)
     torch.testing.assert_close(torch.stack(served), logits, atol=2e-3, rtol=0)
 
@@ -84,37 +100,114 @@ def test_served_dflash2_logits_and_drafts_equal_the_training_pass(tiny_model, tm
     assert choices.any()
 
 
+@pytest.mark.parametrize("softcap", [None, 0.5])
 @torch.no_grad()
-def test_a_hybrid_teaches_what_transformers_computes_whatever_batches_came_before(tmp_path):
+def test_a_hybrid_teaches_what_transformers_computes_with_few_states(tmp_path, monkeypatch, softcap):
+    monkeypatch.setattr(teacher, "_MAX_RECURRENT_CONVERSATIONS", 2)
     model = save_tiny_model(tmp_path, **QWEN3_NEXT)
     oracle = load_oracle(model)
     target = make_llm(model).shard.step.target
     target.aux_layers = (1, 3)
-    teacher = Teacher(target, [*range(VOCAB)])
-    for seed, lengths in enumerate([(40, 33), (9, 20, 5), (70,)]):
-        texts = random_prompts(*lengths, seed=seed)
-        batch = teacher.teach([Conversation(text, 2) for text in texts])
-        rows = torch.arange(5, device=teacher.device).expand(len(texts), -1)
-        columns = torch.tensor([7, 100, 8], device=teacher.device).expand(len(texts), 5, -1)
-        for text, aux_hidden, labels in zip(
-            texts, batch.aux_hidden, batch.probabilities_among(rows, columns), strict=True
-        ):
-            expected = aux_hidden_in(oracle, text, target.aux_layers)[0]
-            torch.testing.assert_close(aux_hidden[: len(text)].cpu(), expected, atol=1e-3, rtol=0)
-            logits = oracle(torch.tensor([text])).logits[0, :5, [7, 100, 8]]
-            torch.testing.assert_close(labels.cpu(), (logits / 0.7).softmax(-1), atol=1e-3, rtol=0)
+    texts = random_prompts(40, 33, 9, 59, 5)
+    rows = [[Conversation(text, 2) for text in row] for row in (texts[:2], texts[2:])]
+    batch = Teacher(target, 2 * 73).teach(rows)
+    assert target.state_pool.states.shape[1] == 1 + 2
+    assert batch.starts[1].tolist() == [0] * 9 + [9] * 59 + [68] * 5
+    assert batch.in_reply[1, :12].tolist() == [0, 1, 1, 1, 1, 1, 1, 1, 0, 0, 1, 1]
+
+    aux_hidden = torch.cat([aux_hidden_in(oracle, text, target.aux_layers)[0] for text in texts])
+    torch.testing.assert_close(batch.aux_hidden.flatten(0, 1).cpu(), aux_hidden, atol=1e-3, rtol=0)
+    labels = Labels(batch, SampledHead(target.lm_head, [*range(VOCAB)], softcap))
+    positions = torch.arange(73, device=labels.tokens.device).expand(2, -1)
+    given = labels.probabilities(positions, labels.tokens.argsort().expand(2, 73, -1))
+    logits = torch.cat([oracle(torch.tensor([text])).logits[0] for text in texts])
+    if softcap:
+        logits = (logits / softcap).tanh() * softcap
+    expected = (logits / _LABEL_TEMPERATURE).softmax(-1)
+    torch.testing.assert_close(given.flatten(0, 1).cpu(), expected, atol=1e-5, rtol=1e-2)
 
 
 def test_the_surrogate_loss_has_the_gradient_of_cross_entropy():
     torch.manual_seed(0)
     head = torch.randn(30, 8)
-    target = torch.randn(2, 5, 30).softmax(-1)
-    in_reply = torch.tensor([[0, 1, 1, 1, 0], [1, 1, 0, 0, 0]])
-    rows = torch.tensor([[1, 3, 9], [0, 1, 2]])
-    batch = EMPTY_BATCH._replace(tokens=in_reply, labels=target @ head, in_reply=in_reply, head=head)
-    features = torch.randn(2, 3, 8)
-    features.requires_grad_()
-    counted = [(0, 0, 1), (0, 1, 3), (1, 0, 0), (1, 1, 1)]
-    entropy = sum(-0.5 * target[b, row] @ (head @ features[b, n]).log_softmax(0) for b, n, row in counted)
-    gradients = [torch.autograd.grad(loss, features)[0] for loss in (batch.loss(features, rows, 0.5), entropy)]
-    torch.testing.assert_close(*gradients)
+    batch = EMPTY_BATCH._replace(tokens=torch.zeros(2, 5).long(), target_features=torch.randn(2, 5, 8))
+    labels = Labels(batch, SampledHead(SimpleNamespace(weight=head), [*range(30)], None))
+    rows = torch.tensor([[1, 3, 4], [0, 1, 2]])
+    weights = torch.rand(2, 3)
+    features = torch.randn(2, 3, 8, requires_grad=True)
+    target = (batch.target_features @ head.T / _LABEL_TEMPERATURE).softmax(-1).take_along_dim(rows[..., None], 1)
+    entropy = -(weights[..., None] * target * (features @ head.T).log_softmax(-1)).sum()
+    surrogate = labels.loss(features, labels.logits(features), rows, weights)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, features)[0] for loss in (surrogate, entropy)))
+
+
+def test_a_step_scores_frequent_tokens_its_own_and_a_sample_that_stands_for_the_rest():
+    head = SampledHead(SimpleNamespace(weight=torch.zeros(5000, 2)), [*range(384)], None)
+    tokens, log_shares = head.sample(torch.tensor([[3, 4000, 4999]]))
+    assert len(set(tokens.tolist())) == 448
+    assert set(tokens[log_shares == 0].tolist()) == {*range(384), 4000, 4999}
+    assert log_shares.exp().sum() == pytest.approx(5000)
+
+
+def test_the_candidates_of_a_wide_head_are_nearly_its_top_k():
+    logits = torch.randn(50, 8192, generator=torch.Generator().manual_seed(0))
+    found = (likeliest_columns(logits, 16)[:, None] == logits.topk(16).indices[..., None]).any(2)
+    assert found[:, 0].all()
+    assert found.float().mean() > 0.95
+
+
+def test_a_prediction_counts_only_within_its_own_reply():
+    starts = torch.tensor([[0, 0, 0, 0, 4, 4, 4]])
+    batch = EMPTY_BATCH._replace(tokens=starts, starts=starts, in_reply=torch.tensor([[0, 1, 1, 0, 1, 1, 0]]))
+    _, counted = batch.ahead(torch.ones(1, 8).long(), torch.arange(8))
+    assert counted.tolist() == [[1, 1, 0, 0, 0, 0, 0, 0]]
+
+
+def test_packed_rows_are_full_and_hold_the_start_of_every_conversation():
+    conversations = [Conversation([n] * n, 1) for n in range(3, 20)]
+    batches = pack(conversations, 3, 32, random.Random(0))
+    rows = next(batches) + next(batches)
+    assert [sum(len(each.tokens) for each in row) for row in rows] == [32] * 6
+    assert {each.tokens[0] for row in rows for each in row} == {*range(3, 20)}
+
+
+def test_the_replay_buffer_draws_only_its_latest_rows():
+    def batch(first):
+        return TrainingBatch(*[torch.tensor([[first], [first + 1]])] * 5)
+
+    def drawn():
+        return {token for _ in range(40) for token in replay.draw().tokens.flatten().tolist()}
+
+    torch.manual_seed(0)
+    replay = ReplayBuffer(batch(0), max_bytes=200, max_batches=9)
+    assert drawn() == {0, 1}
+    replay.add(batch(2))
+    replay.add(batch(4))
+    assert drawn() == {2, 3, 4, 5}
+
+
+@pytest.mark.parametrize("key_groups", [[-1] * 16 + [n // 3 for n in range(24)], [*range(24)] * 3])
+def test_the_tiles_that_a_gpu_skips_hold_no_visible_key(key_groups):
+    ends = torch.randint(17, (5, 24), generator=torch.Generator().manual_seed(0)).sort().values
+    arguments = (ends // 6 * 6, ends, torch.tensor(key_groups))
+    needed = attention_mask(*arguments).view(5, 6, 4, -1, 4).any(4).any(2)
+    tiles = visible_tiles(*arguments, 4)
+    assert (tiles >= needed).all()
+    assert tiles.float().mean() < 0.5
+
+
+def test_muon_steps_as_torchs_does_from_its_saved_state():
+    torch.manual_seed(0)
+    theirs = [torch.randn(shape) for shape in [(8, 24), (24, 8), (8, 24)]]
+    reference = torch.optim.Muon(theirs, lr=0.1, weight_decay=0.05, adjust_lr_fn="match_rms_adamw")
+    for matrix in theirs:
+        matrix.grad = torch.randn_like(matrix)
+    reference.step()
+    ours = [matrix.clone() for matrix in theirs]
+    muon = Muon(ours, torch.tensor(0.1), 0.05)
+    muon.load_state_dict(muon.state_dict() | {"state": copy.deepcopy(reference.state_dict()["state"])})
+    for own, matrix in zip(ours, theirs, strict=True):
+        own.grad = matrix.grad = torch.randn_like(matrix)
+    muon.step()
+    reference.step()
+    torch.testing.assert_close(ours, theirs, atol=3e-3, rtol=0)  # torch's orthogonalises in bfloat16
