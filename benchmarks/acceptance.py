@@ -14,11 +14,17 @@ from typing import Any
 from engine import LLM, SamplingParams
 from engine.text import read_prompts
 
+BLOCK_TREE = {"speculative_eagle_topk": 8, "speculative_num_draft_tokens": 32}
+SUFFIX_MATCHES = {"speculative_suffix_min_match": 8}
 METHODS: dict[str, dict[str, Any]] = {
     "eagle3, chain of 4": {"speculative_algorithm": "eagle3"},
     "eagle3, tree of 4 levels, 16 rows": {"speculative_algorithm": "eagle3", "speculative_eagle_topk": 4},
-    "dflash, 7 drafts": {"speculative_algorithm": "dflash"},
+    "dflash, chain": {"speculative_algorithm": "dflash"},
+    "dflash, chain, suffix matches": {"speculative_algorithm": "dflash"} | SUFFIX_MATCHES,
+    "dflash, tree of 32 rows": {"speculative_algorithm": "dflash"} | BLOCK_TREE,
+    "dflash, tree of 32 rows, suffix matches": {"speculative_algorithm": "dflash"} | BLOCK_TREE | SUFFIX_MATCHES,
     "ngram, 7 drafts": {"speculative_algorithm": "ngram"},
+    "suffix, 15 drafts": {"speculative_algorithm": "suffix"},
 }
 
 

@@ -28,6 +28,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "ngram-15": {"speculative_algorithm": "ngram", "speculative_num_steps": 15},
     "eagle3": {"speculative_algorithm": "eagle3"},
     "dflash": {"speculative_algorithm": "dflash"},
+    "dflash-suffix": {"speculative_algorithm": "dflash", "speculative_suffix_min_match": 8},
 }
 # Each piece, a name in it, and the name to give it.
 EDITS: list[tuple[Any, str, str]] = [

@@ -16,6 +16,8 @@ DEFAULT_RUNNING_REQUESTS = 128
 DEFAULT_WINDOW_RATIO = 0.25
 MAX_VERIFY_ROWS = 64
 """The tree attention mask stores each draft token's ancestors as the bits of one 64-bit integer."""
+MAX_SUFFIX_MATCH = 64
+_MAX_SUFFIX_HISTORY = 1 << 20
 
 
 class Default(int):
@@ -151,7 +153,9 @@ class EngineConfig(Settings):
         minimum=1,
     )
     speculative_eagle_topk: int = setting(
-        1, "Candidates that EAGLE keeps at each draft step. Above 1, the draft is a tree.", minimum=1
+        1,
+        "Candidates that are kept at each draft step. Above 1, an EAGLE, DFlash or DSpark draft is a tree.",
+        minimum=1,
     )
     speculative_num_draft_tokens: int | None = setting(
         None,
@@ -160,6 +164,16 @@ class EngineConfig(Settings):
         minimum=2,
     )
     speculative_adaptive: bool = setting(True, "Shorten the draft, down to zero tokens, whenever that is faster.")
+    speculative_suffix_min_match: int = setting(
+        0,
+        "Let an earlier match of at least this many of a request's last tokens stand in for the draft model. 0 is off.",
+        minimum=0,
+    )
+    speculative_suffix_history: int = setting(
+        0,
+        "Tokens of earlier replies that suffix drafts also search, from requests with the same non-empty cache_salt.",
+        minimum=0,
+    )
     speculative_taps: tuple[int, ...] | None = setting(
         None, "Target layers whose inputs are the draft's auxiliary hidden states. Default: from the draft's config."
     )
@@ -246,6 +260,7 @@ class EngineConfig(Settings):
         if chunk_size is not None and chunk_size < 1 and chunk_size != -1:
             raise ConfigError(f"--chunked-prefill-size must be positive, or -1 for no limit, not {chunk_size}")
         self._check_speculation()
+        self._check_suffix_drafts()
         if self.schedule_low_priority_values_first and not self.enable_priority_scheduling:
             raise ConfigError("--schedule-low-priority-values-first needs --enable-priority-scheduling; add it")
         self._check_ranks()
@@ -267,6 +282,23 @@ class EngineConfig(Settings):
             raise ConfigError(
                 f"--speculative-algorithm {self.speculative_algorithm} takes no --speculative-draft-model-path; "
                 "drop one of them"
+            )
+
+    def _check_suffix_drafts(self) -> None:
+        limits = {"speculative_suffix_min_match": MAX_SUFFIX_MATCH, "speculative_suffix_history": _MAX_SUFFIX_HISTORY}
+        for name, limit in limits.items():
+            if getattr(self, name) > limit:
+                raise ConfigError(f"{flag(name)} can be at most {limit}, not {getattr(self, name)}")
+        algorithm = self.speculative_algorithm
+        if self.speculative_suffix_min_match and algorithm in ("none", "ngram", "suffix"):
+            raise ConfigError(
+                f"--speculative-suffix-min-match needs a draft model to stand in for, and {algorithm} has none; "
+                "drop it, or change --speculative-algorithm"
+            )
+        if self.speculative_suffix_history and algorithm != "suffix" and not self.speculative_suffix_min_match:
+            raise ConfigError(
+                "--speculative-suffix-history needs suffix drafts; "
+                "add --speculative-algorithm suffix or --speculative-suffix-min-match"
             )
 
     def _check_ranks(self) -> None:
@@ -314,12 +346,13 @@ class EngineConfig(Settings):
         if self.speculative_algorithm is not None:
             return self.speculative_algorithm != "none"
         sets_length = self.speculative_num_steps is not None or self.speculative_num_draft_tokens is not None
-        return sets_length or self.speculative_eagle_topk > 1 or bool(self.speculative_taps)
+        sets_method = bool(self.speculative_taps or self.speculative_suffix_min_match)
+        return sets_length or self.speculative_eagle_topk > 1 or sets_method
 
     def chain_length(self, default: int) -> int:
         """The maximum draft length, for a method that proposes a chain and cannot propose a tree."""
         if self.speculative_eagle_topk != 1:
-            raise ConfigError("only eagle and eagle3 drafts form trees; drop --speculative-eagle-topk")
+            raise ConfigError("ngram and suffix drafts form no trees; drop --speculative-eagle-topk")
         if self.speculative_num_draft_tokens is not None:
             return self.speculative_num_draft_tokens - 1
         return self.speculative_num_steps or default

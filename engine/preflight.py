@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine.config import DEFAULT_DRAFT_LENGTH, EngineConfig
+from engine.config import EngineConfig
 from engine.drafts import find_draft
 from engine.drafts.base import DraftSource
 from engine.errors import ConfigError
@@ -36,7 +36,10 @@ def preflight(config: EngineConfig, weights: bool = True) -> Sources:
     check_layout(config, target.spec)
     if config.speculative_eagle_topk > 1:
         _check_trees(config, target.spec)
-    return Sources(target, find_draft(config, target))
+    draft = find_draft(config, target)
+    if draft is not None and draft.grows_trees:
+        _check_tree_depth(config, target.spec, draft)
+    return Sources(target, draft)
 
 
 def _check_trees(config: EngineConfig, spec: ModelSpec) -> None:
@@ -45,11 +48,16 @@ def _check_trees(config: EngineConfig, spec: ModelSpec) -> None:
             f"draft trees do not work with the Gated DeltaNet layers of {config.model}, whose state follows one line "
             "of tokens; drop --speculative-eagle-topk"
         )
-    # Among a tree's own rows its mask replaces the window, so every node must have the root within its window.
-    steps = config.speculative_num_steps or DEFAULT_DRAFT_LENGTH
+
+
+def _check_tree_depth(config: EngineConfig, spec: ModelSpec, draft: DraftSource) -> None:
+    """Among a tree's own rows its mask replaces the window, so every node must have the root within its window."""
+    # A suffix match fills all of a tree's rows with one chain.
+    steps = draft.draft_length if config.speculative_suffix_min_match else draft.chain_length
+    limit = "--speculative-num-draft-tokens" if config.speculative_suffix_min_match else "--speculative-num-steps"
     for attention in spec.attention:
         if 0 < attention.window <= steps:
             raise ConfigError(
                 f"a tree of {steps} steps does not fit the attention window of {attention.window} tokens of "
-                f"{config.model}; lower --speculative-num-steps or drop --speculative-eagle-topk"
+                f"{config.model}; lower {limit} or drop --speculative-eagle-topk"
             )

@@ -24,7 +24,7 @@ class PagedLayer(Protocol):
 
 class KVPool:
     def __init__(self, layers: Sequence[PagedLayer], device: torch.device) -> None:
-        self._layers = layers
+        self.layers = layers
         self._device = device
         # Planes of one shape and dtype share a tensor, [planes, pages, page_size, *shape], so one kernel can move them.
         self.tensors: list[Tensor] = []
@@ -36,7 +36,7 @@ class KVPool:
         def plane_kinds(spec: PagedCacheSpec) -> list[tuple[tuple[int, ...], torch.dtype, bool]]:
             return [(shape, spec.dtype, bool(num_window_pages and spec.window)) for shape in spec.planes]
 
-        counts = Counter(kind for layer in self._layers for kind in plane_kinds(layer.cache_spec))
+        counts = Counter(kind for layer in self.layers for kind in plane_kinds(layer.cache_spec))
         self.tensors = []
         self._in_window_pool = [windowed for _, _, windowed in counts]
         unbound = {}
@@ -47,7 +47,7 @@ class KVPool:
             (tensor if tensor.is_cuda else tensor[:, SCRATCH_PAGE]).zero_()
             self.tensors.append(tensor)
             unbound[shape, dtype, windowed] = list(tensor)
-        for layer in self._layers:
+        for layer in self.layers:
             layer.bind_planes([unbound[kind].pop(0) for kind in plane_kinds(layer.cache_spec)])
 
     def clear(self, num_pages: int) -> None:

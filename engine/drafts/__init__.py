@@ -14,6 +14,7 @@ from engine.draft_methods import DRAFT_METHODS, takes_checkpoint
 from engine.drafts.base import DraftSource
 from engine.drafts.checkpoint import DraftFiles
 from engine.drafts.mtp import has_mtp
+from engine.drafts.suffix import StandInSource
 from engine.errors import ConfigError
 from engine.layers.attention import AttentionSpec
 from engine.models import TargetSource
@@ -25,6 +26,13 @@ _DEFAULT_MODEL_FINGERPRINT = "f31c210454bc31ec"
 
 def find_draft(config: EngineConfig, target: TargetSource) -> DraftSource | None:
     """The draft that the settings ask for. If they leave it open: the target's own MTP head, or the bundled draft."""
+    draft = _find_method(config, target)
+    if draft is not None and config.speculative_suffix_min_match:
+        return StandInSource(draft, config)
+    return draft
+
+
+def _find_method(config: EngineConfig, target: TargetSource) -> DraftSource | None:
     algorithm = config.speculative_algorithm
     dummy = config.load_format == "dummy"
     if algorithm == "none":

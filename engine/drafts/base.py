@@ -11,7 +11,7 @@ from engine.layers.context import BuildOptions
 from engine.metadata import BatchMetadata, PageTables
 from engine.models.decoder import Decoder
 from engine.parallel import Ranks
-from engine.protocol import Padding
+from engine.protocol import Admission, Padding
 from engine.sampling import Sampler
 
 
@@ -51,12 +51,15 @@ class DraftContext(NamedTuple):
 
 
 class Drafter(Protocol):
-    """Keeps nothing about a request outside its pages, so a request can end or be preempted without its knowledge.
+    """Keeps nothing about a request outside its pages and slot, so it need not know when one ends or is preempted.
 
     What must pass from one round to the next is its state, which the future map holds by slot.
     """
 
     kv_pool: KVPool
+
+    def admit(self, admissions: list[Admission]) -> None:
+        """These requests take over their slots. Called before their first step, outside any graph."""
 
     def propose(
         self, slots: Tensor, page_tables: PageTables, roots: Tensor, state: Tensor, spec: ProposalSpec

@@ -6,7 +6,7 @@ then mask tokens, predicts the token at each mask. DFlash 2 and DSpark extend th
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +15,13 @@ from engine.cache import KVPool, PagedCacheSpec
 from engine.config import MAX_VERIFY_ROWS, EngineConfig
 from engine.drafts.base import DraftContext, Proposal, ProposalSpec
 from engine.drafts.checkpoint import DraftFiles
+from engine.drafts.guess import guess
+from engine.drafts.tree import TreeSize
 from engine.errors import ConfigError
 from engine.kernels.attention.slot_mapping import build_metadata
 from engine.kernels.speculation.accept import Accepted
+from engine.kernels.speculation.candidates import top_candidates
+from engine.kernels.speculation.selector import Lattice, select_tree
 from engine.layers.attention import AttentionSpec
 from engine.layers.context import BuildContext
 from engine.layers.linear import LinearPart, LinearSpec
@@ -27,9 +31,10 @@ from engine.metadata import VERIFY_KINDS, BatchMetadata, PageTables
 from engine.models import TargetSource
 from engine.models.hf_config import check_positive
 from engine.parallel import ONE_RANK, Ranks
-from engine.protocol import Padding
+from engine.protocol import Admission, Padding
 
 _OWN_KEYS = {"markov_rank": "dspark", "selector_rank": "dflash2"}
+MAX_CANDIDATES = 256  # of a position: one program of the selector's kernels holds them all
 
 
 def default_aux_layers(num_layers: int, count: int) -> tuple[int, ...]:
@@ -41,7 +46,6 @@ def default_aux_layers(num_layers: int, count: int) -> tuple[int, ...]:
 class DFlashSource:
     algorithm = "dflash"
     kv_lookahead = 0
-    grows_trees = False
     drafts_in_one_pass = True
     default_sample_from_anchor = False
 
@@ -81,18 +85,25 @@ class DFlashSource:
 
         self.scratch_rows = self.block_size
         max_drafts = min(self.block_size - self.first_draft_row, MAX_VERIFY_ROWS - 1)
-        self.draft_length = config.chain_length(max_drafts)
-        self.chain_length = self.draft_length
-        if self.draft_length > max_drafts:
+        self.size = TreeSize.of_block(config, max_drafts)
+        if self.size.num_steps > max_drafts:
             raise ConfigError(
                 f"{files.name} has a block of {self.block_size}, so it drafts at most {max_drafts} tokens, "
-                f"not {self.draft_length}; lower --speculative-num-steps or --speculative-num-draft-tokens"
+                f"not {self.size.num_steps}; lower --speculative-num-steps or --speculative-num-draft-tokens"
             )
+        self.grows_trees = self.size.topk > 1
+        self.draft_length = self.size.num_nodes
+        self.chain_length = min(self.size.num_steps, self.draft_length)
 
     def is_causal(self, window: int) -> bool:
         """Unless the config says otherwise, windowed layers are causal and the others are not."""
         default = bool(window) and not self.option("sliding_window_non_causal")
         return self.option("is_causal", self.option("causal", default))
+
+    @property
+    def num_candidates(self) -> int:
+        """How many of each position's likeliest tokens a selector or a tree chooses among."""
+        return self.size.topk
 
     def state_size(self, ranks: Ranks) -> int:
         return 0
@@ -153,6 +164,16 @@ class DFlashLayer:
         self.mlp(hidden, metadata.token_slots, residual=hidden)
 
 
+class Block(NamedTuple):
+    """What the pass over a block gives, for the drafts to be chosen from."""
+
+    logits: Tensor  # [segments * depth, columns]
+    normed: Tensor  # [segments * depth, hidden_size]: the LM head's input
+    roots: Tensor
+    slots: Tensor
+    page_tables: PageTables
+
+
 class DFlash:
     layer_class: type[DFlashLayer] = DFlashLayer
 
@@ -186,6 +207,15 @@ class DFlash:
         matrix, self.vocabulary = source.files.read_head(weights, hidden_size, context.target)
         self.lm_head = LMHead(norm("norm"), matrix)
         self.kv_pool = KVPool(self.attentions, weights.device)
+        self.top_k = min(source.num_candidates, len(matrix), MAX_CANDIDATES)
+        if source.size.topk > self.top_k:
+            raise ConfigError(
+                f"--speculative-eagle-topk {source.size.topk} is more than the {self.top_k} candidates "
+                f"that {source.files.name} has at each position"
+            )
+
+    def admit(self, admissions: list[Admission]) -> None:
+        """It keeps nothing by slot."""
 
     def extend(self, metadata: BatchMetadata, aux_hidden: Tensor, accepted: Accepted) -> None:
         context_kv = self.context_kv_proj(self.fc(aux_hidden), norm_eps=self.source.layers.norm.eps)
@@ -209,16 +239,34 @@ class DFlash:
         for layer, is_causal in zip(self.layers, self.causal, strict=True):
             layer(hidden, causal if is_causal else bidirectional)
 
-        draft_rows = hidden.view(*tokens.shape, -1).narrow(1, source.first_draft_row, spec.length)
+        depth = source.chain_length if spec.tree else spec.length
+        draft_rows = hidden.view(*tokens.shape, -1).narrow(1, source.first_draft_row, depth)
         normed = self.lm_head.norm(draft_rows.flatten(0, 1))
         logits = self.lm_head.logits(normed)
         if source.logit_scale != 1:
             logits *= source.logit_scale
         if source.logit_cap:
             logits = (logits / source.logit_cap).tanh() * source.logit_cap
-        return Proposal(self.choose(logits, normed, roots, slots, page_tables))
+        return self.choose(Block(logits, normed, roots, slots, page_tables), spec)
 
-    def choose(self, logits: Tensor, normed: Tensor, roots: Tensor, slots: Tensor, page_tables: PageTables) -> Tensor:
-        """The drafts, [segments, draft_length]. `logits` and `normed`, the LM head's input, have a row for each."""
-        drafted = build_metadata(slots, page_tables, VERIFY_KINDS, len(logits), offset=1)
-        return self.sampler.guess(logits, drafted, 0, self.vocabulary).view(len(slots), -1)
+    def choose(self, block: Block, spec: ProposalSpec) -> Proposal:
+        if not spec.tree:
+            return self.draw_chain(block, spec)
+        table = self.sampler.table
+        sizes = (spec.length, self.source.size.topk)
+        lattice = self.lattice(block)
+        tokens, parents, confidences = select_tree(
+            block.roots, lattice, table, block.slots, block.page_tables.kv_lens, *sizes
+        )
+        return Proposal(tokens, parents, confidences if spec.with_confidences else None)
+
+    def draw_chain(self, block: Block, spec: ProposalSpec) -> Proposal:
+        shape = (len(block.slots), -1)
+        drafted = build_metadata(block.slots, block.page_tables, VERIFY_KINDS, len(block.logits), offset=1)
+        tokens, confidences = guess(self.sampler, block.logits, drafted, 0, self.vocabulary, spec)
+        return Proposal(tokens.view(shape), confidences=None if confidences is None else confidences.view(shape))
+
+    def lattice(self, block: Block) -> Lattice:
+        shape = (len(block.slots), -1, self.top_k)
+        logits, candidates = top_candidates(block.logits, self.top_k, self.vocabulary)
+        return Lattice(logits.view(shape), candidates.view(shape))

@@ -12,22 +12,21 @@ from torch import Tensor
 
 from engine.checkpoints.weights import Weights
 from engine.config import EngineConfig
-from engine.drafts.base import DraftContext
+from engine.drafts.base import DraftContext, Proposal, ProposalSpec
 from engine.drafts.checkpoint import DraftFiles
-from engine.drafts.dflash import DFlash, DFlashLayer, DFlashSource
+from engine.drafts.dflash import MAX_CANDIDATES, Block, DFlash, DFlashLayer, DFlashSource
 from engine.errors import ConfigError
 from engine.kernels.speculation.convolution import block_convolution
-from engine.kernels.speculation.selector import Codebooks, select_path
+from engine.kernels.speculation.selector import Lattice, select_path
 from engine.layers.attention import AttentionSpec
 from engine.layers.context import BuildContext
 from engine.layers.linear import LinearSpec
 from engine.layers.norm import RMSNorm
-from engine.metadata import BatchMetadata, PageTables
+from engine.metadata import BatchMetadata
 from engine.models import TargetSource
 from engine.parallel import Ranks
 
 ARCHITECTURE = "DFlash2DraftModel"
-_MAX_TOP_K = 256  # one program of the selector's kernel holds all of a position's candidates
 
 
 class DFlash2Source(DFlashSource):
@@ -48,7 +47,11 @@ class DFlash2Source(DFlashSource):
             )
         self.num_groups = hidden_size // group_size
         self.selector_rank = self.size_option("selector_rank")
-        self.top_k = self.size_option("selector_top_k", maximum=_MAX_TOP_K)
+        self.top_k = self.size_option("selector_top_k", maximum=MAX_CANDIDATES)
+
+    @property
+    def num_candidates(self) -> int:
+        return self.top_k
 
     def weight_bytes(self, ranks: Ranks, dtype: torch.dtype) -> int:
         hidden_size = self.layers.hidden_size
@@ -107,20 +110,24 @@ class DFlash2(DFlash):
 
     def __init__(self, source: DFlash2Source, build: BuildContext, context: DraftContext) -> None:
         super().__init__(source, build, context)
-        self.top_k = min(source.top_k, len(self.lm_head.weight))
         shape = (source.target.vocab_size, source.selector_rank)
-        self.codebooks = Codebooks(*(_read_codebook(build.weights, name, shape) for name in Codebooks._fields))
+        self.predecessor = _read_codebook(build.weights, "predecessor", shape)
+        self.successor = _read_codebook(build.weights, "successor", shape)
         self.hidden_projection = build.linear(
             LinearSpec.single("candidate_selector.hidden_projection", source.selector_rank, source.layers.hidden_size)
         )
 
-    def choose(self, logits: Tensor, normed: Tensor, roots: Tensor, slots: Tensor, page_tables: PageTables) -> Tensor:
-        by_request = (len(slots), -1)
-        best, columns = logits.unflatten(0, by_request).topk(self.top_k, sorted=False)
-        candidates = columns.int() if self.vocabulary is None else self.vocabulary[columns]
-        projected = self.hidden_projection(normed).unflatten(0, by_request)
-        table = self.sampler.table
-        return select_path(best, candidates, projected, self.codebooks, roots, table, slots, page_tables.kv_lens)
+    def draw_chain(self, block: Block, spec: ProposalSpec) -> Proposal:
+        lattice = self.lattice(block)
+        tokens, confidences = select_path(
+            block.roots, lattice, self.sampler.table, block.slots, block.page_tables.kv_lens
+        )
+        return Proposal(tokens, confidences=confidences if spec.with_confidences else None)
+
+    def lattice(self, block: Block) -> Lattice:
+        projected = self.hidden_projection(block.normed).unflatten(0, (len(block.slots), -1))
+        lattice = super().lattice(block)
+        return lattice._replace(predecessor=self.predecessor, successor=self.successor, projected=projected)
 
 
 def _read_codebook(weights: Weights, side: str, shape: tuple[int, int]) -> Tensor:

@@ -12,7 +12,7 @@ from engine.kernels.speculation.ngram import ngram_lookup
 from engine.metadata import BatchMetadata, PageTables
 from engine.models import TargetSource
 from engine.parallel import Ranks
-from engine.protocol import Padding
+from engine.protocol import Admission, Padding
 
 _MAX_MATCH = 6
 _CACHE_SPEC = PagedCacheSpec(planes=((),), dtype=torch.int32)
@@ -57,6 +57,9 @@ class Ngram:
     def bind_planes(self, planes: list[Tensor]) -> None:
         self._history = planes[0].flatten()
 
+    def admit(self, admissions: list[Admission]) -> None:
+        """It keeps nothing by slot."""
+
     def extend(self, metadata: BatchMetadata, aux_hidden: Tensor, accepted: Accepted) -> None:
         self._history[metadata.slot_mapping] = accepted.next_tokens
 
@@ -66,4 +69,5 @@ class Ngram:
     def propose(
         self, slots: Tensor, page_tables: PageTables, roots: Tensor, state: Tensor, spec: ProposalSpec
     ) -> Proposal:
-        return Proposal(ngram_lookup(self._history, slots, page_tables, spec.length, _MAX_MATCH))
+        tokens, confidences = ngram_lookup(self._history, slots, page_tables, spec.length, _MAX_MATCH)
+        return Proposal(tokens, confidences=confidences if spec.with_confidences else None)

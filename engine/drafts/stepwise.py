@@ -13,6 +13,7 @@ from torch import Tensor
 from engine.cache import KVPool, PagedCacheSpec
 from engine.config import EngineConfig
 from engine.drafts.base import DraftContext, Proposal, ProposalSpec
+from engine.drafts.guess import guess, stack_guesses
 from engine.drafts.tree import TreeSize, select_nodes
 from engine.errors import ConfigError
 from engine.kernels.attention.slot_mapping import build_metadata
@@ -23,7 +24,7 @@ from engine.layers.base import FeedForward
 from engine.layers.latent_attention import LatentAttention, LatentAttentionSpec
 from engine.metadata import VERIFY_KINDS, BatchMetadata, PageTables
 from engine.parallel import ONE_RANK, DpCommunicator, Ranks
-from engine.protocol import Padding
+from engine.protocol import Admission, Padding
 
 _PREDICTS_AHEAD = 2  # row t predicts token t + 2
 
@@ -85,6 +86,9 @@ class StepwiseDrafter(ABC):
     def output(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """From the layer's output: the logits, and the features for the next step."""
 
+    def admit(self, admissions: list[Admission]) -> None:  # noqa: B027
+        """It keeps nothing by slot."""
+
     def extend(self, metadata: BatchMetadata, aux_hidden: Tensor, accepted: Accepted) -> Tensor:
         parts = self.store_kv(accepted.next_tokens, self.features(aux_hidden), metadata)
         return torch.cat([part.index_select(0, accepted.last_rows) for part in parts], dim=1)
@@ -96,13 +100,13 @@ class StepwiseDrafter(ABC):
         metadata = build_metadata(slots, page_tables, VERIFY_KINDS, len(slots), offset=-1)
         logits, features = self._finish_layer(hidden, queries, metadata, spec.padding)
         if spec.tree:
-            return self._grow_tree(logits, features, metadata, spec.length)
-        drafts = [self.sampler.guess(logits, metadata, _PREDICTS_AHEAD, self.vocabulary)]
+            return self._grow_tree(logits, features, metadata, spec)
+        guesses = [guess(self.sampler, logits, metadata, _PREDICTS_AHEAD, self.vocabulary, spec)]
         for step in range(spec.length - 1):
             metadata = build_metadata(slots, page_tables, VERIFY_KINDS, len(slots), offset=step)
-            logits, features = self._run_layer(drafts[-1], features, metadata, spec.padding)
-            drafts.append(self.sampler.guess(logits, metadata, _PREDICTS_AHEAD, self.vocabulary))
-        return Proposal(torch.stack(drafts, dim=1))
+            logits, features = self._run_layer(guesses[-1][0], features, metadata, spec.padding)
+            guesses.append(guess(self.sampler, logits, metadata, _PREDICTS_AHEAD, self.vocabulary, spec))
+        return stack_guesses(guesses)
 
     def sit_out(self, draft_length: int, padding: Padding) -> None:
         if self.ranks.dp_group.size > 1:
@@ -133,7 +137,7 @@ class StepwiseDrafter(ABC):
         dp = DpCommunicator(self.ranks, padding, len(hidden))
         hidden += dp.combine(self.feed_forward(dp.gather(hidden), dp.gather(token_slots)))
 
-    def _grow_tree(self, logits: Tensor, features: Tensor, metadata: BatchMetadata, num_nodes: int) -> Proposal:
+    def _grow_tree(self, logits: Tensor, features: Tensor, metadata: BatchMetadata, spec: ProposalSpec) -> Proposal:
         """Each step gives k children to each of the k best children of the step before, which are its frontier.
 
         A candidate's score is the log-probability of its path. Tensors are [segments, candidates].
@@ -141,7 +145,7 @@ class StepwiseDrafter(ABC):
         slots = metadata.slots
         num_segments = len(slots)
         k = self.size.topk
-        num_steps = min(self.size.num_steps, num_nodes)
+        num_steps = min(self.size.num_steps, spec.length)
         frontier_scores = logits.new_zeros(num_segments, 1)
         frontier = slots.new_full((num_segments, 1), -1, dtype=torch.int64)  # among all candidates; the root is -1
         all_scores: list[Tensor] = []
@@ -167,4 +171,4 @@ class StepwiseDrafter(ABC):
             metadata = tree_metadata(torch.cat(expanded_parents, dim=1).int(), metadata)
             inherited = features.unflatten(0, (num_segments, -1)).take_along_dim(parent[:, :, None], dim=1)
             logits, features = self._run_layer(tokens.gather(1, best).flatten(), inherited.flatten(0, 1), metadata)
-        return select_nodes(torch.cat(all_scores, 1), torch.cat(all_tokens, 1), torch.cat(all_parents, 1), num_nodes)
+        return select_nodes(torch.cat(all_scores, 1), torch.cat(all_tokens, 1), torch.cat(all_parents, 1), spec)

@@ -64,6 +64,8 @@ class Admission(Struct, array_like=True):
     """The entry of the state pool that holds the recurrent state at `length`."""
     save_points: list[tuple[int, int]] = []
     """(length, entry), ascending: where the prefill saves its recurrent state for the prefix cache."""
+    earlier_replies: bytes = b""
+    """For suffix drafts: int32 tokens from requests with the same `cache_salt`, with -1 after each reply."""
 
 
 class SegmentKind(IntEnum):

@@ -27,6 +27,7 @@ from engine.scheduler.deadlines import Deadlines
 from engine.scheduler.grammars import GrammarTable
 from engine.scheduler.pages import PagePool
 from engine.scheduler.prefix_cache import Demand, PrefixCache
+from engine.scheduler.replies import ReplyHistory
 from engine.scheduler.sharing import SharedPrefixes
 from engine.scheduler.state import Allocation, RequestState
 from engine.scheduler.waiting import WaitingQueue
@@ -64,7 +65,7 @@ class _Prompt(NamedTuple):
 
 
 class Group:
-    def __init__(self, config: EngineConfig, report: ShardReport, deadlines: Deadlines) -> None:
+    def __init__(self, config: EngineConfig, report: ShardReport, deadlines: Deadlines, replies: ReplyHistory) -> None:
         self.config = config
         self.report = report
         self.pool = PagePool(report.pages)
@@ -78,6 +79,7 @@ class Group:
         self.outputs: list[Output] = []
         self.preemptions = 0
         self._deadlines = deadlines
+        self._replies = replies
         self._waiting = WaitingQueue()
         self._prefilling: dict[RequestState, Allocation] = {}  # those of `running` whose prefill is under way
         self._shared_prefixes = SharedPrefixes(config.page_size)
@@ -386,7 +388,7 @@ class Group:
         if state.cached_tokens is None:
             state.cached_tokens = allocation.planned
             self._deadlines.start(state)
-        plan.admissions.append(state.admission(allocation))
+        plan.admissions.append(state.admission(allocation, self._replies.recall(state.request.cache_salt)))
         return state, allocation
 
     def _find_room(self, state: RequestState) -> list[int] | None:
@@ -448,6 +450,7 @@ class Group:
         del self.requests[state.id]
         self._with_options.discard(state)
         self._deadlines.leave(state)
+        self._replies.remember(state.request.cache_salt, state.tokens[len(state.request.prompt) :])
 
     def _release(self, state: RequestState, allocation: Allocation) -> None:
         """Free a request's slot and pages. Nothing else does, whether it finishes, is aborted or is preempted.

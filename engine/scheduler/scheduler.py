@@ -34,6 +34,7 @@ from engine.scheduler.deadlines import Deadlines
 from engine.scheduler.group import Group, ScheduledBatch
 from engine.scheduler.meter import Meter
 from engine.scheduler.padding import choose_padding, padded_rows
+from engine.scheduler.replies import ReplyHistory
 from engine.scheduler.state import RequestState
 from engine.scheduler.tuner import NO_DRAFTS, Choice, Tuner
 
@@ -69,7 +70,8 @@ class Scheduler:
         self._row_buckets = RowBuckets(self.report)
         self._judge = DraftJudge(self.report)
         self._deadlines = Deadlines(config, clock, self.meter.queue)
-        self._groups = [Group(config, self.report, self._deadlines) for _ in range(config.groups)]
+        self._replies = ReplyHistory(config.speculative_suffix_history)
+        self._groups = [Group(config, self.report, self._deadlines, self._replies) for _ in range(config.groups)]
         self._to_end: list[tuple[RequestState, FinishReason, str | None]] = []
         self._trial: RequestState | None = None
         self._trial_end_length = 0
@@ -123,11 +125,12 @@ class Scheduler:
             group.preempt_all()
 
     def flush_cache(self) -> bool:
-        """Empty the prefix cache. Does nothing and returns false while running requests hold pages."""
+        """Empty the prefix cache and the reply history. Does nothing and returns false while requests hold pages."""
         if any(group.running for group in self._groups):
             return False
         for group in self._groups:
             group.prefix_cache.flush()
+        self._replies.clear()
         return True
 
     def take_outputs(self) -> list[Output]:

@@ -95,7 +95,7 @@ class RequestState:
             state._resume_from(request.earlier)
         return state
 
-    def admission(self, allocation: Allocation) -> Admission:
+    def admission(self, allocation: Allocation, earlier_replies: bytes) -> Admission:
         params = self.request.params
         return Admission(
             slot=allocation.slot,
@@ -109,6 +109,7 @@ class RequestState:
             logits_params=self._logits_params() if self.needs_logits_processing else None,
             saved_state=allocation.saved_state,
             save_points=[(save_point.length, save_point.entry) for save_point in allocation.save_points],
+            earlier_replies=earlier_replies,
         )
 
     def extend(self, tokens: list[int], num_drafts: int | None = None) -> Output:

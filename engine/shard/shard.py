@@ -191,6 +191,8 @@ class Shard:
         self.step.futures.admit(slots, admissions)
         self.step.target.state_pool.admit(slots, admissions)
         self.step.sampler.admit(slots, admissions)
+        if self.step.drafter is not None:
+            self.step.drafter.admit(admissions)
         for admission in admissions:
             self._speculates[admission.slot] = admission.speculate
             self.step.logits_processor.admit(admission.slot, admission.logits_params)

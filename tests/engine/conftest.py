@@ -12,11 +12,16 @@ METHODS = {
     "dflash": ("dflash", {}),
     "dflash2": ("dflash2", {}),
     "dspark": ("dspark", {}),
+    "dflash tree": ("dflash", TREE),
+    "dflash2 tree": ("dflash2", TREE),
+    "dspark tree": ("dspark", TREE),
+    "dflash2 tree with suffix": ("dflash2", TREE | {"speculative_suffix_min_match": 1}),
+    "eagle3 with suffix": ("eagle3", {"speculative_suffix_min_match": 1}),
     "ngram": (None, {"speculative_algorithm": "ngram"}),
     "suffix": (None, {"speculative_algorithm": "suffix", "speculative_num_steps": 7}),
 }
 # These share most of their code with another method, so `make test` has only their own tests.
-VARIANTS = ("eagle tree", "dflash2", "dspark", "suffix")
+VARIANTS = tuple(name for name in METHODS if name not in ("eagle3", "eagle3 tree", "eagle", "dflash", "ngram"))
 
 
 def methods(*slow):

@@ -8,13 +8,24 @@ from engine.kernels.backend import Value, follow, launch, tl, triton, twins
 from engine.metadata import PageTables
 
 
+def match_confidence_torch(lengths: Tensor) -> Tensor:
+    """That a match of so many tokens goes on for one more. It is rough, and is calibrated while serving."""
+    return (lengths + 0.1) / (lengths + 3.0)
+
+
+@triton.jit
+def match_confidence_triton(lengths: Value) -> Value:
+    return (lengths + 0.1) / (lengths + 3.0)
+
+
 def ngram_lookup_torch(
     history: Tensor, slots: Tensor, page_tables: PageTables, draft_length: int, max_match: int
-) -> Tensor:
-    """Return [segments, draft_length]: the tokens after the longest earlier match, or the latest of several.
+) -> tuple[Tensor, Tensor]:
+    """The tokens after the longest earlier match, or the latest of several, and their confidences.
 
-    A match is up to `max_match` tokens long. `history` holds the requests' tokens, paged like their KV. A continuation
-    that reaches the end of the text starts again from the match, as the text would if it were repeating itself.
+    Both are [segments, draft_length]. A match is up to `max_match` tokens long. `history` holds the requests' tokens,
+    paged like their KV. A continuation that reaches the end of the text starts again from the match, as the text would
+    if it were repeating itself.
     """
     lengths = page_tables.kv_lens[slots, None]
     page_size = page_tables.page_size
@@ -32,7 +43,9 @@ def ngram_lookup_torch(
     best_score = (match_lens * lengths + index).where(is_earlier, -1).amax(1, keepdim=True)
     match_end = (best_score % lengths).where(best_score >= 0, -1)
     period = lengths - 1 - match_end
-    return tokens.gather(1, match_end + 1 + torch.arange(draft_length, device=slots.device) % period)
+    offsets = torch.arange(draft_length, device=slots.device)
+    confidences = match_confidence_torch(best_score.clamp(min=0) // lengths + offsets)
+    return tokens.gather(1, match_end + 1 + offsets % period), confidences
 
 
 @triton.jit
@@ -43,7 +56,8 @@ def load_tokens(history: Value, page_table: Value, position: Value, mask: Value,
 
 @triton.jit(do_not_specialize=["max_pages", "draft_length"], do_not_specialize_on_alignment=["slots"])
 def _ngram_lookup(
-    history: Value, slots: Value, kv_lens: Value, page_ids: Value, out: Value, max_pages: Value, draft_length: Value,
+    history: Value, slots: Value, kv_lens: Value, page_ids: Value, out: Value, confidences: Value,
+    max_pages: Value, draft_length: Value,
     PAGE_SIZE: tl.constexpr, MAX_MATCH: tl.constexpr, BLOCK_DRAFTS: tl.constexpr, BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -71,19 +85,22 @@ def _ngram_lookup(
     source = match_end + 1 + draft % (length - 1 - match_end)
     tokens = load_tokens(history, page_table, source, draft < draft_length, PAGE_SIZE)
     tl.store(out + tl.program_id(0) * draft_length + draft, tokens, mask=draft < draft_length)
+    confidence = match_confidence_triton(tl.maximum(best_score, 0) // length + draft)
+    tl.store(confidences + tl.program_id(0) * draft_length + draft, confidence, mask=draft < draft_length)
 
 
 def ngram_lookup_triton(
     history: Tensor, slots: Tensor, page_tables: PageTables, draft_length: int, max_match: int
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     out = slots.new_empty(len(slots), draft_length)
+    confidences = torch.empty_like(out, dtype=torch.float32)
     launch(
-        _ngram_lookup, (len(slots),), history, slots, page_tables.kv_lens, page_tables.page_ids, out,
+        _ngram_lookup, (len(slots),), history, slots, page_tables.kv_lens, page_tables.page_ids, out, confidences,
         page_tables.page_ids.shape[1], draft_length,
         PAGE_SIZE=page_tables.page_size, MAX_MATCH=max_match, BLOCK_DRAFTS=max(next_power_of_2(draft_length), 32),
         BLOCK=1024, num_warps=8,
     )  # fmt: skip
-    return out
+    return out, confidences
 
 
 ngram_lookup = twins(ngram_lookup_torch, ngram_lookup_triton)

@@ -40,13 +40,35 @@ def record_blocks(llm, prompt, tokens=40):
     blocks = []
     choose = drafter.choose
 
-    def recording(logits, *rest):
-        drafts = choose(logits, *rest)
-        blocks.append((logits.cpu(), drafts[0].tolist()))
-        return drafts
+    def recording(block, spec):
+        proposal = choose(block, spec)
+        blocks.append((block.logits.cpu(), proposal.tokens[0].tolist()))
+        return proposal
 
     drafter.choose = recording
     text = prompt
     for emitted, block in zip(rounds_of(llm, prompt, greedy(tokens))[:-1], blocks, strict=False):
         text = text + emitted
         yield text, *block
+
+
+def record_confidences(llm, prompt, params):
+    """For each round: the text before it, its proposal with confidences, and the tokens that it gave."""
+    drafter = llm.shard.step.drafter
+    proposals = []
+    propose = drafter.propose
+
+    def recording(slots, page_tables, roots, state, spec):
+        unrated = propose(slots, page_tables, roots, state.clone(), spec._replace(with_confidences=False))
+        proposals.append(propose(slots, page_tables, roots, state, spec._replace(with_confidences=True)))
+        assert unrated.confidences is None
+        assert torch.equal(proposals[-1].tokens, unrated.tokens)
+        return unrated
+
+    drafter.propose = recording
+    first, *rounds = rounds_of(llm, prompt, params)
+    drafter.propose = propose
+    text = prompt + first
+    for emitted, proposal in zip(rounds, proposals, strict=False):
+        yield text, proposal, emitted
+        text = text + emitted

@@ -279,7 +279,12 @@ def test_a_draft_of_any_dtype_serves_a_bfloat16_target(tmp_path, algorithm, dtyp
         (None, {"speculative_num_steps": 3}, ["speculation needs a draft"]),
         (None, {"speculative_algorithm": "ngram", "speculative_taps": (1,)}, ["drop --speculative-taps"]),
         (None, {"speculative_algorithm": "ngram", "speculative_eagle_topk": 2}, ["drop --speculative-eagle-topk"]),
-        ("dflash", {"speculative_eagle_topk": 2}, ["drop --speculative-eagle-topk"]),
+        ("dflash", {"speculative_eagle_topk": 2, "speculative_num_steps": 9}, ["drafts at most"]),
+        (
+            "dflash",
+            {"speculative_eagle_topk": 2, "speculative_num_steps": 2, "speculative_num_draft_tokens": 8},
+            ["at most 7 rows"],
+        ),
         ("dflash", {"speculative_num_steps": 6}, ["block of 6", "at most 5"]),
         ("dspark", {"speculative_num_steps": 7}, ["block of 6", "at most 6"]),
         ("dspark", {"speculative_algorithm": "dflash"}, ["is for dspark, not dflash"]),

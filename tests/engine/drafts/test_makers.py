@@ -8,7 +8,7 @@ from engine.config import DEFAULT_MODEL
 from engine.drafts import BUNDLED
 from engine.train import TrainConfig
 from engine.train.trainer import train_draft
-from tests.engine.drafts.recording import record_blocks, record_rounds
+from tests.engine.drafts.recording import record_blocks, record_confidences, record_rounds
 from tests.engine.support import greedy, load_oracle, make_llm, random_prompts, rounds_of
 from tests.tiny import edit_checkpoint
 
@@ -116,6 +116,22 @@ DSPARK = {"mask_token_id": 17, "target_layer_ids": [0, 3, 8], "markov_rank": 12}
 def test_dspark_logits_equal_specforges(specforge, deep_model, tmp_path, settings):
     specforge("save_dspark", tmp_path, deep_model, num_hidden_layers=2, block_size=4, dflash_config=DSPARK | settings)
     assert_logits_equal_the_makers(specforge, tmp_path, deep_model, function="dspark_logits")
+
+
+@cases(
+    with_markov={"confidence_head_with_markov": True},
+    gated={"confidence_head_with_markov": True, "markov_head_type": "gated"},
+    without_markov={"confidence_head_with_markov": False},
+    no_markov_head={"confidence_head_with_markov": False, "markov_rank": 0},
+)
+def test_dspark_confidences_equal_specforges(specforge, deep_model, tmp_path, settings):
+    config = DSPARK | {"enable_confidence_head": True} | settings
+    specforge("save_dspark", tmp_path, deep_model, block_size=4, dflash_config=config)
+    llm = make_llm(deep_model, tmp_path, disable_cuda_graph=True)
+    texts, proposals, _ = zip(*record_confidences(llm, *random_prompts(23), greedy(8)), strict=True)
+    rounds = [(text, each.tokens[0].tolist()) for text, each in zip(texts, proposals, strict=True)]
+    expected = torch.tensor(specforge("dspark_logits", tmp_path, deep_model, rounds)["confidence_logits"]).sigmoid()
+    torch.testing.assert_close(torch.cat([each.confidences for each in proposals]).cpu(), expected, atol=1e-3, rtol=0)
 
 
 def test_a_dspark_draft_is_the_same_in_deepspecs_layout(specforge, deep_model, tmp_path):

@@ -65,6 +65,7 @@ def dspark_logits(folder, target, rounds):
     assert_loaded_exactly(report)
     target = load_oracle(target)
     answers = []
+    confidences = []
     for text, drafts in rounds:
         block = torch.tensor([[text[-1]] + [draft.mask_token_id] * (draft.block_size - 1)])
         hidden = draft(
@@ -76,7 +77,9 @@ def dspark_logits(folder, target, rounds):
         answers.append(
             draft.apply_logits_head(target.lm_head(hidden), prev_token_ids=previous, hidden_states=hidden)[0]
         )
-    return {"logits": answers, "tokens": None}
+        if draft.confidence_head is not None:
+            confidences.append(draft.predict_confidence(hidden, prev_token_ids=previous)[0])
+    return {"logits": answers, "tokens": None, "confidence_logits": confidences}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Compiles the kernels of DFlash 2 and of suffix drafts at real sizes, for a Hopper GPU that need not be present.
+"""Compiles the kernels of block drafts and of suffix drafts at real sizes, for a Hopper GPU that need not be present.
 
 python -m tests.engine.kernels.speculation.ahead_of_time
 """
@@ -7,9 +7,12 @@ import torch
 
 from engine.kernels.precompile import skipping_kernels
 from engine.kernels.sampling.sample import SamplingTable
+from engine.kernels.speculation.candidates import top_candidates_triton
 from engine.kernels.speculation.convolution import block_convolution_triton
-from engine.kernels.speculation.selector import Codebooks, select_path_triton
-from engine.kernels.speculation.suffix import suffix_lookup_triton
+from engine.kernels.speculation.guess import rated_guess_triton
+from engine.kernels.speculation.ngram import ngram_lookup_triton
+from engine.kernels.speculation.selector import Lattice, select_path_triton, select_tree_triton
+from engine.kernels.speculation.suffix import EarlierReplies, suffix_lookup_triton
 from tests.engine.kernels.ahead_of_time import compile_for
 from tests.engine.kernels.cases import make_rows
 
@@ -22,11 +25,18 @@ def launch_kernels():
     metadata = make_rows([20], 1)
     slots = metadata.slots
     logits = torch.zeros(1, 7, 16)
-    codebooks = Codebooks(*x.new_zeros(2, 9, 256))
+    codebooks = x.new_zeros(2, 9, 256)
     table = SamplingTable(torch.zeros(2, dtype=torch.int64), torch.zeros(2, 4))
     kv_lens = metadata.page_tables.kv_lens
-    select_path_triton(logits, logits.int(), x.new_zeros(1, 7, 256), codebooks, slots, table, slots, kv_lens)
-    suffix_lookup_triton(slots.new_zeros(64), slots, metadata.page_tables, 15, 64)
+    lattice = Lattice(logits, logits.int(), *codebooks, x.new_zeros(1, 7, 256))
+    select_path_triton(slots, lattice, table, slots, kv_lens)
+    for each in (lattice, Lattice(logits, logits.int())):
+        select_tree_triton(slots, each, table, slots, kv_lens, 31, 8)
+    top_candidates_triton(torch.zeros(1, 151936), 16, None)
+    rated_guess_triton(torch.zeros(1, 32000), table, slots, slots, 1, slots.new_zeros(32000))
+    ngram_lookup_triton(slots.new_zeros(64), slots, metadata.page_tables, 7, 6)
+    for earlier in (None, EarlierReplies(slots.new_zeros(2, 4096), kv_lens)):
+        suffix_lookup_triton(slots.new_zeros(64), slots, metadata.page_tables, 15, 64, earlier)
 
 
 def main():

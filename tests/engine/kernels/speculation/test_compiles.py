@@ -16,4 +16,13 @@ def test_the_kernels_compile_for_hopper():
         text=True,
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    assert set(done.stdout.split()) == {"_block_convolution", "_select_path", "_suffix_lookup"}
+    assert set(done.stdout.split()) == {
+        "_block_convolution",
+        "_select_path",
+        "_select_tree",
+        "_top_of_blocks",
+        "_guess_blocks",
+        "_guess_rows",
+        "_ngram_lookup",
+        "_suffix_lookup",
+    }

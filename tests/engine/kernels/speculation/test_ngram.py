@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from engine.kernels.speculation.ngram import ngram_lookup_torch, ngram_lookup_triton
+from engine.kernels.speculation.ngram import match_confidence_torch, ngram_lookup_torch, ngram_lookup_triton
 from tests.engine.kernels.cases import ints, make_rows
 
 
@@ -19,6 +19,8 @@ def test_lookup_continues_the_longest_and_then_the_latest_match(ngram_lookup):
     history = torch.full((metadata.page_tables.page_ids.numel() * 16,), 2, dtype=torch.int32)
     history[metadata.slot_mapping] = ints([token for text, _ in cases for token in text])
     metadata.page_tables.kv_lens[metadata.slots] = metadata.seq_lens
-    assert ngram_lookup(history, metadata.slots, metadata.page_tables, 4, 3).tolist() == [
-        expected for _, expected in cases
-    ]
+    tokens, confidences = ngram_lookup(history, metadata.slots, metadata.page_tables, 4, 3)
+    assert tokens.tolist() == [expected for _, expected in cases]
+    match_lens = ints([2, 2, 1, 0, 0, 1])
+    torch.testing.assert_close(confidences, match_confidence_torch(match_lens[:, None] + torch.arange(4)))
+    assert (confidences.diff() > 0).all()
