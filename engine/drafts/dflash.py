@@ -267,6 +267,6 @@ class DFlash:
         return Proposal(tokens.view(shape), confidences=None if confidences is None else confidences.view(shape))
 
     def lattice(self, block: Block) -> Lattice:
-        shape = (len(block.slots), -1, self.top_k)
-        logits, candidates = top_candidates(block.logits, self.top_k, self.vocabulary)
-        return Lattice(logits.view(shape), candidates.view(shape))
+        logits = block.logits.unflatten(0, (len(block.slots), -1))
+        kv_lens = block.page_tables.kv_lens
+        return Lattice(*top_candidates(logits, self.top_k, self.vocabulary, self.sampler.table, block.slots, kv_lens))

@@ -32,7 +32,7 @@ def launch_kernels():
     select_path_triton(slots, lattice, table, slots, kv_lens)
     for each in (lattice, Lattice(logits, logits.int())):
         select_tree_triton(slots, each, table, slots, kv_lens, 31, 8)
-    top_candidates_triton(torch.zeros(1, 151936), 16, None)
+    top_candidates_triton(torch.zeros(1, 7, 151936), 16, None, table, slots, kv_lens)
     rated_guess_triton(torch.zeros(1, 32000), table, slots, slots, 1, slots.new_zeros(32000))
     ngram_lookup_triton(slots.new_zeros(64), slots, metadata.page_tables, 7, 6)
     for earlier in (None, EarlierReplies(slots.new_zeros(2, 4096), kv_lens)):

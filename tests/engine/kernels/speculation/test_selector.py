@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from engine.kernels.sampling.sample import SamplingTable, perturb_torch, sample_torch
-from engine.kernels.speculation.candidates import top_candidates_triton
+from engine.kernels.speculation.candidates import top_candidates_torch, top_candidates_triton
 from engine.kernels.speculation.guess import rated_guess_torch, rated_guess_triton
 from engine.kernels.speculation.selector import (
     Lattice,
@@ -100,15 +100,18 @@ def test_nan_scores_give_well_formed_drafts_and_spare_the_other_requests(select)
         assert all(0 <= parent <= node for node, parent in enumerate(each[0, 1:].tolist()))
 
 
-@pytest.mark.parametrize(("width", "k", "reduced"), [(2051, 5, True), (7, 7, False), (300, 40, False)])
-def test_the_top_candidates_are_torchs(width, k, reduced):
-    logits = torch.randn(2, width)
+@pytest.mark.parametrize("top_candidates", [top_candidates_torch, top_candidates_triton])
+@pytest.mark.parametrize(("width", "k", "reduced"), [(4099, 5, True), (7, 7, False)])
+def test_the_candidates_are_the_best_tokens_with_the_targets_noise(top_candidates, width, k, reduced):
+    _, _, table, slots, kv_lens = make_case(1, 1)
+    logits = torch.randn(len(slots), 2, width)
     vocabulary = torch.randperm(2 * width)[:width].int() if reduced else None
-    best, tokens = top_candidates_triton(logits, k, vocabulary)
-    expected, columns = logits.topk(k)
-    assert torch.equal(best, expected)
-    assert tokens.tolist() == (vocabulary[columns] if reduced else columns).tolist()
-    _, tokens = top_candidates_triton(logits * torch.nan, k, vocabulary)
+    best, tokens = top_candidates(logits, k, vocabulary, table, slots, kv_lens)
+    for step in range(2):
+        columns = perturb_torch(logits[:, step], table, slots, kv_lens[slots], 1 + step, vocabulary).topk(k).indices
+        assert torch.equal(best[:, step], logits[:, step].gather(1, columns))
+        assert tokens[:, step].tolist() == (vocabulary[columns] if reduced else columns).tolist()
+    _, tokens = top_candidates(logits * torch.nan, k, vocabulary, table, slots, kv_lens)
     assert set(tokens.flatten().tolist()) <= set(vocabulary.tolist() if reduced else range(width))
 
 
