@@ -117,6 +117,7 @@ class Writer:
                 opening = None
                 max_tokens = REPLY_TOKENS
                 temperature = self._rng.choice(_REPLY_TEMPERATURES)
+                min_p = 0.0
             else:
                 opening = draw_opening(self._rng)
                 text = self._user_prefix + opening or "The"  # a prompt cannot be empty
@@ -124,8 +125,9 @@ class Writer:
                 prompt = prompt[: self._max_prompt_len]
                 max_tokens = self._rng.randint(24, MESSAGE_TOKENS)
                 temperature = 0.9
+                min_p = 0.01
             params = SamplingParams(
-                max_tokens=max_tokens, temperature=temperature, min_p=0.01, seed=self._rng.getrandbits(63)
+                max_tokens=max_tokens, temperature=temperature, min_p=min_p, seed=self._rng.getrandbits(63)
             )
             request = Request(str(next(self._ids)), prompt, params)
             self._running[request.id] = prompt, [], opening

@@ -55,17 +55,56 @@ class _Convolutions(nn.Module):
         return out.view_as(x)
 
 
+class _Codebook(nn.Module):
+    """A table, plus a projection of the target's LM head, through which rare tokens learn from those like them."""
+
+    def __init__(self, vocab_size: int, hidden_size: int, rank: int) -> None:
+        super().__init__()
+        self.table = nn.Parameter(torch.zeros(vocab_size, rank))
+        self.projection = nn.Linear(hidden_size, rank, bias=False)
+
+    def forward(self, head: Tensor) -> Tensor:
+        projected = (head @ self.projection.weight.to(head.dtype).T).float()
+        return self.table + _standardized(projected) * self.table.shape[1] ** -0.25
+
+
+@fused
+def _standardized(columns: Tensor) -> Tensor:
+    centred = columns - columns.mean(0)
+    return centred * (centred.square().mean(0) + 1e-12).rsqrt()
+
+
 class _Selector(nn.Module):
     def __init__(self, vocab_size: int, hidden_size: int, rank: int) -> None:
         super().__init__()
-        self.predecessor_codebook = nn.Parameter(torch.randn(vocab_size, rank))
-        self.successor_codebook = nn.Parameter(torch.zeros(vocab_size, rank))
+        self.predecessor = _Codebook(vocab_size, hidden_size, rank)
+        self.successor = _Codebook(vocab_size, hidden_size, rank)
         self.hidden_projection = nn.Linear(hidden_size, rank, bias=False)
+        nn.init.zeros_(self.hidden_projection.weight)
 
-    def forward(self, features: Tensor, previous: Tensor, candidates: Tensor) -> Tensor:
+    def forward(self, features: Tensor, previous: Tensor, candidates: Tensor, head: Tensor) -> Tensor:
         """What it adds to the logits of `candidates`, [..., k], which follow the tokens in `previous`."""
-        query = nn.functional.embedding(previous, self.predecessor_codebook) * self.hidden_projection(features)
-        return (nn.functional.embedding(candidates, self.successor_codebook) * query[..., None, :]).sum(-1)
+        codebooks = (self.predecessor(head), self.successor(head))
+        return _edges(self.hidden_projection(features), previous, candidates, *codebooks)
+
+    def export(self, head: Tensor) -> dict[str, Tensor]:
+        return {
+            "predecessor_codebook": self.predecessor(head).detach(),
+            "successor_codebook": self.successor(head).detach(),
+            "hidden_projection.weight": self.hidden_projection.weight.detach(),
+        }
+
+
+@fused
+def _edges(projected: Tensor, previous: Tensor, candidates: Tensor, predecessor: Tensor, successor: Tensor) -> Tensor:
+    query = nn.functional.embedding(previous, predecessor) * projected
+    return (nn.functional.embedding(candidates, successor) * query[..., None, :]).sum(-1)
+
+
+@fused
+def _log_probabilities(features: Tensor, head: Tensor, columns: Tensor, edges: Tensor) -> Tensor:
+    """Among the candidates, which are the head's `columns`."""
+    return ((head[columns] * features[..., None, :]).sum(-1) + edges).log_softmax(-1)
 
 
 class DFlash2Student(DFlashStudent):
@@ -87,9 +126,12 @@ class DFlash2Student(DFlashStudent):
         """Adds the selector's loss among each position's candidates, given the true token before."""
         ((features, rows, weights),) = predictions
         logits = labels.logits(features)
-        columns = likeliest_columns(logits, self._top_k)
+        # As in serving a sampled request, noise now and then makes a candidate of an unlikely token.
+        noise = -torch.empty(len(logits), 1, logits.shape[2], device=logits.device).exponential_().log()
+        columns = likeliest_columns(logits, noise, self._top_k)
         candidates = labels.tokens[columns]
-        log_q = self._log_probabilities(features, labels.head, columns, batch.tokens.gather(1, rows), candidates)
+        edges = self.candidate_selector(features, batch.tokens.gather(1, rows), candidates, labels.whole_head)
+        log_q = _log_probabilities(features, labels.head, columns, edges)
         q = log_q.exp()
         p = labels.probabilities(rows, columns)
         if _SMOOTHING is not None:
@@ -97,13 +139,6 @@ class DFlash2Student(DFlashStudent):
             weights = self._worth((q.detach() * is_next).sum(-1), weights > 0)
         selecting = -_ENTROPY_WEIGHT * (p * log_q).sum(-1) - _OVERLAP_WEIGHT * torch.minimum(p, q).sum(-1)
         return labels.loss(features, logits, rows, _UNARY_WEIGHT * weights) + (selecting * weights).sum()
-
-    @fused
-    def _log_probabilities(
-        self, features: Tensor, head: Tensor, columns: Tensor, previous: Tensor, candidates: Tensor
-    ) -> Tensor:
-        logits = (head[columns] * features[..., None, :]).sum(-1)
-        return (logits + self.candidate_selector(features, previous, candidates)).log_softmax(-1)
 
     def _worth(self, chances: Tensor, counted: Tensor) -> Tensor:
         """D-PACE's weights: how many accepted tokens hang on each draft, if `chances` are those of being right."""
@@ -120,4 +155,7 @@ class DFlash2Student(DFlashStudent):
             "selector_rank": self._rank,
             "selector_top_k": self._top_k,
         }
-        return export
+        prefix = "candidate_selector."
+        tensors = {name: tensor for name, tensor in export.tensors.items() if not name.startswith(prefix)}
+        tensors |= {prefix + name: tensor for name, tensor in self.candidate_selector.export(head).items()}
+        return export._replace(tensors=tensors)

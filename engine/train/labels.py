@@ -48,6 +48,7 @@ class Labels:
     @torch.no_grad()
     def __init__(self, batch: TrainingBatch, head: SampledHead) -> None:
         features = batch.target_features
+        self.whole_head = head.weight
         self.tokens, self._log_shares = head.sample(batch.tokens)
         self.head = (head.weight[self.tokens] - head.mean_row).to(features.dtype)
         offsets = None if head.softcap is None else (features.float() @ head.mean_row)[..., None]
@@ -74,19 +75,19 @@ class Labels:
         return self._probabilities.flatten(1).gather(1, places.flatten(1)).view_as(columns).float()
 
 
-def likeliest_columns(logits: Tensor, k: int) -> Tensor:
-    """Nearly the top `k`. In a wide head only the best of each small group of columns competes, for speed."""
+def likeliest_columns(logits: Tensor, noise: Tensor, k: int) -> Tensor:
+    """Nearly the top `k` of the sum. In a wide head only the best of each small group competes, for speed."""
     num_groups, rest = divmod(logits.shape[-1], _GROUP_SIZE)
     if rest or num_groups < _MIN_GROUPS:
-        return logits.topk(min(k, logits.shape[-1])).indices
-    best, places = _best_of_groups(logits)
+        return (logits + noise).topk(min(k, logits.shape[-1])).indices
+    best, places = _best_of_groups(logits, noise)
     groups = best.topk(k, sorted=False).indices
     return groups * _GROUP_SIZE + places.gather(-1, groups)
 
 
 @fused
-def _best_of_groups(logits: Tensor) -> tuple[Tensor, Tensor]:
-    best, places = logits.unflatten(-1, (-1, _GROUP_SIZE)).max(-1)
+def _best_of_groups(logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    best, places = (logits + noise).unflatten(-1, (-1, _GROUP_SIZE)).max(-1)
     return best, places.to(torch.uint8)
 
 

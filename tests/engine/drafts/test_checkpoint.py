@@ -187,7 +187,7 @@ def test_bad_layer_ids_are_refused(tiny_model, draft_of, algorithm, config, word
         ("dspark", {"markov_head_type": "lstm"}, ["markov_head_type of lstm", "vanilla, gated, rnn"]),
         ("dspark", {"markov_head_type": "gated"}, ["lacks the tensor markov_head.gate_proj.weight"]),
         ("dspark", {"markov_rank": -1}, ["markov_rank of -1"]),
-        ("dspark", {"markov_rank": 0}, ["does not use: markov_head.markov_w1.weight"]),
+        ("dspark", {"markov_rank": 0}, ["confidence_head.proj.weight", "[1, 128]", "needs [1, 64]"]),
         ("dflash", {"dflash_config": {"target_layer_ids": [0, 2]}}, ["needs a mask_token_id"]),
         ("dflash", {"dflash_config": {"mask_token_id": VOCAB}}, ["mask_token_id in the vocabulary, not 259"]),
         ("dflash", {"block_size": 1}, ["block_size of 1"]),

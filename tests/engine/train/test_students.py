@@ -95,7 +95,8 @@ def test_served_dflash2_logits_and_drafts_equal_the_training_pass(tiny_model, tm
 
     best, candidates = logits.topk(16)
     previous = torch.tensor([[text[-1], *block[:-1]] for text, block in zip(texts, drafts, strict=True)])
-    choices = (best + student.candidate_selector(features, previous, candidates)).argmax(-1, keepdim=True)
+    edges = student.candidate_selector(features, previous, candidates, oracle.lm_head.weight)
+    choices = (best + edges).argmax(-1, keepdim=True)
     assert candidates.gather(2, choices)[..., 0].tolist() == list(drafts)
     assert choices.any()
 
@@ -150,8 +151,8 @@ def test_a_step_scores_frequent_tokens_its_own_and_a_sample_that_stands_for_the_
 
 
 def test_the_candidates_of_a_wide_head_are_nearly_its_top_k():
-    logits = torch.randn(50, 8192, generator=torch.Generator().manual_seed(0))
-    found = (likeliest_columns(logits, 16)[:, None] == logits.topk(16).indices[..., None]).any(2)
+    logits, noise = torch.randn(2, 50, 8192, generator=torch.Generator().manual_seed(0))
+    found = (likeliest_columns(logits, noise, 16)[:, None] == (logits + noise).topk(16).indices[..., None]).any(2)
     assert found[:, 0].all()
     assert found.float().mean() > 0.95
 
