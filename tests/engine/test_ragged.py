@@ -80,10 +80,19 @@ def test_any_budget_gives_plain_decodings_text_and_logprobs(expected, speculate,
     assert_same_under_random_budgets(pad_steps(llm) if padded else llm, expected)
 
 
-@pytest.mark.parametrize("padded", [pytest.param(False, marks=pytest.mark.slow), True])
-def test_a_hybrid_commits_only_accepted_drafts_beside_a_prefill(tmp_path, padded):
-    model = save_tiny_model(tmp_path, **QWEN3_NEXT)
-    llm = make_llm(model, speculative_algorithm="ngram", **TUNED, disable_cuda_graph=not padded)
+@pytest.mark.parametrize(
+    ("method", "padded"),
+    [
+        ("ngram", True),
+        pytest.param("ngram", False, marks=pytest.mark.slow),
+        *(pytest.param(method, True, marks=pytest.mark.slow) for method in ("dflash2", "dspark", "suffix")),
+    ],
+)
+def test_a_hybrid_commits_only_accepted_drafts_beside_a_prefill(tmp_path, method, padded):
+    model = save_tiny_model(tmp_path / "model", **QWEN3_NEXT)
+    algorithm, fields = METHODS[method]
+    draft = algorithm and save_draft(tmp_path / "draft", model, algorithm)
+    llm = make_llm(model, draft, **TUNED | fields, disable_cuda_graph=not padded)
     with torch.inference_mode():
         llm.shard.step.target.state_pool.states.fill_(torch.nan)
     expected = replies(make_llm(model, speculative_algorithm="none"))
@@ -92,7 +101,7 @@ def test_a_hybrid_commits_only_accepted_drafts_beside_a_prefill(tmp_path, padded
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", [{"tp_size": 2}, {"tp_size": 2, "attn_dp_size": 2}], ids=["tp 2", "dp 2"])
-@pytest.mark.parametrize("method", ["eagle3 tree", "dflash2", "dspark", "suffix", "hybrid mtp"])
+@pytest.mark.parametrize("method", ["eagle3 tree", "dflash2 tree with suffix", "dspark", "suffix", "hybrid mtp"])
 def test_any_budget_gives_the_same_over_several_ranks(tmp_path, method, layout):
     model = save_tiny_model(tmp_path / "model", **QWEN3_NEXT if method == "hybrid mtp" else {})
     if method == "hybrid mtp":
