@@ -48,6 +48,11 @@ ALIASES = [
     *rules(Alias("--override-generation-config"), sglang="--preferred-sampling-params="),
     # Memory and scheduling
     *rules(Alias("--mem-fraction-static"), vllm="--gpu-memory-utilization= --device-memory-utilization="),
+    *rules(
+        Alias("--swa-full-tokens-ratio", {"": "1"}),
+        sglang="--disable-hybrid-swa-memory",
+        vllm="--disable-hybrid-kv-cache-manager",
+    ),
     *rules(Alias("--page-size"), vllm="--block-size="),
     *rules(Alias("--chunked-prefill-size"), vllm="--max-num-batched-tokens="),
     *rules(Alias("--chunked-prefill-size", {"": "-1"}), vllm="--no-enable-chunked-prefill"),
@@ -371,7 +376,7 @@ IGNORED = [
             --priority-scheduling-preemption-threshold= --disable-overlap-schedule --num-continuous-decode-steps=
             --scheduler-recv-interval= --enable-prefill-delayer --min-free-slots-delay= --optimistic-prefill-attempts=
             --num-reserved-decode-tokens= --radix-eviction-* --disable-chunked-prefix-cache --strip-thinking-cache
-            --enable-page-major-kv-layout --enable-unified-memory --c128-page-size= --swa-* --disable-hybrid-swa-memory
+            --enable-page-major-kv-layout --enable-unified-memory --c128-page-size= --swa-*
             --max-mamba-cache-size= --hybrid-cache-checkpoints-level= --*tokenizer-worker-num --*tokenizer-batch-*
             --enable-dynamic-batch-tokenizer --batch-notify-size= --enable-http-worker-reuseport --sleep-on-idle
             --gc-* --soft-watchdog-timeout= --skip-server-warmup --warmups=
@@ -380,7 +385,7 @@ IGNORED = [
             --max-num-scheduled-tokens= --max-num-partial-prefills= --max-long-partial-prefills= --long-prefill-*
             --max-*kv-loads* --scheduler-reserve-full-isl --watermark= --cache-aware-admission-* --num-scheduler-steps=
             --async-scheduling-depth= --prefix-caching-hash-algo= --prefix-cache-retention-interval=
-            --prefix-match-unit= --kv-sharing-fast-prefill --disable-hybrid-kv-cache-manager --enable-cumem-allocator
+            --prefix-match-unit= --kv-sharing-fast-prefill --enable-cumem-allocator
             --enable-extensible-kv-cache --renderer-num-workers= --disable-frontend-multiprocessing
         """,
     ),
