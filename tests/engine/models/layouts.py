@@ -4,8 +4,6 @@ import pytest
 import torch
 
 from engine.kernels import backend
-from engine.kernels.attention import paged
-from engine.kernels.tilings import AttentionTiling
 from tests.engine.parallel.split import SplitLLM
 from tests.engine.parallel.tampering import poison
 from tests.engine.support import (
@@ -29,7 +27,7 @@ def assert_split_gives_transformers_tokens(model, draft, layout, expanded=None):
     prompts = random_prompts(37, 2, 15)
     prepare = () if torch.cuda.is_available() else (poison,)
     with SplitLLM(model, draft, prepare, chunked_prefill_size=16, page_size=4, **layout) as split:
-        completions = split.generate(prompts, [greedy(24), greedy(8), greedy(6)])
+        completions = split.generate(prompts, [greedy(40), greedy(12), greedy(9)])
         assert (split.scheduler.stats().idle_steps > 0) == ("attn_dp_size" in layout)
         assert_pool_is_whole(split)
     assert_greedy_in_transformers(load_oracle(expanded or model), prompts, completions)
@@ -40,8 +38,6 @@ def assert_kernels_give_transformers_tokens(model, monkeypatch, expanded=None):
     """Under Triton's interpreter if there is no GPU."""
     pytest.importorskip("triton")
     monkeypatch.setattr(backend, "uses_triton", lambda tensor: True)
-    # Tiny heads would get a hundred splits, which take the interpreter minutes.
-    monkeypatch.setattr(paged, "attention_tiling", lambda *shape: AttentionTiling(32, 16, 2, 4, 2))
-    prompts = random_prompts(19)
-    llm = make_llm(model, chunked_prefill_size=16, page_size=4)
-    assert_greedy_in_transformers(load_oracle(expanded or model), prompts, llm.generate(prompts, greedy(2)))
+    prompts = random_prompts(26, 2)
+    llm = make_llm(model, chunked_prefill_size=20, page_size=4)
+    assert_greedy_in_transformers(load_oracle(expanded or model), prompts, llm.generate(prompts, greedy(3)))

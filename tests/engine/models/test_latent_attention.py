@@ -40,7 +40,16 @@ from tests.engine.support import (
     refusal,
     tokens_of,
 )
-from tests.tiny import DEEPSEEK_V3, DEEPSEEK_V32, GLM5, KIMI_K25, edit_checkpoint, save_tiny_draft, save_tiny_model
+from tests.tiny import (
+    DEEPSEEK_V3,
+    DEEPSEEK_V32,
+    GLM4_MOE_LITE,
+    GLM5,
+    KIMI_K25,
+    edit_checkpoint,
+    save_tiny_draft,
+    save_tiny_model,
+)
 
 MODELS = {"deepseek-v3": DEEPSEEK_V3, "glm-5.2": GLM5}
 PROMPTS = random_prompts(2, 31)
@@ -134,6 +143,15 @@ def test_an_fp8_cache_stays_near_transformers_and_gives_the_same_text_with_any_d
 @pytest.mark.parametrize("name", MODELS)
 def test_a_block_fp8_checkpoint_gives_transformers_tokens_under_each_layout(folders, tmp_path, name, layout):
     quantised, expanded = in_block_fp8(folders[name], tmp_path)
+    assert_split_gives_transformers_tokens(quantised, None, layout, expanded)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [TP, DP], ids=["tp", "dp attention"])
+@pytest.mark.parametrize("family", [DEEPSEEK_V32, GLM4_MOE_LITE], ids=["deepseek-v3.2", "glm-4.7-flash"])
+def test_the_other_latent_families_give_transformers_tokens_in_block_fp8_on_two_ranks(tmp_path, family, layout):
+    source, _ = save_with_mtp(tmp_path / "model", **family)
+    quantised, expanded = in_block_fp8(source, tmp_path)
     assert_split_gives_transformers_tokens(quantised, None, layout, expanded)
 
 
