@@ -153,3 +153,15 @@ def test_greedy_tokens_equal_transformers_cold_warm_chunked_and_preempted(model,
     assert warm[0].cached_tokens in ((32, 40) if llm.shard.report.saved_states else (40,))
     assert warm[0].token_ids == cold[2].token_ids
     assert_pool_is_whole(llm)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["dflash", "ngram"])
+@pytest.mark.parametrize("name", ["glm-4.5", "minimax-m2", "deepseek-v3.2", "gemma 3, capped, with biases"])
+def test_block_and_lookup_drafts_give_transformers_tokens(tmp_path, name, algorithm):
+    model = save_tiny_model(tmp_path / "model", **MODELS[name][1])
+    draft = save_tiny_draft(tmp_path / "draft", model, algorithm) if algorithm == "dflash" else None
+    prompts = random_prompts(2, 31)
+    completions = make_llm(model, draft, speculative_algorithm=algorithm).generate(prompts, greedy(80))
+    assert_greedy_in_transformers(load_oracle(model), prompts, completions)
+    assert accepted(completions) > 0
