@@ -182,7 +182,7 @@ def save_tiny_draft(folder, target_folder, algorithm="eagle3", **overrides):
         # Every row averages the block and the context. Only the anchor's and the context's values are not zero.
         config |= {"architectures": ["DFlashDraftModel"], "model_type": "qwen3", "head_dim": WIDTH, "block_size": 6}
         config |= {"dflash_config": {"mask_token_id": 0, "target_layer_ids": [0, 2]}}
-        mask = torch.nn.functional.normalize(target.model.embed_tokens.weight.data[0], dim=0)
+        mask = torch.nn.functional.normalize(target.get_input_embeddings().weight.data[0], dim=0)
         tensors = {"fc.weight": noise(WIDTH, 2 * WIDTH, size=1), "hidden_norm.weight": torch.full((WIDTH,), 0.03)}
         attention = noise(WIDTH, WIDTH, size=1), noise(WIDTH, WIDTH, size=1), eye - mask.outer(mask), 2000 * eye
         tensors |= layer("layers.0", *attention) | {"norm.weight": norm, "layers.0.input_layernorm.weight": eye.diag()}

@@ -157,7 +157,9 @@ def test_greedy_tokens_equal_transformers_cold_warm_chunked_and_preempted(model,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["dflash", "ngram"])
-@pytest.mark.parametrize("name", ["glm-4.5", "minimax-m2", "deepseek-v3.2", "gemma 3, capped, with biases"])
+@pytest.mark.parametrize(
+    "name", ["glm-4.5", "minimax-m2", "deepseek-v3.2", "kimi k2.5", "qwen3-vl moe", "gemma 3, capped, with biases"]
+)
 def test_block_and_lookup_drafts_give_transformers_tokens(tmp_path, name, algorithm):
     model = save_tiny_model(tmp_path / "model", **MODELS[name][1])
     draft = save_tiny_draft(tmp_path / "draft", model, algorithm) if algorithm == "dflash" else None

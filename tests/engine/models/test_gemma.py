@@ -89,6 +89,16 @@ def test_a_dense_model_is_split_rightly(tmp_path, family, layout):
 
 
 @slow
+def test_a_dense_model_with_its_mlps_in_nvfp4_is_split_rightly(tmp_path):
+    source = save_tiny_model(tmp_path / "model", **GEMMA4, vision=True)
+    settings, writer = FORMATS["modelopt nvfp4"]
+    quantised, expanded = write_quantised(
+        source, tmp_path, settings, lambda module: "language_model" in module and ".mlp." in module and writer
+    )
+    assert_split_gives_transformers_tokens(quantised, save_tiny_draft(tmp_path / "draft", expanded), TP, expanded)
+
+
+@slow
 @pytest.mark.parametrize("layout", [TP, EP, DP, DP | EP], ids=["tp 2", "ep 2", "dp 2", "dp 2, ep 2"])
 def test_experts_beside_an_mlp_are_split_rightly(moe, tmp_path, layout):
     assert_split_gives_transformers_tokens(moe, save_tiny_draft(tmp_path, moe), layout)

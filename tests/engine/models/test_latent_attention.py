@@ -156,7 +156,7 @@ def test_the_other_latent_families_give_transformers_tokens_in_block_fp8_on_two_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", [TP, DP], ids=["tp", "dp attention"])
+@pytest.mark.parametrize("layout", [TP, DP | EP], ids=["tp", "dp attention, ep"])
 def test_kimi_k25_with_int4_experts_gives_transformers_tokens(tmp_path, layout):
     source = save_tiny_model(tmp_path / "model", **KIMI_K25 | {"moe_intermediate_size": 64})
     tensors = load_file(source / "model.safetensors")

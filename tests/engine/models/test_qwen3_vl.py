@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from engine.models import parse_spec
 from tests.engine.models.layouts import DP, TP, assert_split_gives_transformers_tokens
 from tests.engine.support import assert_greedy_in_transformers, greedy, load_oracle, make_llm, random_prompts, tokens_of
-from tests.tiny import QWEN3_VL_MOE, edit_checkpoint, quantise_checkpoint, save_tiny_draft, save_tiny_model
+from tests.tiny import QWEN3_VL, QWEN3_VL_MOE, edit_checkpoint, quantise_checkpoint, save_tiny_draft, save_tiny_model
 
 PROMPTS = random_prompts(3, 20)
 
@@ -50,3 +50,10 @@ def test_the_outer_config_says_whether_the_head_is_tied(model_type, tied):
 def test_transposed_experts_are_split_rightly(model, tmp_path, layout):
     draft = save_tiny_draft(tmp_path / "draft", model)
     assert_split_gives_transformers_tokens(transposed(model, tmp_path / "published"), draft, layout, model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [TP, DP], ids=["tp", "dp attention"])
+def test_the_dense_model_is_split_rightly(tmp_path, layout):
+    model = save_tiny_model(tmp_path / "model", **QWEN3_VL, tie_word_embeddings=False)
+    assert_split_gives_transformers_tokens(model, save_tiny_draft(tmp_path / "draft", model), layout)

@@ -155,6 +155,21 @@ def test_reasoning_and_two_calls_come_back_from_each_thinking_family_wherever_th
         assert (parts.reasoning, parts.content, decoded(parts)) == ("Let me look.", "", calls), reply
 
 
+@pytest.mark.parametrize("name", ["deepseekv3", "deepseekv3_v2", "deepseekv3_v5", "deepseekv3_v6"])
+def test_reasoning_and_two_calls_come_back_from_deepseek_wherever_they_are_cut(templates, name):
+    """R1, R1-0528, V3.1 and V3.2-Exp. Their templates drop reasoning, so it is put before the calls they render."""
+    template = templates[name]
+    message = {"role": "assistant", "tool_calls": [{"function": {"name": n, "arguments": a}} for n, a in CALLS]}
+    whole, _ = prompt_of(template, [*ASKED, message], add_generation_prompt=False)
+    calls = whole[whole.index(template.form.opening) :].removesuffix("<｜end▁of▁sentence｜>")  # noqa: RUF001
+    _, thinking = prompt_of(template, ASKED, OFFERED, reasoning_effort="high")
+    reply = ("" if thinking.begun else "<think>\n") + f"Let me look.\n</think>\n\n{calls}"
+    use = ToolUse(template.form, TOOLS)
+    for cut in range(1, len(reply) + 1):
+        parts = parse_in_pieces(reply, thinking, use, True, [cut, len(reply)])
+        assert (parts.reasoning, parts.content, decoded(parts)) == ("Let me look.", "", CALLS), reply
+
+
 @pytest.mark.parametrize("history", HISTORIES)
 def test_every_template_shows_all_of_every_history(templates, history):
     messages = HISTORIES[history]
