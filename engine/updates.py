@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from engine.checkpoints.hub import weight_files
 from engine.config import EngineConfig
-from engine.drafts import BUNDLED
+from engine.drafts import bundled_draft
 from engine.errors import ConfigError
 from engine.models import find_target
 from engine.preflight import preflight
@@ -64,8 +64,8 @@ class LoadedCheckpoint:
     def _config_for(self, path: str) -> EngineConfig:
         """The draft stays the same. Left to itself, an engine picks a bundled one only for the original weights."""
         draft = self._config.speculative_draft_model_path
-        if draft is None and (BUNDLED / self._algorithm).is_dir():
-            draft = str(BUNDLED / self._algorithm)
+        if draft is None and (bundled := bundled_draft(self._algorithm)):
+            draft = str(bundled)
         return replace(
             self._config,
             model=path,

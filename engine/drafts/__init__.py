@@ -20,7 +20,8 @@ from engine.layers.attention import AttentionSpec
 from engine.models import TargetSource
 
 BUNDLED = Path(__file__).parent / "bundled"
-DEFAULT_METHOD = "eagle3"
+# By device, the faster of the bundled drafts in `benchmarks/speedup.py`.
+_FASTEST_BUNDLED = {"cuda": "eagle3", "cpu": "eagle3"}
 _DEFAULT_MODEL_FINGERPRINT = "f31c210454bc31ec"
 
 
@@ -30,6 +31,22 @@ def find_draft(config: EngineConfig, target: TargetSource) -> DraftSource | None
     if draft is not None and config.speculative_suffix_min_match:
         return StandInSource(draft, config)
     return draft
+
+
+def bundled_draft(algorithm: str) -> Path | None:
+    """The folder of the default model's draft for this method, if there is one."""
+    method = DRAFT_METHODS.get(algorithm)
+    folder = BUNDLED / (method.variant_of if method and method.variant_of else algorithm)
+    return folder if folder.is_dir() else None
+
+
+def _default_method(config: EngineConfig) -> str:
+    """Lengths and tree sizes that come without a method are EAGLE-3's, on any device."""
+    if config.asks_for_speculation or not config.speculative_adaptive:
+        return "eagle3"
+    # Unlike `is_available`, counting does not start CUDA in a process that only checks the settings.
+    has_gpu = torch.cuda.device_count() > 0 if config.device == "auto" else config.device == "cuda"
+    return _FASTEST_BUNDLED["cuda" if has_gpu else "cpu"]
 
 
 def _find_method(config: EngineConfig, target: TargetSource) -> DraftSource | None:
@@ -71,8 +88,8 @@ def _detect_method(files: DraftFiles) -> str:
 def _find_checkpoint(config: EngineConfig, target: TargetSource) -> Path | None:
     if config.speculative_draft_model_path is not None:
         return resolve(config.speculative_draft_model_path, weights=target.has_weights)
-    bundled = BUNDLED / (config.speculative_algorithm or DEFAULT_METHOD)
-    if bundled.is_dir() and (
+    bundled = bundled_draft(config.speculative_algorithm or _default_method(config))
+    if bundled is not None and (
         target.name == DEFAULT_MODEL or (target.has_weights and _is_copy_of_default_model(target))
     ):
         return bundled

@@ -55,9 +55,10 @@ def test_writing_over_a_loaded_checkpoint_does_not_change_the_model(tiny_model, 
     assert llm.generate([[5, 6, 7]], greedy(10))[0].token_ids == before.token_ids
 
 
-def test_a_bundled_draft_is_named_because_new_weights_would_not_be_recognised(tiny_model):
-    config = loaded(tiny_model, "eagle3")._config_for("new")
-    assert (config.speculative_algorithm, config.speculative_draft_model_path) == ("eagle3", str(BUNDLED / "eagle3"))
+@pytest.mark.parametrize(("algorithm", "folder"), [("eagle3", "eagle3"), ("dflash2", "dflash")])
+def test_a_bundled_draft_is_named_because_new_weights_would_not_be_recognised(tiny_model, algorithm, folder):
+    config = loaded(tiny_model, algorithm)._config_for("new")
+    assert (config.speculative_algorithm, config.speculative_draft_model_path) == (algorithm, str(BUNDLED / folder))
 
 
 @pytest.mark.parametrize(
