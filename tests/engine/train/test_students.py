@@ -13,7 +13,7 @@ from engine.models import find_target
 from engine.train import TrainConfig, teacher
 from engine.train.batch import ReplayBuffer, TrainingBatch, pack
 from engine.train.conversations import Conversation
-from engine.train.fusion import attention_mask, visible_tiles
+from engine.train.fusion import attention_mask, masked_attention, visible_tiles
 from engine.train.labels import _LABEL_TEMPERATURE, Labels, SampledHead, likeliest_columns
 from engine.train.muon import Muon
 from engine.train.shape import ModelShape
@@ -195,6 +195,23 @@ def test_the_tiles_that_a_gpu_skips_hold_no_visible_key(key_groups):
     tiles = visible_tiles(*arguments, 4)
     assert (tiles >= needed).all()
     assert tiles.float().mean() < 0.5
+
+
+@pytest.mark.gpu
+def test_sparse_attention_on_a_gpu_equals_dense_attention_with_its_gradients():
+    torch.manual_seed(0)
+    ends = torch.randint(512, (2, 32)).sort().values.repeat_interleave(8, dim=1)
+    key_groups = torch.tensor([-1] * 512 + [n // 8 for n in range(256)])
+    inputs = [torch.randn(2, heads, rows, 64).bfloat16() for heads, rows in [(6, 256), (2, 768), (2, 768)]]
+    results = []
+    for device, dtype in [("cpu", torch.float32), ("cuda", torch.bfloat16)]:
+        mask = attention_mask(*(each.to(device) for each in (ends // 200 * 200, ends, key_groups)))
+        leaves = [each.to(device, dtype).requires_grad_() for each in inputs]
+        attended = masked_attention(*leaves, mask)
+        gradients = torch.autograd.grad(attended.square().sum(), leaves)
+        results.append([each.float().cpu() for each in (attended, *gradients)])
+    for expected, found in zip(*results, strict=True):
+        assert (found - expected).norm() < 0.02 * expected.norm()
 
 
 def test_muon_steps_as_torchs_does_from_its_saved_state():

@@ -109,8 +109,9 @@ def test_dflash2_learns_more_than_dflash_in_as_many_steps_and_its_selector_helps
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("few_conversations")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("kind", "fields"), [("hybrid", DFLASH2), ("awq", {})], ids=["hybrid", "awq"])
-def test_a_draft_is_trained_for_a_hybrid_and_for_a_quantised_model(train, out, tmp_path, kind, fields):
+def test_a_draft_is_trained_for_a_hybrid_and_for_a_quantised_model(train, out, tmp_path, kind, fields, device):
     if kind == "hybrid":
         model = save_tiny_model(tmp_path / "model", **QWEN3_5_MOE)
         config = json.loads((model / "config.json").read_text())
@@ -118,7 +119,7 @@ def test_a_draft_is_trained_for_a_hybrid_and_for_a_quantised_model(train, out, t
         (model / "config.json").write_text(json.dumps(config))
     else:
         model, _ = write_format(save_tiny_model(tmp_path / "model"), tmp_path, kind)
-    train(45, model=str(model), **fields)
+    train(45, model=str(model), device=device, **fields)
     prompts = random_prompts(5, 9, 14, 30)
     completions = make_llm(model, out).generate(prompts, greedy(40))
     assert tokens_of(completions) == tokens_of(make_llm(model).generate(prompts, greedy(40)))
