@@ -33,24 +33,30 @@ class Model(NamedTuple):
     vocab_size: int
     layers: int  # enough that their weights do not fit in L2
     rows: tuple[int, ...]
+    experts: int = 0  # with any, the router stands for the feed-forward block; `expert_tilings.py` tunes the rest
 
     def shapes(self) -> dict[str, tuple[int, int]]:
+        mlp = {
+            "gate_up": (2 * self.intermediate_size, self.hidden_size),
+            "down": (self.hidden_size, self.intermediate_size),
+        }
         return {
             "qkv": ((self.heads + 2 * self.kv_heads) * self.head_dim, self.hidden_size),
             "output": (self.hidden_size, self.heads * self.head_dim),
-            "gate_up": (2 * self.intermediate_size, self.hidden_size),
-            "down": (self.hidden_size, self.intermediate_size),
+            **({"router": (self.experts, self.hidden_size)} if self.experts else mlp),
             "head": (self.vocab_size, self.hidden_size),
         }
 
 
 MODELS = {
     "8b": Model(4096, 12288, 32, 8, 128, 151936, 4, (8, 16, 32, 64, 128)),
+    "30b-a3b": Model(2048, 768, 32, 4, 128, 151936, 6, (8, 16, 32, 64), experts=128),
     "135m": Model(576, 1536, 9, 3, 64, 49152, 16, (8, 16, 32, 64, 128, 320, 640)),
 }
 OPTIONS: dict[str, dict[str, Any]] = {
     "qkv": {"norm_eps": 1e-6},
     "gate_up": {"norm_eps": 1e-6, "gated": True},
+    "router": {"float_out": True},
     "head": {"float_out": True},
 }
 PREFETCHES = (0, 512, 1024, 2048, 4096)
@@ -127,7 +133,10 @@ def make_pass(model: Model, rows: int) -> Callable[[dict[str, Tiling | None], bo
                 continue
             queries = rope_store(apply("qkv", layer, hidden), metadata, rope, kv, None, 1e-6)
             apply("output", layer, attention(queries, metadata, kv, AttentionParams()))
-            apply("down", layer, apply("gate_up", layer, hidden))
+            if model.experts:
+                apply("router", layer, hidden)
+            else:
+                apply("down", layer, apply("gate_up", layer, hidden))
 
     return run
 

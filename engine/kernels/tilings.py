@@ -10,6 +10,7 @@ from engine.integers import ceil_div, next_power_of_2
 from engine.kernels.backend import is_hopper, processor_count
 
 TABLE = Path(__file__).with_suffix(".json")
+EXPERT_TABLE = TABLE.with_stem("expert_tilings")
 
 
 class Tiling(NamedTuple):
@@ -35,8 +36,11 @@ class Tiling(NamedTuple):
 
 
 @functools.cache
-def _measured() -> list[dict[str, Any]]:
-    return json.loads(TABLE.read_text())
+def _nearest_measured(table: Path, outputs: int, inputs: int, gated: bool) -> dict[str, Any]:
+    def distance(entry: dict[str, Any]) -> float:
+        return abs(math.log(entry["outputs"] / outputs)) + abs(math.log(entry["inputs"] / inputs))
+
+    return min((entry for entry in json.loads(table.read_text()) if entry["gated"] == gated), key=distance)
 
 
 @functools.cache
@@ -47,11 +51,7 @@ def linear_tiling(rows: int, outputs: int, inputs: int, gated: bool, itemsize: i
     """
     if itemsize == 4 or not is_hopper():
         return Tiling(16, 32, 64, 4, 3) if rows <= 16 else None
-
-    def distance(entry: dict[str, Any]) -> float:
-        return abs(math.log(entry["outputs"] / outputs)) + abs(math.log(entry["inputs"] / inputs))
-
-    nearest = min((entry for entry in _measured() if entry["gated"] == gated), key=distance)
+    nearest = _nearest_measured(TABLE, outputs, inputs, gated)
     values = next((values for max_rows, values in nearest["by_rows"].items() if rows <= int(max_rows)), None)
     if values is None:
         return None
@@ -60,12 +60,13 @@ def linear_tiling(rows: int, outputs: int, inputs: int, gated: bool, itemsize: i
     return tiling if tiling.fits(rows, columns, inputs) else None
 
 
-def expert_tiling(pairs_per_expert: int, itemsize: int) -> Tiling:
-    """A tile holds about twice an expert's average share of the rows, so that its weights are read once."""
+@functools.cache
+def expert_tiling(pairs_per_expert: float, outputs: int, inputs: int, gated: bool, itemsize: int) -> Tiling:
+    """The tiling measured for the nearest shape, at the nearest average share of the pairs."""
     if itemsize == 4 or not is_hopper():
         return Tiling(16, 32, 64, 4, 3)
-    rows = min(max(next_power_of_2(2 * pairs_per_expert), 16), 128)
-    return Tiling(rows, 64, 128, 4, 4) if rows <= 32 else Tiling(rows, 128, 64, 8, 3)
+    by_pairs = _nearest_measured(EXPERT_TABLE, outputs, inputs, gated)["by_pairs"]
+    return Tiling(*by_pairs[min(by_pairs, key=lambda share: abs(math.log(float(share) / pairs_per_expert)))])
 
 
 class AttentionTiling(NamedTuple):

@@ -13,6 +13,7 @@ from torch.nn.functional import linear
 from engine.integers import ceil_div, next_power_of_2
 from engine.kernels.backend import Value, follow, launch, tl, triton, twins
 from engine.kernels.gemm.activation import SWIGLU, Activation, activate_torch, activate_triton
+from engine.kernels.gemm.expert_product import expert_product
 from engine.kernels.tilings import expert_tiling
 
 
@@ -157,49 +158,6 @@ def fused_experts_torch(
     return out.to(x.dtype) if residual is None else residual.add_(out)
 
 
-@triton.jit(do_not_specialize=["rows", "experts"])
-def _expert_product(
-    x: Value, weight: Value, bias: Value, out: Value, counts: Value, pairs: Value,
-    rows: Value, experts: Value, N: Value, K: Value,
-    PAIRS_PER_ROW: tl.constexpr, GATED: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_EXPERTS: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    follow(PDL)
-    # Tiles are dealt out in the experts' order, as many to each as its pairs fill.
-    tile = tl.program_id(1)
-    lane = tl.arange(0, BLOCK_EXPERTS)
-    tiles = (tl.load(counts + lane, mask=lane < experts, other=0) + BM - 1) // BM
-    passed = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(passed.to(tl.int32))
-    if expert >= experts:
-        return
-    m = (tile - tl.sum(tl.where(passed, tiles, 0))) * BM + tl.arange(0, BM)
-    live = m < tl.load(counts + expert)
-    pair = tl.load(pairs + expert * rows + m, mask=live, other=0).to(tl.int64)
-    n = tl.program_id(0) * BN + tl.arange(0, BN)
-    k = tl.arange(0, BK)
-    weight_rows = expert.to(tl.int64) * (2 * N if GATED else N) + tl.minimum(n, N - 1)
-    weight_pointers = weight + weight_rows[:, None] * K + k[None, :]
-    up_pointers = weight_pointers + tl.cast(N, tl.int64) * K
-    x_pointers = x + (pair // PAIRS_PER_ROW)[:, None] * K + k[None, :]
-
-    total = tl.zeros([BN, BM], tl.float32)
-    up = tl.zeros([BN, BM], tl.float32)
-    for start in range(0, K, BK):
-        inside = tl.full([1, BK], True, tl.int1) if EVEN_K else (start + k < K)[None, :]
-        values = tl.trans(tl.load(x_pointers + start, mask=live[:, None] & inside, other=0.0))
-        weights = tl.load(weight_pointers + start, mask=inside, other=0.0)
-        total = tl.dot(weights, values, total, input_precision="ieee")
-        if GATED:
-            weights = tl.load(up_pointers + start, mask=inside, other=0.0)
-            up = tl.dot(weights, values, up, input_precision="ieee")
-    if GATED:
-        total *= tl.sigmoid(total) * up
-    elif bias is not None:
-        total += tl.load(bias + weight_rows).to(tl.float32)[:, None]
-    tl.store(out + pair[None, :] * N + n[:, None], total, mask=live[None, :] & (n < N)[:, None])
-
-
 @triton.jit
 def _combine(
     results: Value, topk_weights: Value, out: Value,
@@ -228,27 +186,16 @@ def fused_experts_triton(
     params: ExpertParams = PLAIN_EXPERTS,
 ) -> Tensor:
     rows, top_k = routes.topk_weights.shape
-    experts = len(down)
-    tiling = expert_tiling(ceil_div(rows * top_k, experts), x.element_size())
-    most_tiles = min(experts, rows * top_k) + rows * top_k // tiling.rows
 
-    def product(activations: Tensor, weight: Tensor, bias: Tensor | None, pairs_per_row: int, gated: bool) -> Tensor:
-        columns = weight.shape[1] // (1 + gated)
-        inputs = weight.shape[2]
-        results = x.new_empty(rows * top_k, columns)
-        launch(
-            _expert_product, (ceil_div(columns, tiling.columns), most_tiles),
-            activations, weight, bias, results, routes.counts, routes.pairs, rows, experts, columns, inputs,
-            PAIRS_PER_ROW=pairs_per_row, GATED=gated, EVEN_K=inputs % tiling.inputs == 0,
-            BLOCK_EXPERTS=max(next_power_of_2(experts), 32), BM=tiling.rows, BN=tiling.columns, BK=tiling.inputs,
-            num_warps=tiling.warps, num_stages=tiling.stages,
-        )  # fmt: skip
-        return results
+    def product(activations: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
+        experts, outputs, inputs = weight.shape
+        tiling = expert_tiling(rows * top_k / experts, outputs, inputs, gated, x.element_size())
+        return expert_product(tiling, activations, weight, bias, routes.counts, routes.pairs, top_k, gated)
 
-    inner = product(x, gate_up, params.gate_up_bias, top_k, gated=params.is_fused)
+    inner = product(x, gate_up, params.gate_up_bias, gated=params.is_fused)
     if not params.is_fused:
         inner = activate_triton(inner, params.activation)
-    return combine_triton(product(inner, down, params.down_bias, 1, gated=False), routes, residual)
+    return combine_triton(product(inner, down, params.down_bias, gated=False), routes, residual)
 
 
 def combine_triton(results: Tensor, routes: Routes, residual: Tensor | None) -> Tensor:
