@@ -1,4 +1,4 @@
-"""Time attention on this GPU: the tiling that `attention_tiling` picks, FlashAttention 3, and other tilings.
+"""Time attention on this GPU: as the engine runs it, FlashAttention 3, and the tiled kernel at several tilings.
 
 python -m benchmarks.attention [--fp8-cache]
 """
@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.timing import microseconds, random_step
 from engine.kernels.attention import flash
-from engine.kernels.attention.paged import AttentionBackend, AttentionParams, attention_tiled
+from engine.kernels.attention.paged import AttentionBackend, AttentionParams, attention_tiled, attention_triton
 from engine.kernels.attention.slot_mapping import build_metadata
 from engine.kernels.tilings import AttentionTiling, attention_tiling
 from engine.metadata import PREFILL_KINDS
@@ -69,7 +69,8 @@ def report(
     others = rivals(picked, batch * kv_heads, not context) if search else []
     print(
         f"head_dim {head_dim}, batch {batch}, context {context}, {query_len} rows:",
-        f"{cost(partial(attention_tiled, picked)):.1f} us at {tuple(picked)};",
+        f"{cost(attention_triton):.1f} us;",
+        f"tiled {cost(partial(attention_tiled, picked)):.1f} at {tuple(picked)};",
         f"flash {cost(flash.flash_attention):.1f};" if flash.is_installed() and not fp8 else "",
         *(f"{us:.1f} {each}" for us, each in sorted((cost(partial(attention_tiled, t)), tuple(t)) for t in others)[:4]),
         flush=True,

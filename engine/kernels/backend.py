@@ -48,6 +48,12 @@ def is_hopper() -> bool:
 
 
 @functools.cache
+def has_wgmma() -> bool:
+    """Whether the GPU has the warpgroup matrix instructions, which only compute capability 9 has."""
+    return torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+
+
+@functools.cache
 def processor_count() -> int:
     """The GPU's number of streaming multiprocessors. Without a GPU, a small number for Triton's interpreter."""
     return torch.cuda.get_device_properties().multi_processor_count if torch.cuda.is_available() else 16

@@ -19,7 +19,7 @@ from engine.integers import ceil_div, next_power_of_2
 from engine.kernels.attention.planned import attend_planned, planned_tiling
 from engine.kernels.attention.rope import KVCache
 from engine.kernels.attention.tile import AttentionParams, attend_tile, cache_constants
-from engine.kernels.backend import Value, follow, launch, tl, triton, twins
+from engine.kernels.backend import Value, follow, has_wgmma, launch, tl, triton, twins
 from engine.kernels.tilings import AttentionTiling, attention_tiling
 from engine.metadata import BatchMetadata
 
@@ -275,7 +275,19 @@ def attention_triton(queries: Tensor, metadata: BatchMetadata, kv: KVCache, para
         attend_planned(planned, out, queries, metadata, kv, params, len(queries))
         return out
     attend_planned(planned, out, queries, metadata, kv, params, _SHORT_SEGMENT)
-    return attention_tiled(tiling, queries, metadata, kv, params, out, _SHORT_SEGMENT + 1)
+    if not suits_prefill_kernel(queries, metadata, kv):
+        return attention_tiled(tiling, queries, metadata, kv, params, out, _SHORT_SEGMENT + 1)
+    from engine.kernels.attention.prefill import TILINGS, prefill_attention  # a CPU install has no Gluon
+
+    prefill_attention(TILINGS[head_dim], queries, metadata, kv, params, _SHORT_SEGMENT + 1, out)
+    return out
+
+
+def suits_prefill_kernel(queries: Tensor, metadata: BatchMetadata, kv: KVCache) -> bool:
+    """Whether `prefill.py` can take the step's long segments."""
+    is_causal = not metadata.span or metadata.ancestors is not None  # a tree's span is in short segments alone
+    is_16_bit = queries.element_size() == 2 and kv.scales is None
+    return has_wgmma() and is_causal and is_16_bit and kv.keys.shape[3] in (64, 128, 256)
 
 
 def attention_tiled(

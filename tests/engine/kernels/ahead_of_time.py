@@ -1,4 +1,4 @@
-"""Compiles the quantised kernels, and those of Gemma and gpt-oss, for a GPU that need not be present.
+"""Compiles the quantised kernels, attention and the kernels of Gemma and gpt-oss, for a GPU that need not be present.
 
     python -m tests.engine.kernels.ahead_of_time CAPABILITY
 
@@ -13,6 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
 
 from engine.kernels.attention.paged import AttentionParams, attention_triton
 from engine.kernels.attention.rope import rope_store_triton
@@ -56,7 +57,7 @@ def compile_for(capability, kernel, *args, **options):
         if isinstance(value, torch.Tensor) or (isinstance(value, int) and value and value % 16 == 0):
             aligned[(index,)] = [["tt.divisibility", 16]]
     signature = {name: signature.get(name, "constexpr") for name in kernel.arg_names}
-    source = ASTSource(kernel, signature, constants, aligned)
+    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, aligned)
     return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
 
 
@@ -79,6 +80,12 @@ def launch_attention(query_lens):
     qkv = torch.zeros(len(metadata.positions), 12 * 128, dtype=torch.bfloat16)
     queries = rope_store_triton(qkv, metadata, torch.zeros(40, 128), kv, None, 1e-6)
     attention_triton(queries, metadata, kv, AttentionParams())
+
+
+def launch_long_prefill():
+    metadata = make_rows([3, 20], [1, 1100])
+    kv = make_kv(metadata, 2, 128, torch.bfloat16)
+    attention_triton(torch.zeros(1101, 8 * 128, dtype=torch.bfloat16), metadata, kv, AttentionParams())
 
 
 def launch_windowed_attention(group, head_dim, window, sinks=None, norm_values=False):
@@ -132,6 +139,7 @@ def main(capability):
         launch_products("mxfp4", torch.float32, (1,), capability >= 89)
         launch_attention(1)
         launch_attention([1, 9])
+        launch_long_prefill()
         launch_gemma_and_gpt_oss()
 
 

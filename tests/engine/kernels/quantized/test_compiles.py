@@ -20,3 +20,4 @@ def test_kernels_compile_and_fit_in_shared_memory(capability):
     compiled = set(done.stdout.split())
     assert compiled >= {"weight_only_gemm", "_expand", "_rope_store", "_attention", "_activate", "_add_rms_norm"}
     assert ("fp8_gemm" in compiled) == (capability >= 89)
+    assert ("_prefill_attention" in compiled) == (capability == 90)
