@@ -1,7 +1,9 @@
 """How a rank's memory is divided among weights, recurrent states, working space and the KV pool."""
 
+import os
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,6 +49,20 @@ def available_bytes(config: EngineConfig, device: torch.device) -> int:
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     return min(free, int(config.mem_fraction_static * total) - torch.cuda.memory_reserved(device)) - CUDA_OVERHEAD
+
+
+@contextmanager
+def unsplit_blocks() -> Iterator[None]:
+    """Keep torch's allocator from carving a weight out of a larger, freed temporary.
+
+    The rest of such a block could never go back to the driver, and so would be lost to the KV pool.
+    """
+    users_settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+    torch._C._accelerator_setAllocatorSettings("max_split_size_mb:20")  # the least that it takes
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings(users_settings)
 
 
 def _container_room() -> int:

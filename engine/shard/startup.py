@@ -58,6 +58,7 @@ def choose_sizes(setup: ShardSetup, device: torch.device, previous: ShardReport 
     return chosen
 
 
+@memory.unsplit_blocks()
 def load_models(setup: ShardSetup, device: torch.device) -> Models:
     spec = setup.target.spec
     options = BuildOptions(

@@ -1,6 +1,7 @@
 import logging
 
 import pytest
+import torch
 from msgspec.structs import replace
 
 from engine import LLM
@@ -88,3 +89,17 @@ def test_sizes_that_the_user_set_are_refused_before_any_weight_is_read(tmp_path,
     monkeypatch.delattr(Weights, "stored")
     with refusal("too little memory", "It fits with --max-running-requests"):
         LLM(model=str(hybrid), device="cpu", max_running_requests=128)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_weight_does_not_pin_the_rest_of_a_freed_temporary():
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    limit = torch.cuda.memory_stats().get("max_split_size", -1)
+    with memory.unsplit_blocks():
+        torch.empty(340 << 20, dtype=torch.uint8, device="cuda")
+        weight = torch.empty(170 << 20, dtype=torch.uint8, device="cuda")
+    torch.cuda.empty_cache()
+
+    assert torch.cuda.memory_reserved() - before <= weight.nbytes
+    assert torch.cuda.memory_stats()["max_split_size"] == limit
