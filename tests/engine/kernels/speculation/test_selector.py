@@ -101,10 +101,11 @@ def test_nan_scores_give_well_formed_drafts_and_spare_the_other_requests(select)
 
 
 @pytest.mark.parametrize("top_candidates", [top_candidates_torch, top_candidates_triton])
-@pytest.mark.parametrize(("width", "k", "reduced"), [(4099, 5, True), (7, 7, False)])
+@pytest.mark.parametrize(("width", "k", "reduced"), [(4099, 5, True), (7, 7, False), (259, 16, False)])
 def test_the_candidates_are_the_best_tokens_with_the_targets_noise(top_candidates, width, k, reduced):
     _, _, table, slots, kv_lens = make_case(1, 1)
     logits = torch.randn(len(slots), 2, width)
+    logits[:, 1, -k:] += 9  # the best may all be neighbours
     vocabulary = torch.randperm(2 * width)[:width].int() if reduced else None
     best, tokens = top_candidates(logits, k, vocabulary, table, slots, kv_lens)
     for step in range(2):
