@@ -11,6 +11,7 @@ _ONLY_FOR = {
     "num_layers": ("dflash", "dflash2"),
     "block_size": ("dflash", "dflash2"),
     "selector_rank": ("dflash2",),
+    "init_draft": ("dflash", "dflash2"),
 }
 
 
@@ -39,6 +40,9 @@ class TrainConfig(Settings):
     selector_rank: int | None = setting(
         None, "dflash2: columns of the selector's two tables, which have a row for each token. Default: 256.", minimum=1
     )
+    init_draft: str | None = setting(
+        None, "dflash, dflash2: start from the weights of this block draft, which train-draft made with the same sizes."
+    )
     seed: int = setting(0, "Seed for the conversations, the initial weights and the batches.", minimum=0)
 
     def __post_init__(self) -> None:
@@ -47,6 +51,8 @@ class TrainConfig(Settings):
             raise ConfigError("--out is required: the folder to save the draft in")
         if self.prompts == "":
             raise ConfigError("--prompts is empty; give a file, or drop the flag")
+        if self.init_draft == "":
+            raise ConfigError("--init-draft is empty; give a draft's folder, or drop the flag")
         if not 0 < self.minutes < math.inf:
             raise ConfigError(f"--minutes must be above 0, not {self.minutes}")
         if self.seed >= 2**32:

@@ -38,11 +38,19 @@ class DFlashStudent(Student):
         for layer in self.layers:
             layer.self_attn.update({f"{name}_norm": self.new_norm(target.head_dim) for name in "qk"})
         self.register_buffer("tap_scale", torch.ones(self.fc.in_features))
+        self._is_pretrained = False
+
+    def start_from(self, tensors: dict[str, Tensor], head: Tensor) -> None:
+        """Take the weights of an earlier draft, before the first step. `head` is the target's LM head."""
+        self.load_state_dict(tensors, strict=False)
+        self._is_pretrained = True
 
     def calibrate(self, batch: TrainingBatch) -> None:
         # The layers' hidden states differ greatly in size, and the format has no norm for each. So a fixed scale evens
         # them out, and `export` folds it into `fc`.
         self.tap_scale = (batch.aux_hidden[batch.in_reply > 0].float().square().mean(0) + 1e-12).rsqrt()
+        if self._is_pretrained:
+            self.fc.weight.data /= self.tap_scale
 
     def predict(self, batch: TrainingBatch, embedding: Tensor) -> list[Predictions]:
         length = batch.tokens.shape[1]
@@ -101,6 +109,9 @@ class DFlashStudent(Student):
         hidden = hidden + attend(layer.input_layernorm(hidden))
         return hidden + self.mlp(layer, layer.post_attention_layernorm(hidden))
 
+    def dflash_config(self) -> dict[str, Any]:
+        return {"mask_token_id": self.mask_token, "target_layer_ids": [layer - 1 for layer in self.aux_layers]}
+
     def export(self, head: Tensor, vocabulary: Tensor) -> Export:
         config = {
             "architectures": ["DFlashDraftModel"],
@@ -109,10 +120,7 @@ class DFlashStudent(Student):
             **self.decoder_config(),
             "num_target_layers": self.spec.num_layers,
             "block_size": self.block_size,
-            "dflash_config": {
-                "mask_token_id": self.mask_token,
-                "target_layer_ids": [layer - 1 for layer in self.aux_layers],
-            },
+            "dflash_config": self.dflash_config(),
         }
         tensors = self.state_dict()
         tensors["fc.weight"] = tensors["fc.weight"] * tensors.pop("tap_scale")

@@ -22,10 +22,7 @@ _GROUP_SIZE = 16
 _TOP_K = 16
 _DEFAULT_SELECTOR_RANK = 256
 
-_UNARY_WEIGHT = 1.0
-_ENTROPY_WEIGHT = 1.0
-_OVERLAP_WEIGHT = 0.0
-_SMOOTHING = 0.5
+_SMOOTHING = 0.5  # the least chance that D-PACE gives a draft, so that those after a wrong one still learn
 
 
 class _Convolutions(nn.Module):
@@ -64,8 +61,11 @@ class _Codebook(nn.Module):
         self.projection = nn.Linear(hidden_size, rank, bias=False)
 
     def forward(self, head: Tensor) -> Tensor:
-        projected = (head @ self.projection.weight.to(head.dtype).T).float()
-        return self.table + _standardized(projected) * self.table.shape[1] ** -0.25
+        return self.table + self.projected(head)
+
+    def projected(self, head: Tensor) -> Tensor:
+        columns = (head @ self.projection.weight.to(head.dtype).T).float()
+        return _standardized(columns) * self.table.shape[1] ** -0.25
 
 
 @fused
@@ -118,6 +118,14 @@ class DFlash2Student(DFlashStudent):
                 layer[name] = _Convolutions(target.hidden_size, self._group_size, self.block_size)
         self.candidate_selector = _Selector(target.vocab_size, target.hidden_size, self._rank)
 
+    @torch.no_grad()
+    def start_from(self, tensors: dict[str, Tensor], head: Tensor) -> None:
+        super().start_from(tensors, head)
+        for name, module in self.named_modules():
+            # A saved codebook is the sum of the table and the projection.
+            if isinstance(module, _Codebook) and f"{name}.table" in tensors:
+                module.table.sub_(module.projected(head))
+
     def run_layer(self, layer: Any, hidden: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
         hidden = hidden + layer.attention_conv(attend, layer.input_layernorm(hidden))
         return hidden + layer.mlp_conv(lambda x: self.mlp(layer, x), layer.post_attention_layernorm(hidden))
@@ -132,13 +140,10 @@ class DFlash2Student(DFlashStudent):
         candidates = labels.tokens[columns]
         edges = self.candidate_selector(features, batch.tokens.gather(1, rows), candidates, labels.whole_head)
         log_q = _log_probabilities(features, labels.head, columns, edges)
-        q = log_q.exp()
-        p = labels.probabilities(rows, columns)
-        if _SMOOTHING is not None:
-            is_next = candidates == batch.tokens.roll(-1, 1).gather(1, rows)[..., None]
-            weights = self._worth((q.detach() * is_next).sum(-1), weights > 0)
-        selecting = -_ENTROPY_WEIGHT * (p * log_q).sum(-1) - _OVERLAP_WEIGHT * torch.minimum(p, q).sum(-1)
-        return labels.loss(features, logits, rows, _UNARY_WEIGHT * weights) + (selecting * weights).sum()
+        is_next = candidates == batch.tokens.roll(-1, 1).gather(1, rows)[..., None]
+        weights = self._worth((log_q.detach().exp() * is_next).sum(-1), weights > 0)
+        cross_entropy = -(labels.probabilities(rows, columns) * log_q).sum(-1)
+        return labels.loss(features, logits, rows, weights) + (cross_entropy * weights).sum()
 
     def _worth(self, chances: Tensor, counted: Tensor) -> Tensor:
         """D-PACE's weights: how many accepted tokens hang on each draft, if `chances` are those of being right."""

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from engine.checkpoints.weights import Weights
 from engine.config import Default, EngineConfig
@@ -29,6 +30,7 @@ from engine.train.dflash import DFlashStudent
 from engine.train.dflash2 import DFlash2Student
 from engine.train.eagle3 import Eagle3Student
 from engine.train.fit import Fit
+from engine.train.initial import read_initial_weights
 from engine.train.shape import ModelShape
 from engine.train.store import Store
 from engine.train.student import Student
@@ -73,6 +75,9 @@ def train_draft(config: TrainConfig) -> float:
     )
 
     with store.claim(), _explaining_stops(store):
+        initial = None
+        if config.init_draft and isinstance(student, DFlashStudent) and not store.has("state"):
+            initial = read_initial_weights(config.init_draft, student)
         corpus = Corpus.load(store)
         budget = 60 * config.minutes
         # Once training has begun the corpus is closed, so that held-out prompts stay held out.
@@ -82,8 +87,8 @@ def train_draft(config: TrainConfig) -> float:
         training, held_out = corpus.split()
         # On a slow machine the minimum of conversations can overrun its share. Training still gets half of the budget.
         seconds = max(budget - corpus.seconds, budget / 2)
-        steps = _train(student, source, store, training, seconds, getattr(torch, dtype), device)
-        del student
+        steps = _train(student, initial, source, store, training, seconds, getattr(torch, dtype), device)
+        del student, initial
         _release_memory()
         return _measure(engine, store, steps, training, held_out)
 
@@ -136,6 +141,7 @@ def _measure(
 
 def _train(
     student: Student,
+    initial: dict[str, Tensor] | None,
     source: TargetSource,
     store: Store,
     conversations: list[Conversation],
@@ -155,6 +161,8 @@ def _train(
         else most_frequent_tokens(conversations, spec.vocab_size, store.config.draft_vocab_size)
     )
     student.to(device).norm.weight.data.copy_(target.lm_head.norm.weight)
+    if initial and isinstance(student, DFlashStudent):
+        student.start_from(initial, target.lm_head.weight)
 
     fit = Fit(student, target, vocabulary, saved)
     fit.run(conversations, seconds, store)

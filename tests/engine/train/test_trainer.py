@@ -126,6 +126,45 @@ def test_a_draft_is_trained_for_a_hybrid_and_for_a_quantised_model(train, out, t
     assert accepted(completions) > 10
 
 
+@pytest.mark.parametrize("first", [DFLASH2, pytest.param(DFLASH, marks=pytest.mark.slow)], ids=["dflash2", "dflash"])
+def test_a_run_starts_from_the_weights_of_an_earlier_draft(train, out, monkeypatch, first):
+    earlier = out.with_name("earlier")
+    train(4, out=str(earlier), **first)
+    before = load_file(earlier / "model.safetensors")
+    # The narrower MLP must drop these neurons.
+    before["layers.0.mlp.up_proj.weight"][80:] = 0
+    edit_checkpoint(earlier, tensors=before)
+    monkeypatch.setattr(fit, "_LEARNING_RATE", 0)
+    settings = DFLASH2 | {"init_draft": str(earlier), "intermediate_size": 80, "block_size": 6, "seed": 1}
+    train(2, **settings)
+    shutil.rmtree(earlier)  # a run that has begun no longer needs it
+    train(3, **settings)
+
+    def comparable(tensors):
+        gate, up, down = (tensors[f"layers.0.mlp.{name}_proj.weight"].float() for name in ("gate", "up", "down"))
+        return {name: tensors[name] for name in before if ".mlp." not in name} | {"mlp": down @ (gate * up)}
+
+    torch.testing.assert_close(comparable(load_file(out / "model.safetensors")), comparable(before))
+
+
+@pytest.mark.slow
+def test_an_earlier_draft_that_does_not_fit_is_refused_before_any_work(train, out, clock):
+    earlier = out.with_name("earlier")
+    train(2, out=str(earlier), **DFLASH2)
+    began = clock.now
+    for change, message in [
+        ({"num_layers": 2}, "has a target_layer_ids of [2]"),
+        ({"selector_rank": 8}, "is [32, 64] in --init-draft"),
+        ({"intermediate_size": 200}, "and [64, 200] in this run"),
+        ({"algorithm": "dflash", "selector_rank": None}, "and absent in this run"),
+        ({"init_draft": str(out.parent)}, "has no config.json"),
+        ({"init_draft": ""}, "--init-draft is empty"),
+    ]:
+        with refusal(message):
+            train(**DFLASH2 | {"init_draft": str(earlier)} | change)
+    assert clock.now == began
+
+
 def test_a_draft_is_saved_only_by_a_run_that_reaches_its_end(train, out, clock):
     clock.at(4.5, fail_with(KeyboardInterrupt()))
     with pytest.raises(KeyboardInterrupt):
