@@ -1,8 +1,9 @@
-"""Steps that hold unfinished chunks of two prompts, on real models."""
+"""Long prompts on real models: steps that hold unfinished chunks of two, and contexts of over 32,000 tokens."""
 
 import pytest
+import torch
 
-from tests.engine.support import assert_pool_is_whole, greedy, make_llm, random_prompts, tokens_of
+from tests.engine.support import assert_pool_is_whole, greedy, load_oracle, make_llm, random_prompts, tokens_of
 from tests.tiny import QWEN3_5, save_tiny_model
 
 CHUNK = 32
@@ -39,3 +40,23 @@ def test_a_hybrid_resumes_from_the_states_that_interleaved_prefills_saved(tmp_pa
     again = llm.generate(prompts, greedy(8))
     assert [each.cached_tokens for each in again] == [192, 48, 0]
     assert tokens_of(again) == expected
+
+
+@pytest.mark.slow
+def test_two_requests_that_share_33000_tokens_give_the_tokens_and_logprobs_of_transformers(tmp_path):
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    model = save_tiny_model(tmp_path, num_hidden_layers=2, max_position_embeddings=34_000, **heads)
+    prefix, *tails = random_prompts(33_000, 3, 90)
+    prompts = [prefix + tail for tail in tails]
+    llm = make_llm(model, max_total_tokens=34_000, speculative_algorithm="ngram")
+    completions = llm.generate(prompts, greedy(12, logprobs=0))
+    assert completions[1].cached_tokens > 32_900
+
+    oracle = load_oracle(model)
+    oracle.set_attn_implementation("sdpa")  # which never holds all the scores at once
+    for prompt, completion in zip(prompts, completions, strict=True):
+        with torch.no_grad():
+            logits = oracle(torch.tensor([prompt + completion.token_ids[:-1]]), logits_to_keep=12).logits[0]
+        best = logits.log_softmax(-1).max(-1)
+        assert completion.token_ids == best.indices.tolist()
+        assert [each.chosen for each in completion.logprobs] == pytest.approx(best.values.tolist(), abs=1e-3)
