@@ -127,7 +127,7 @@ class StepPlan(Struct, array_like=True):
     new_pages: list[tuple[int, int, int]] = []
     """(slot, index in its page table, page)."""
     needs_logits_processing: bool = False
-    """Whether any segment, in any group, has `LogitsParams` or wants logprobs, or a round has prefixes to share."""
+    """Whether any segment, in any group, has `LogitsParams` or wants logprobs, or a round wants planned attention."""
     logprob_segments: dict[int, bool] = {}
     """The segments that want logprobs: at every row if true, else at the rows that sample."""
     top_logprobs: int = 0

@@ -28,7 +28,7 @@ from engine.scheduler.grammars import GrammarTable
 from engine.scheduler.pages import PagePool
 from engine.scheduler.prefix_cache import Demand, PrefixCache
 from engine.scheduler.replies import ReplyHistory
-from engine.scheduler.sharing import SharedPrefixes
+from engine.scheduler.sharing import SharedPrefixes, is_skewed
 from engine.scheduler.state import Allocation, RequestState
 from engine.scheduler.waiting import WaitingQueue
 from engine.scheduler.window import WindowPages
@@ -41,6 +41,8 @@ _CHUNK_UNIT = 1024
 """A shortened chunk is a multiple of this, which fills the GPU's waves of tiles."""
 _MIN_CHUNK_UNITS = 2
 """Smaller chunks would cost throughput."""
+_SKEW_INTERVAL = 16
+"""Contexts grow slowly, so they are compared only once in so many steps, and when a request is admitted."""
 
 
 class ScheduledBatch(NamedTuple):
@@ -83,10 +85,16 @@ class Group:
         self._waiting = WaitingQueue()
         self._prefilling: dict[RequestState, Allocation] = {}  # those of `running` whose prefill is under way
         self._shared_prefixes = SharedPrefixes(config.page_size)
+        self._is_skewed = False
         # Requests that want logprobs, logits processing or no drafts. Without any, planning skips those checks.
         self._with_options: set[RequestState] = set()
         self._free_slots = list(range(SCRATCH_SLOT + config.group_requests, SCRATCH_SLOT, -1))
         self._reserved_rows = reserved_rows(report.max_round_rows)
+
+    @property
+    def wants_planned_attention(self) -> bool:
+        """Whether a round gains from attention that reads shared prefixes once, and splits keys by their number."""
+        return self._shared_prefixes.worthwhile or self._is_skewed
 
     def add(self, state: RequestState) -> None:
         request = state.request
@@ -136,7 +144,11 @@ class Group:
             else:
                 sampling[state] = allocation
         if sampling or partial_prefills:  # an empty plan may never be sent
-            self._plan_sharing(plan)
+            plan.shared_prefixes = self._shared_prefixes.take_changes()
+        if plan.admissions or step % _SKEW_INTERVAL == 0:
+            self._is_skewed = is_skewed(
+                [len(allocation.pages) for allocation in self.running.values()], self.config.page_size
+            )
 
         num_speculating = len(decode_slots)
         if self._with_options:
@@ -324,12 +336,6 @@ class Group:
         self.prefix_cache.share(state, allocation, num_known_tokens)
         self.prefix_cache.doubt_demands()
         return len(tokens)
-
-    def _plan_sharing(self, plan: StepPlan) -> None:
-        plan.shared_prefixes = self._shared_prefixes.take_changes()
-        # The graphs that process logits also read shared prefixes once, which saves capturing a third set.
-        if self._shared_prefixes.worthwhile and not plan.prefills:
-            plan.needs_logits_processing = True
 
     def _plan_options(self, plan: StepPlan, states: Iterable[RequestState], num_decoding: int) -> None:
         """Note in the plan which segments want logprobs, and whether any needs the logits processor."""

@@ -262,12 +262,15 @@ class Scheduler:
         choice = self.tuner.choose(load)
         draft_length = choice.draft_length
         bucket, row_bucket = self._choose_buckets(load, choice)
+        # Of the even rounds' graphs, only those that process logits have planned attention, which saves a third set.
+        is_even = self._is_even_round(load, choice)
+        plans_attention = is_even and any(group.wants_planned_attention for group in self._groups)
         row_counts = []
         for batch in batches:
             plan = batch.plan
             plan.bucket = bucket
             plan.row_bucket = row_bucket
-            plan.needs_logits_processing = load.needs_logits_processing
+            plan.needs_logits_processing = load.needs_logits_processing or plans_attention
             num_requests = len(batch.decode_slots)
             other_rows = num_requests + plan.rows
             # All groups replay the same graph. Without one, a group that has no running request does not draft.
@@ -283,7 +286,7 @@ class Scheduler:
             by_slot = _decode_segments(self.config.group_requests, plan.draft_length)
             plan.segments[:0] = [by_slot[slot] for slot in batch.decode_slots]
         plans = [batch.plan for batch in batches]
-        graph_rows = bucket * (1 + draft_length) if self._is_even_round(load, choice) else row_bucket
+        graph_rows = bucket * (1 + draft_length) if is_even else row_bucket
         self._pad(plans, row_counts, load.prefill_rows > 0, graph_rows)
         return choice
 

@@ -13,6 +13,8 @@ MIN_PREFIX_TOKENS = 256
 """A shorter prefix costs less to read again than to merge."""
 MIN_SAVED_TOKENS = 8192
 """A round must save reading so many tokens to make up for the kernels that sharing adds."""
+MIN_SKEW_TOKENS = 1024
+"""A context must exceed twice the mean by this much to make up for those kernels."""
 
 
 class _Run(NamedTuple):
@@ -89,6 +91,13 @@ class SharedPrefixes:
         changes += [entry for slot, entry in wanted.items() if self._sent.get(slot) != entry]
         self._sent = wanted
         return changes
+
+
+def is_skewed(page_counts: list[int], page_size: int) -> bool:
+    """Whether one context would hold a round up, if every request's keys were split over as many programs."""
+    if not page_counts:
+        return False
+    return (max(page_counts) - 2 * sum(page_counts) / len(page_counts)) * page_size >= MIN_SKEW_TOKENS
 
 
 def _common_pages(one: list[int], other: list[int]) -> int:

@@ -98,3 +98,17 @@ def test_a_group_always_starts_with_the_same_tokens(groups):
     assert groups_seen > 100
     assert engine.scheduler.stats().preemptions
     assert all(tokens == answer_to(prompts[name], len(tokens)) for name, tokens in engine.tokens.items())
+
+
+def test_rounds_plan_their_attention_while_one_context_is_far_longer_than_the_rest(monkeypatch):
+    monkeypatch.setattr(sharing, "MIN_SKEW_TOKENS", 32)
+    assert not start({name: [ord(name)] * 150 for name in "abcd"}).plans[-1].needs_logits_processing
+
+    engine = start({"a": [1] * 200, "b": [2] * 4, "c": [3] * 4, "d": [4] * 4})
+    engine.step()
+    assert engine.plans[-1].needs_logits_processing
+    engine.scheduler.abort("a")
+    for _ in range(20):
+        engine.step()
+    assert len(engine.plans[-1].slots) == 3
+    assert not engine.plans[-1].needs_logits_processing
