@@ -1,6 +1,6 @@
 """Long contexts in one process: a short request's wait during a long prefill, and rounds with and without sharing.
 
-    python -m benchmarks.long_contexts --load-format dummy [the model flags of `outrider serve`]
+python -m benchmarks.long_contexts --load-format dummy [the model flags of `outrider serve`]
 """
 
 import argparse

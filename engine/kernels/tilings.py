@@ -76,6 +76,7 @@ class AttentionTiling(NamedTuple):
     """Programs that share a tile's keys."""
     warps: int
     stages: int
+    pages_ahead: bool = False
 
 
 @functools.cache

@@ -22,6 +22,7 @@ from engine.kernels.attention.work import (
     IS_SHARED,
     ITEM_SIZE,
     MERGE_SIZE,
+    NARROW_ROWS,
     NUM_PARTS,
     NUM_ROWS,
     PART,
@@ -32,34 +33,45 @@ from engine.kernels.attention.work import (
     WorkShape,
     plan_work,
 )
-from engine.kernels.backend import Value, follow, is_hopper, launch, processor_count, tl, triton
+from engine.kernels.backend import Value, follow, is_hopper, launch, processor_count, tl, triton, wait
 from engine.metadata import BatchMetadata
+
+# Which items a launch takes.
+_ALL = tl.constexpr(0)
+_UP_TO_LAST_WIDE = tl.constexpr(1)
+_AFTER_LAST_WIDE = tl.constexpr(2)
+
+
+class Pipeline(NamedTuple):
+    warps: int
+    stages: int
+    pages_ahead: bool = False
+    programs_per_processor: int = 8
 
 
 class PlannedTiling(NamedTuple):
     rows: int
     keys: int
-    warps: int
-    stages: int
+    pipeline: Pipeline
+    narrow_pipeline: Pipeline | None = None
+    """Gives narrow items a kernel of their own, which runs beside the other. More of its programs fit on an SM."""
     items_per_processor: float = 2
-    min_item_keys: int = 256
-    narrow_rows: int = 16
-    """An item with so few queries gets a tile of this size. 0 gives all items full tiles."""
-    peel: bool = True
-    programs_per_processor: int = 8
+    min_item_keys: int = 64
     merge_heads: int = 4
     merge_parts: int = 16
     merge_warps: int = 4
-    float_parts: bool = True
 
 
 @functools.cache
-def planned_tiling(head_dim: int, itemsize: int, fp8: bool) -> PlannedTiling:
+def planned_tiling(kv_streams: int, has_prefill: bool, head_dim: int, itemsize: int, fp8: bool) -> PlannedTiling:
+    """`kv_streams` is segments times KV heads, and `itemsize` is that of the queries."""
     if is_hopper() and head_dim * itemsize <= 256:
-        return PlannedTiling(64, 128 if fp8 else 64, 4, 5)
+        # A chunk's tiles are long and alike, so large items would leave much of their last wave empty.
+        items = 4 if has_prefill else 2
+        return PlannedTiling(64, 128 if fp8 else 64, Pipeline(4, 3, True), None, items, 256 if has_prefill else 64)
     if is_hopper() and itemsize == 2 and head_dim <= 256:
-        return PlannedTiling(128, 64, 8, 3, 1, merge_heads=2)
-    return PlannedTiling(32, 32, 4, 2, peel=False, merge_heads=2)
+        return PlannedTiling(128, 64, Pipeline(8, 3), None, 1, 256, merge_heads=2)
+    return PlannedTiling(32, 32, Pipeline(4, 2), None, 2, 256, merge_heads=2)
 
 
 @triton.jit(do_not_specialize=["max_pages", "span"])
@@ -68,12 +80,23 @@ def _attend_items(
     log_sums: Value, counts: Value, items: Value, sharing_rows: Value, page_ids: Value, span_starts: Value,
     ancestors: Value, max_pages: Value, span: Value, scale: Value,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    HAS_SPAN: tl.constexpr, NATIVE_FP8: tl.constexpr, PEEL: tl.constexpr, NARROW_M: tl.constexpr,
+    HAS_SPAN: tl.constexpr, NATIVE_FP8: tl.constexpr, ITEMS: tl.constexpr, PAGES_AHEAD: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each item and KV head. If there are more of those than programs, each takes several."""
-    follow(PDL)
-    for index in range(tl.program_id(0), tl.load(counts) * KV_HEADS, tl.num_programs(0)):
+    first_item = 0
+    if ITEMS == _ALL:
+        follow(PDL)
+    elif ITEMS == _UP_TO_LAST_WIDE:
+        wait(PDL)
+    else:
+        # The kernel before has waited for the inputs of both, so this one only drops what its SM has cached.
+        if PDL:
+            tl.extra.cuda.gdc_launch_dependents()
+            tl.inline_asm_elementwise("fence.acq_rel.gpu; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+        first_item = tl.load(counts + 2)
+    end_item = tl.load(counts + (2 if ITEMS == _UP_TO_LAST_WIDE else 0))
+    for index in range(first_item * KV_HEADS + tl.program_id(0), end_item * KV_HEADS, tl.num_programs(0)):
         kv_head = index % KV_HEADS
         item = items + index // KV_HEADS * ITEM_SIZE
         page_table = page_ids + tl.load(item + SLOT) * max_pages
@@ -86,15 +109,18 @@ def _attend_items(
         context_len = tl.load(item + CONTEXT_LEN)
         counts_sink = tl.load(item + COUNTS_SINK) != 0
         first_part = tl.load(item + FIRST_PART)
-        is_narrow = num_rows * GROUP - tile_start <= NARROW_M
-        for NARROW in tl.static_range(2 if NARROW_M else 1):
-            if NARROW_M == 0 or is_narrow == NARROW:
+        is_narrow = num_rows * GROUP - tile_start <= NARROW_ROWS
+        for NARROW in tl.static_range(1 if ITEMS == _AFTER_LAST_WIDE else 0, 2):
+            if ITEMS == _AFTER_LAST_WIDE or is_narrow == NARROW:
                 _attend_item(
                     queries, keys, values, kv_scales, sinks, out, parts, log_sums, sharing_rows, page_table,
                     span_starts, ancestors, kv_head, is_shared, first_row, num_rows, tile_start, begin, end,
                     context_len, counts_sink, first_part, span, scale, KV_HEADS, GROUP, HEAD_DIM, PAGE_SIZE, HAS_SPAN,
-                    NATIVE_FP8, PEEL and not NARROW, NARROW_M if NARROW else BLOCK_M, BLOCK_N, BLOCK_D,
+                    NATIVE_FP8, PAGES_AHEAD, NARROW_ROWS if NARROW else BLOCK_M, BLOCK_N, BLOCK_D,
                 )  # fmt: skip
+    if ITEMS == _AFTER_LAST_WIDE and PDL:  # noqa: SIM102
+        if tl.program_id(0) == tl.num_programs(0) - 1:  # the merge takes this kernel's end for that of both
+            tl.extra.cuda.gdc_wait()
 
 
 @triton.jit
@@ -104,7 +130,7 @@ def _attend_item(
     is_shared: Value, first_row: Value, num_rows: Value, tile_start: Value, begin: Value, end: Value,
     context_len: Value, counts_sink: Value, first_part: Value, span: Value, scale: Value,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    HAS_SPAN: tl.constexpr, NATIVE_FP8: tl.constexpr, PEEL: tl.constexpr, BLOCK_M: tl.constexpr,
+    HAS_SPAN: tl.constexpr, NATIVE_FP8: tl.constexpr, PAGES_AHEAD: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     packed = tile_start + tl.arange(0, BLOCK_M)
@@ -126,7 +152,7 @@ def _attend_item(
     attended, log_sum = attend_tile(
         queries, keys, values, kv_scales, sinks, page_table, kv_head, query_index, context_len + offset, span_start,
         ancestor_bits, begin, end, unmasked_end, counts_sink, None, None, span, scale,
-        KV_HEADS, GROUP, HEAD_DIM, PAGE_SIZE, NATIVE_FP8, False, PEEL, BLOCK_N, BLOCK_D,
+        KV_HEADS, GROUP, HEAD_DIM, PAGE_SIZE, NATIVE_FP8, False, PAGES_AHEAD, BLOCK_N, BLOCK_D,
     )  # fmt: skip
     live = packed < num_rows * GROUP
     dims = tl.arange(0, BLOCK_D)[None, :]
@@ -202,16 +228,20 @@ def attend_planned(
     work = metadata.scratch[shape]
 
     page_ids = metadata.page_tables.page_ids
-    parts = queries.new_empty(work.max_parts, kv_heads, head_dim, dtype=torch.float32 if tiling.float_parts else None)
+    parts = queries.new_empty(work.max_parts, kv_heads, head_dim, dtype=torch.float32)
     log_sums = queries.new_empty(work.max_parts, kv_heads, dtype=torch.float32)
-    max_programs = tiling.programs_per_processor * processor_count()
-    launch(
-        _attend_items, (min(len(work.items) * kv_heads, max_programs),), queries, *kv.planes(), kv.scales,
-        params.sinks, out, parts, log_sums, work.counts, work.items, work.sharing_rows, page_ids,
-        metadata.span_starts, metadata.ancestors, page_ids.shape[1], metadata.span, params.log2_scale(head_dim),
-        HAS_SPAN=metadata.span > 0, PEEL=tiling.peel, NARROW_M=tiling.narrow_rows, BLOCK_M=tiling.rows,
-        BLOCK_N=tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages, **constants,
-    )  # fmt: skip
+    launches = [(_ALL, tiling.pipeline)]
+    if tiling.narrow_pipeline is not None:
+        launches = [(_UP_TO_LAST_WIDE, tiling.pipeline), (_AFTER_LAST_WIDE, tiling.narrow_pipeline)]
+    for items, pipeline in launches:
+        programs = min(len(work.items) * kv_heads, pipeline.programs_per_processor * processor_count())
+        launch(
+            _attend_items, (programs,), queries, *kv.planes(), kv.scales, params.sinks, out, parts, log_sums,
+            work.counts, work.items, work.sharing_rows, page_ids, metadata.span_starts, metadata.ancestors,
+            page_ids.shape[1], metadata.span, params.log2_scale(head_dim),
+            HAS_SPAN=metadata.span > 0, ITEMS=items.value, PAGES_AHEAD=pipeline.pages_ahead, BLOCK_M=tiling.rows,
+            BLOCK_N=tiling.keys, num_warps=pipeline.warps, num_stages=pipeline.stages, **constants,
+        )  # fmt: skip
     head_blocks = ceil_div(kv_heads * group, tiling.merge_heads)
     max_programs = 32 // tiling.merge_warps * processor_count()
     launch(

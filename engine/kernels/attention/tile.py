@@ -42,14 +42,16 @@ def attend_tile(
     query_index: Value, position: Value, span_start: Value, ancestor_bits: Value, begin: Value, end: Value,
     unmasked_end: Value, counts_sink: Value, window: Value, last_position: Value, span: Value, scale: Value,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    NATIVE_FP8: tl.constexpr, FREES_PAGES: tl.constexpr, PEEL: tl.constexpr, BLOCK_N: tl.constexpr,
+    NATIVE_FP8: tl.constexpr, FREES_PAGES: tl.constexpr, PAGES_AHEAD: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> tuple[Value, Value]:  # fmt: skip
     """Attention over the keys from `begin` to `end`, [BLOCK_M, BLOCK_D], and the log2 of each softmax's sum.
 
     `query_index` is [BLOCK_M], an index into rows * heads. `position`, `span_start` and `ancestor_bits` are those of
     each query's row; the last two, and `window`, may be None. All rows see the keys before `unmasked_end` that are
-    in their window, so most blocks need no mask. With PEEL, those get a loop of their own, which has no window.
+    in their window, so most blocks need no mask.
+
+    PAGES_AHEAD reads a block's page numbers during the block before. Triton then spends all its stages on the keys.
     """
     BLOCK_M: tl.constexpr = query_index.shape[0]
     dims = tl.arange(0, BLOCK_D)[None, :]
@@ -69,48 +71,49 @@ def attend_tile(
         exp_sum += counts_sink.to(tl.float32)
     total = tl.zeros([BLOCK_M, BLOCK_D // 2 if PAIRED_VALUES else BLOCK_D], tl.float32)
     odd_total = tl.zeros_like(total)
-    peeled_end = begin
-    if PEEL:
-        peeled_end += tl.maximum(tl.minimum(end, unmasked_end) - begin, 0) // BLOCK_N * BLOCK_N
-    for MASKED in tl.static_range(0 if PEEL else 1, 2):
-        for block_start in range(peeled_end if MASKED else begin, end if MASKED else peeled_end, BLOCK_N):
-            key_position = block_start + tl.arange(0, BLOCK_N)
-            in_range = key_position < end if MASKED else tl.full([BLOCK_N], True, tl.int1)
-            if FREES_PAGES:  # a masked key's weight is 0, but 0 times another request's NaN would not be
-                in_range &= key_position > unmasked_end - window
+    if PAGES_AHEAD:
+        next_page = _load_pages(page_table, begin, end, PAGE_SIZE, BLOCK_N)
+    for block_start in range(begin, end, BLOCK_N):
+        key_position = block_start + tl.arange(0, BLOCK_N)
+        in_range = key_position < end
+        if FREES_PAGES:  # a masked key's weight is 0, but 0 times another request's NaN would not be
+            in_range &= key_position > unmasked_end - window
+        if PAGES_AHEAD:
+            page = next_page
+            next_page = _load_pages(page_table, block_start + BLOCK_N, end, PAGE_SIZE, BLOCK_N)
+        else:
             page = tl.load(page_table + key_position // PAGE_SIZE, mask=in_range, other=0)
-            kv_index = page.to(tl.int64) * PAGE_SIZE + key_position % PAGE_SIZE
-            head_starts = (kv_index * KV_HEADS + kv_head)[:, None] * HEAD_DIM
-            is_stored = in_range[:, None] & (dims < HEAD_DIM)
-            key = tl.load(keys + head_starts + dims, mask=is_stored, other=0.0)
-            if PAIRED_VALUES:
-                value, odd_value = load_value_pairs(
-                    values + head_starts, in_range, HEAD_DIM, BLOCK_D, query.dtype, NATIVE_FP8
-                )
-            else:
-                value = tl.load(values + head_starts + dims, mask=is_stored, other=0.0)
-                if kv_scales is not None:
-                    value = expand_codes(value, query.dtype, NATIVE_FP8)
-            key = tl.trans(key)
+        kv_index = page.to(tl.int64) * PAGE_SIZE + key_position % PAGE_SIZE
+        head_starts = (kv_index * KV_HEADS + kv_head)[:, None] * HEAD_DIM
+        is_stored = in_range[:, None] & (dims < HEAD_DIM)
+        key = tl.load(keys + head_starts + dims, mask=is_stored, other=0.0)
+        if PAIRED_VALUES:
+            value, odd_value = load_value_pairs(
+                values + head_starts, in_range, HEAD_DIM, BLOCK_D, query.dtype, NATIVE_FP8
+            )
+        else:
+            value = tl.load(values + head_starts + dims, mask=is_stored, other=0.0)
             if kv_scales is not None:
-                key = expand_codes(key, query.dtype, NATIVE_FP8)
-            scores = tl.dot(query, key, input_precision="ieee")
-            if MASKED:
-                needs_mask = block_start + BLOCK_N > unmasked_end
-                if window is not None:
-                    needs_mask |= last_position - block_start >= window
-                if PEEL or needs_mask:
-                    visible = _visible(key_position, position, span_start, ancestor_bits, window, span)
-                    scores = tl.where(visible, scores, float("-inf"))
-            new_max = tl.maximum(max_score, tl.max(scores, 1) * scale)
-            decay = tl.exp2(max_score - new_max)
-            weights = tl.exp2(scores * scale - new_max[:, None])
-            exp_sum = exp_sum * decay + tl.sum(weights, 1)
-            weights = weights.to(value.dtype)
-            total = tl.dot(weights, value, total * decay[:, None], input_precision="ieee")
-            if PAIRED_VALUES:
-                odd_total = tl.dot(weights, odd_value, odd_total * decay[:, None], input_precision="ieee")
-            max_score = new_max
+                value = expand_codes(value, query.dtype, NATIVE_FP8)
+        key = tl.trans(key)
+        if kv_scales is not None:
+            key = expand_codes(key, query.dtype, NATIVE_FP8)
+        scores = tl.dot(query, key, input_precision="ieee")
+        needs_mask = block_start + BLOCK_N > unmasked_end
+        if window is not None:
+            needs_mask |= last_position - block_start >= window
+        if needs_mask:
+            visible = _visible(key_position, position, span_start, ancestor_bits, window, span)
+            scores = tl.where(visible, scores, float("-inf"))
+        new_max = tl.maximum(max_score, tl.max(scores, 1) * scale)
+        decay = tl.exp2(max_score - new_max)
+        weights = tl.exp2(scores * scale - new_max[:, None])
+        exp_sum = exp_sum * decay + tl.sum(weights, 1)
+        weights = weights.to(value.dtype)
+        total = tl.dot(weights, value, total * decay[:, None], input_precision="ieee")
+        if PAIRED_VALUES:
+            odd_total = tl.dot(weights, odd_value, odd_total * decay[:, None], input_precision="ieee")
+        max_score = new_max
 
     if PAIRED_VALUES:
         total = tl.interleave(total, odd_total)
@@ -118,6 +121,13 @@ def attend_tile(
         total *= tl.load(kv_scales + KV_HEADS + kv_head)
     exp_sum = tl.maximum(exp_sum, 1e-30)
     return total / exp_sum[:, None], max_score + tl.log2(exp_sum)
+
+
+@triton.jit
+def _load_pages(page_table: Value, start: Value, end: Value, PAGE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr) -> Value:
+    """[BLOCK_N]: the page of each key in a block."""
+    key_position = start + tl.arange(0, BLOCK_N)
+    return tl.load(page_table + key_position // PAGE_SIZE, mask=key_position < end, other=0)
 
 
 @triton.jit

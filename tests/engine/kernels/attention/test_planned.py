@@ -7,7 +7,7 @@ import torch
 
 from engine.kernels.attention import paged
 from engine.kernels.attention.paged import AttentionParams, attention_torch, attention_triton
-from engine.kernels.attention.planned import PlannedTiling, attend_planned
+from engine.kernels.attention.planned import Pipeline, PlannedTiling, attend_planned
 from engine.kernels.attention.slot_mapping import build_metadata_torch
 from engine.kernels.speculation.tree import tree_metadata_torch
 from tests.engine.kernels.cases import assert_near, in_fp8, make_kv, make_rows, random_parents
@@ -32,7 +32,7 @@ if ON_GPU:
         "wide heads": ([700, 800, 900], [1, 5, 70], [(1, 640)] * 3, 2, 8, 256),
         "widest heads": ([700, 800], 2, [(1, 640)] * 2, 1, 8, 512),
     }
-SMALL_TILES = PlannedTiling(32, 16, 4, 2, items_per_processor=1, min_item_keys=16, merge_parts=2)
+SMALL_TILES = PlannedTiling(32, 16, Pipeline(4, 2, True), Pipeline(2, 2), 1, min_item_keys=16, merge_parts=2)
 
 
 def build(context_lens, query_lens, prefixes, kv_heads, group, head_dim, dtype=torch.float32, name=""):
