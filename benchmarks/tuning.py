@@ -8,6 +8,7 @@ given. One tuner serves all the loads in turn. Each setting is an engine of its 
 """
 
 import argparse
+import gc
 import itertools
 import random
 import time
@@ -84,6 +85,9 @@ def compare(tuned: LLM, fixed: dict[str, LLM], bench: TuningConfig) -> None:
     prompts = prompts or [rng.choices(vocabulary, k=512) for _ in range(max(bench.concurrency))]
     params = SamplingParams(temperature=0, max_tokens=256, ignore_eos=not bench.prompts)
     meter = tuned.scheduler.meter
+    # As in a server. Otherwise a full collection, which takes a hundred rounds, would fall into some runs.
+    gc.freeze()
+    gc.set_threshold(100_000)
     for running in bench.concurrency:
         rounds_before = dict(meter.rounds)
         lengths_before = list(meter.lengths)

@@ -150,7 +150,7 @@ class StepPlan(Struct, array_like=True):
         """Without padding."""
         if self.draft_budget is None:
             return sum([segment.length for segment in self.segments])
-        return len(self.slots) + self.draft_budget + sum([chunk.length for chunk in self.chunks])
+        return self.num_running + self.draft_budget + sum([chunk.length for chunk in self.chunks])
 
     @property
     def is_ragged(self) -> bool:
@@ -161,13 +161,26 @@ class StepPlan(Struct, array_like=True):
         return bool(self.segments) and self.segments[-1].kind is SegmentKind.PREFILL
 
     @property
+    def num_running(self) -> int:
+        """How many requests decode or verify."""
+        count = len(self.segments)
+        while count and self.segments[count - 1].kind is SegmentKind.PREFILL:
+            count -= 1
+        return count
+
+    @property
+    def has_graph(self) -> bool:
+        """Whether the target's pass replays a CUDA graph."""
+        return bool(self.row_bucket or (self.bucket and not self.is_ragged))
+
+    @property
     def slots(self) -> list[int]:
         """Of the requests that decode or verify."""
-        return [segment.slot for segment in self.segments if segment.kind is not SegmentKind.PREFILL]
+        return [segment.slot for segment in self.segments[: self.num_running]]
 
     @property
     def chunks(self) -> list[Segment]:
-        return [segment for segment in self.segments if segment.kind is SegmentKind.PREFILL]
+        return self.segments[self.num_running :]
 
     def summary(self) -> str:
         chunks = [chunk.length for chunk in self.chunks]
@@ -196,6 +209,8 @@ class StepResult(Struct, array_like=True):
     suffix_verified: int = 0
     """Of the drafts verified, those of a suffix match that stood in for the method's own."""
     suffix_accepted: int = 0
+    slack_seconds: float = 0.0
+    """On a GPU, how long this step still ran once the next had been launched."""
 
 
 def ragged_segments(num_requests: int, max_requests: int) -> int:

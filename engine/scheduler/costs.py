@@ -26,6 +26,10 @@ class CostModel:
         self._curves = {key: np.array(curve).T for key, curve in points.items()}
         self._all_rows = np.array(sorted(fastest))
         self._all_seconds = np.maximum.accumulate([fastest[rows] for rows in self._all_rows])
+        # Beyond the largest round that was timed, each row costs what those of its second half did.
+        half = self._all_rows[-1] / 2
+        second_half = self._all_seconds[-1] - np.interp(half, self._all_rows, self._all_seconds)
+        self._seconds_per_untimed_row = second_half / half
 
     def plain(self, load: Load) -> float:
         """A round without drafts."""
@@ -52,18 +56,12 @@ class CostModel:
             )
         return seconds + self._attention(load, rows_per_request - 1)
 
-    def adding_rows(self, load: Load, rows: np.ndarray) -> np.ndarray:
-        """What it adds to a step that prefills if drafts bring it to each of these row counts."""
-        before = load.num_requests + load.prefill_rows
-        drafts_per_request = (rows - before) / load.num_requests
-        attention = self._attention(load, drafts_per_request) - self._attention(load, 0)
-        return self._by_rows(rows) - self._by_rows(before) + attention
-
-    def _by_rows(self, rows: np.ndarray | int) -> np.ndarray:
-        """Beyond the largest round that was timed, each row costs what those of its second half did."""
-        most = self._all_rows[-1]
-        slope = (self._all_seconds[-1] - np.interp(most / 2, self._all_rows, self._all_seconds)) / (most / 2)
-        return np.interp(rows, self._all_rows, self._all_seconds) + slope * np.maximum(rows - most, 0)
+    def beside_prefill(self, load: Load, rows: np.ndarray) -> np.ndarray:
+        """The target's part of a step that prefills, if drafts bring it to each of these row counts."""
+        drafts_per_request = (rows - load.num_requests - load.prefill_rows) / load.num_requests
+        untimed_rows = np.maximum(rows - self._all_rows[-1], 0)
+        seconds = np.interp(rows, self._all_rows, self._all_seconds) + untimed_rows * self._seconds_per_untimed_row
+        return seconds + self._attention(load, drafts_per_request)
 
     def _attention(self, load: Load, drafts_per_request: np.ndarray | int) -> np.ndarray:
         return load.context_tokens * np.interp(1 + drafts_per_request, self._context_rows, self._context_seconds)

@@ -356,6 +356,12 @@ class Scheduler:
             self.meter.round.add(now - max(previous_commit_at, step.planned_at))
             if step.back_to_back:
                 self.tuner.observe_time(step.choice, now - previous_commit_at)
+        if step.planned_at < previous_commit_at and self._in_flight:
+            # Since the last result, the host has planned and launched the next step, and then waited for this one.
+            next_plan = self._in_flight[0].batches[0].plan
+            if next_plan.has_graph and not next_plan.needs_logits_processing:
+                slack_seconds = min([result.slack_seconds for result in results])
+                self.tuner.host_time.observe_host(now - previous_commit_at - slack_seconds)
 
     def _describe_oldest_step(self) -> str | None:
         if not self._in_flight:

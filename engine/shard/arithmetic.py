@@ -1,4 +1,4 @@
-"""How much arithmetic a prefill costs one rank, so that the scheduler can keep a long prompt's steps short."""
+"""How much arithmetic a prefill costs one rank, for the length of a long prompt's steps and the sizes of graphs."""
 
 from dataclasses import replace
 
@@ -13,6 +13,8 @@ from engine.protocol import PrefillCost
 
 _STEP_FLOPS = 70e12
 """About 120 ms on a Hopper GPU. A request that arrives during a long prefill waits for three steps."""
+_LAYER_LAUNCH_FLOPS = 130e9
+"""What a Hopper GPU computes in the 0.3 ms that Python takes to launch a layer's kernels."""
 _COUNT_WEIGHTS = DenseMethod(torch.int8)  # at a byte each
 
 
@@ -35,3 +37,9 @@ def prefill_cost(spec: ModelSpec, ranks: Ranks) -> PrefillCost:
         if not isinstance(latent, SparseAttentionSpec):
             per_key += local_count(latent.num_heads) * (latent.entry_size + latent.kv_lora_rank)
     return PrefillCost(per_token=2 * weights / _STEP_FLOPS, per_key=2 * per_key / _STEP_FLOPS)
+
+
+def launch_bound_rows(spec: ModelSpec, ranks: Ranks) -> int:
+    """Up to so many rows, a step without a graph leaves the GPU waiting for Python."""
+    flops_per_row = prefill_cost(spec, ranks).per_token * _STEP_FLOPS
+    return int(_LAYER_LAUNCH_FLOPS * spec.num_layers / flops_per_row)

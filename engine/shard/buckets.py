@@ -4,8 +4,10 @@ from engine.drafts.base import DraftSource
 from engine.protocol import VerifyBucket, ragged_segments
 
 _CHAIN_LENGTHS = (1, 2, 3, 5, 7, 11, 15, 23, 31, 47)
-_ONE_PASS_CHAIN_LENGTHS = (3, 7)
+_ONE_PASS_CHAIN_LENGTHS = (3, 5, 7)
 _VERIFY_ROWS = (4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
+_SMALL_MODEL_ROWS = (1536, 2048, 2560, 3072, 3584, 4096)
+"""Steps that prefill have these sizes too, as far as a model is too small to hide the time of launching its kernels."""
 _MAX_TREE_ROWS = 256
 """A tree pays only while rows are nearly free."""
 _MIN_ROWS_PER_TREE = 4
@@ -25,16 +27,21 @@ def decode_buckets(max_requests: int) -> tuple[int, ...]:
     return (*(size for size in sizes if size < max_requests), max_requests)
 
 
-def prefill_buckets(chunk_size: int) -> tuple[int, ...]:
+def prefill_buckets(chunk_size: int, launch_bound_rows: int) -> tuple[int, ...]:
     """Larger steps need no graph: they keep the device busy for longer than Python takes to launch them."""
     sizes = [16, 32, *range(64, 640, 64), *range(640, 1025, 128)]
-    return tuple(size for size in sizes if size <= max(chunk_size, sizes[0]))
+    return _up_to(chunk_size, sizes, launch_bound_rows)
 
 
-def mixed_buckets(chunk_size: int, max_verify_rows: int) -> tuple[int, ...]:
+def mixed_buckets(chunk_size: int, max_verify_rows: int, launch_bound_rows: int) -> tuple[int, ...]:
     """They go further than prefills, so that adding drafts does not cost a step its graph."""
     sizes = [32, *range(64, 512, 64), *range(512, 1024, 128), *range(1024, 2049, 256)]
-    return tuple(size for size in sizes if size <= max(chunk_size + max_verify_rows, sizes[0]))
+    return _up_to(chunk_size + max_verify_rows, sizes, launch_bound_rows)
+
+
+def _up_to(max_rows: int, sizes: list[int], launch_bound_rows: int) -> tuple[int, ...]:
+    larger = [size for size in _SMALL_MODEL_ROWS if sizes[-1] < size <= launch_bound_rows]
+    return tuple(size for size in sizes + larger if size <= max(max_rows, sizes[0]))
 
 
 def verify_buckets(max_requests: int, draft_lengths: tuple[int, ...], tree_length: int) -> tuple[VerifyBucket, ...]:

@@ -4,6 +4,7 @@ The rounds that are timed run made-up requests before any real one has arrived. 
 expert and have no context.
 """
 
+import random
 import time
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -71,6 +72,11 @@ class CostMeter:
         def per_token(key: Hashable) -> float:
             return max(seconds["long", key] - seconds[key], 0) / (size * self._long_context)
 
+        seconds |= {
+            (each, length): min(seconds[larger, length] for larger in sizes[n:])
+            for n, each in enumerate(sizes)
+            for length in report.draft_lengths
+        }  # no batch costs more than a larger one
         verify: list[tuple[VerifyBucket, float]] = []
         for _, group in groupby(self._buckets, lambda bucket: (bucket.segments, bucket.tree)):
             buckets = list(group)
@@ -154,9 +160,11 @@ class CostMeter:
         self._make_up_requests()
         # The largest go first, which lets the host get ahead of the device, as it is when serving.
         keys = sorted(trials, key=lambda key: -trials[key].plan.rows)
-        # Noise only adds time. Two whole passes, so that one spell of it does not spoil both timings of a trial.
-        passes = [[self._start(trials[key]) for key in keys] for _ in range(2)]
-        return {key: min(first(), second()) for key, first, second in zip(keys, *passes, strict=True)}
+        # Noise only adds time. Two whole passes, so that one spell of it does not spoil both timings of a trial, and
+        # in different orders, because another process's turns on the device come at the same places in each.
+        orders = (keys, random.Random(0).sample(keys, len(keys)))
+        first, second = ({key: self._start(trials[key]) for key in order} for order in orders)
+        return {key: min(first[key](), second[key]()) for key in keys}
 
     def _start(self, trial: _Trial) -> Callable[[], float]:
         """Returns a function that waits for the trial, and gives its seconds."""

@@ -50,7 +50,7 @@ class DealtDrafts:
 
     def __init__(self, table: Tensor, plan: StepPlan, is_tree: bool, calibration: Calibration | None) -> None:
         """At a pinned length there is no `calibration`, and the levels mean nothing."""
-        self._download = Download(table[: len(plan.slots)])
+        self._download = Download(table[: plan.num_running])
         self._draft_length = plan.draft_length
         self._budget = plan.draft_budget or 0
         self._is_tree = is_tree
@@ -79,9 +79,8 @@ class DealtDrafts:
         levels = drafts[:, deal.LEVELS]
         on_path = on_path[: len(table)]
         accepted = on_path[:, 1 : 1 + self._draft_length]
-        num_drafts = header[:, deal.NUM_DEALT] * (
-            levels[:, 0] > 0
-        )  # a request that takes no drafts may fill spare rows
+        takes_drafts = levels[:, 0] > 0  # a request that takes none may still fill spare rows
+        num_drafts = header[:, deal.NUM_DEALT] * takes_drafts
         result.num_drafts = num_drafts.tolist()
         _add_suffix_counts(result, header[:, deal.FROM_SUFFIX], num_drafts, on_path)
         if self._calibration is None:

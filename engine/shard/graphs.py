@@ -1,5 +1,6 @@
 """The two ways to launch a step: kernel by kernel, or as captured CUDA graphs."""
 
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -10,7 +11,7 @@ import torch
 from engine.shard.batch import Batch, Shape
 from engine.shard.dealer import Dealer, DealShape
 from engine.shard.step import Stage, Step, StepOutputs, StepState
-from engine.transfer import pinned, upload
+from engine.transfer import upload
 
 
 class RunningStep:
@@ -54,7 +55,9 @@ class _Inputs:
     def write(self, packed: list[int]) -> None:
         if packed != self._packed:
             self._packed = packed
-            self.tensor.copy_(pinned(packed, self.tensor.device), non_blocking=True)
+            # Several times faster than `torch.tensor`, for the thousands of values of a step that prefills.
+            values = torch.frombuffer(array("i", packed), dtype=torch.int32)
+            self.tensor.copy_(values.pin_memory(), non_blocking=True)
 
 
 def _capture(run: Callable[[], None], memory_pool: Any) -> Callable[[], None]:

@@ -1,5 +1,6 @@
 """A launched step, and the result that it becomes."""
 
+import time
 from dataclasses import dataclass, field
 
 from engine.kernels.speculation.accept import split_emitted
@@ -11,7 +12,7 @@ from engine.transfer import Download
 _NOT_FINITE = "the model's logits for this request were NaN or infinite; in float16, try --dtype bfloat16"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Pending:
     step: int
     download: Download | None
@@ -22,6 +23,8 @@ class Pending:
     agreement: AgreementCheck | None = None
     draft_length: int = 0
     drafts: DealtDrafts | SuffixFlags | None = None
+    followed_at: float | None = None
+    """When the next step had been launched, if it has been."""
 
     def ready(self) -> bool:
         arrived = self.download is None or self.download.ready()
@@ -39,6 +42,7 @@ class Pending:
         if self.download is None:
             return StepResult(self.step, [], [], compiled=self.compiled)
         emitted, *logprob_tensors = self.download.wait()
+        slack_seconds = 0.0 if self.followed_at is None else time.perf_counter() - self.followed_at
         _, _, on_path = split_emitted(emitted.numpy())
         num_finite, *hits = on_path[:, : 1 + self.draft_length].sum(0).tolist()
         errors = self.errors
@@ -50,6 +54,7 @@ class Pending:
         )
         logprobs = {segment: [next(rows) for _ in wanted] for segment, wanted in self.logprob_offsets.items()}
         result = StepResult(self.step, self.tokens(), hits, logprobs, errors, self.compiled)
+        result.slack_seconds = slack_seconds
         if self.drafts is not None:
             self.drafts.add_to(result, on_path)
         return result

@@ -12,6 +12,7 @@ from engine.drafts.base import DraftSource
 from engine.models import TargetSource
 from engine.parallel import Ranks
 from engine.protocol import reserved_rows, window_span
+from engine.shard.arithmetic import launch_bound_rows
 from engine.shard.buckets import mixed_buckets, prefill_buckets
 
 _DEFAULT_CHUNK_SIZE = {"cuda": 8192, "cpu": 512}
@@ -155,9 +156,14 @@ class ShardSetup:
     def max_step_rows(self) -> int:
         return max(self.chunk_size + self.max_sampled_rows, self._max_graph_rows)
 
+    @cached_property
+    def launch_bound_rows(self) -> int:
+        return launch_bound_rows(self.target.spec, self.ranks)
+
     @property
     def _max_graph_rows(self) -> int:
-        largest = prefill_buckets(self.chunk_size)[-1]
+        largest = prefill_buckets(self.chunk_size, self.launch_bound_rows)[-1]
         if self.draft is None:
             return largest
-        return max(largest, mixed_buckets(self.chunk_size, self.max_sampled_rows)[-1], self.max_sampled_rows)
+        largest_mixed = mixed_buckets(self.chunk_size, self.max_sampled_rows, self.launch_bound_rows)[-1]
+        return max(largest, largest_mixed, self.max_sampled_rows)

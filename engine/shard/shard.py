@@ -48,6 +48,7 @@ class Shard:
         self._graphs: dict[Shape, Launcher] = {}
         self._deal_graphs: dict[DealShape, CapturedDeal] = {}
         self._speculates: dict[int, bool] = {}  # by slot
+        self._last_launched: Pending | None = None
         sources = preflight(config)
         setup = ShardSetup(config, sources.target, sources.draft, ranks, self.device.type)
         try:
@@ -154,14 +155,16 @@ class Shard:
         pending = Pending(plan.step, download, offsets, errors, compiled, agreement, plan.draft_length, sources)
         if matchers:
             self.masks.follow(matchers, pending)
+        if self._last_launched is not None and self.device.type == "cuda":
+            self._last_launched.followed_at = time.perf_counter()
+        self._last_launched = pending
         return pending
 
     def _shape(self, plan: StepPlan) -> Shape:
         return Shape.of(plan, self.report, self.config.group_requests)
 
     def _start_step(self, plan: StepPlan, shape: Shape) -> RunningStep:
-        is_captured = plan.row_bucket or (plan.bucket and not plan.is_ragged)
-        launcher = self._graphs[shape] if is_captured else Eager(self.step, shape, self.device)
+        launcher = self._graphs[shape] if plan.has_graph else Eager(self.step, shape, self.device)
         return launcher.start(pack(plan, shape))
 
     def _deal(self, plan: StepPlan, padding: Padding | None) -> None:

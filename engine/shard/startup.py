@@ -141,10 +141,10 @@ def make_report(setup: ShardSetup, plan: MemoryPlan, device: torch.device) -> Sh
         window_pages=plan.num_window_pages,
         max_running_requests=int(config.max_running_requests),
     )
-    return with_buckets(report, config) if uses_graphs else report
+    return with_buckets(report, config, setup.launch_bound_rows) if uses_graphs else report
 
 
-def with_buckets(report: ShardReport, config: EngineConfig) -> ShardReport:
+def with_buckets(report: ShardReport, config: EngineConfig, launch_bound_rows: int = 0) -> ShardReport:
     """Add the sizes that get CUDA graphs."""
     max_requests = config.group_requests
     sizes: dict[str, object] = {"decode_buckets": buckets.decode_buckets(max_requests)}
@@ -152,9 +152,10 @@ def with_buckets(report: ShardReport, config: EngineConfig) -> ShardReport:
         sizes["verify_buckets"] = buckets.verify_buckets(max_requests, report.draft_lengths, report.tree_length)
     # Under DP attention each group has a shape of its own while any prefills, so only rounds have graphs.
     if config.groups == 1:
-        sizes["prefill_buckets"] = buckets.prefill_buckets(report.chunk_size)
+        sizes["prefill_buckets"] = buckets.prefill_buckets(report.chunk_size, launch_bound_rows)
         if report.draft_length:
-            sizes["mixed_buckets"] = buckets.mixed_buckets(report.chunk_size, max_requests * report.max_round_rows)
+            verify_rows = max_requests * report.max_round_rows
+            sizes["mixed_buckets"] = buckets.mixed_buckets(report.chunk_size, verify_rows, launch_bound_rows)
     return structs.replace(report, **sizes)
 
 

@@ -36,7 +36,7 @@ def costed(draft_lengths=DEPTHS, tree_length=0, per_token=((1, 0.0),)):
         "tree_length": tree_length,
         "decode_buckets": SIZES,
         "verify_buckets": buckets,
-        "mixed_buckets": mixed_buckets(8192, 0),
+        "mixed_buckets": mixed_buckets(8192, 0, 0),
         "costed_sizes": SIZES,
         "costs": tuple(tuple(round_cost(size, Choice(n, size * n)) for n in draft_lengths) for size in SIZES),
         "round_costs": RoundCosts(
@@ -56,7 +56,7 @@ def tuner():
     return Tuner(make_report(**COSTED))
 
 
-def run(tuner, requests, chance, rounds, overhead=0.0, tree=(None, 0)):
+def run(tuner, requests, chance, rounds, overhead=0.0, host=0.0, tree=(None, 0)):
     """Each round's choice. `chance` is a number or a list, and `tree` gives one length a chance of its own."""
     rng = random.Random(0)
     chances = chance if isinstance(chance, list) else [chance] * requests
@@ -66,7 +66,8 @@ def run(tuner, requests, chance, rounds, overhead=0.0, tree=(None, 0)):
         own_chances = [tree[1]] * requests if choice.draft_length == tree[0] else chances
         dealt = deal(rng, own_chances, choice.draft_length, choice.budget)
         tuner.observe(choice.draft_length, StepResult(0, [], [], num_drafts=dealt.num_drafts, ratings=dealt.ratings))
-        tuner.observe_time(choice, round_cost(requests, choice) + overhead)
+        tuner.observe_time(choice, max(round_cost(requests, choice), host) + overhead)
+        tuner.host_time.observe_host(host)
     return choices
 
 
@@ -119,10 +120,17 @@ def test_time_that_every_round_pays_makes_deeper_rounds_worth_while(tuner):
     assert usual(lengths(run(tuner, 128, 0.25, 150, overhead=0.03))) > 0
 
 
+def test_while_the_host_is_slower_than_the_device_drafts_fill_the_difference(tuner):
+    choice = run(tuner, 128, 0.25, 150, host=0.012)[-1]
+    assert 0.009 < round_cost(128, choice) < 0.014
+    assert usual(lengths(run(tuner, 128, 0.25, 150, host=0.003))) == 0
+
+
 def test_one_stall_does_not_change_the_draft_length(tuner):
     choice = run(tuner, 128, 0.25, 50)[-1]
     assert choice.draft_length == 0
     tuner.observe_time(choice, 10.0)
+    tuner.host_time.observe_host(10.0)
     assert lengths(run(tuner, 128, 0.25, 10)) == [0] * 10
 
 
@@ -223,3 +231,17 @@ def test_neither_a_weak_draft_nor_a_fruitless_lookup_is_reported(caplog, fields)
     engine.drain()
     assert sum(each.rounds for each in engine.endings.values()) > 400
     assert caplog.messages == []
+
+
+@pytest.mark.parametrize(("slack", "drafts"), [(0.0, True), (0.028, False)])
+def test_slow_steps_are_put_down_to_the_host_only_if_it_did_not_wait_for_them(slack, drafts):
+    engine = ScriptedEngine(running=128, chance=0.1, pages=8192, chunk_size=512, **COSTED)
+    engine.scheduler.tuner.observe_time = lambda choice, seconds: None
+    for number in range(128):
+        engine.add(str(number), [number], 200)
+    for _ in range(80):
+        engine.launch()
+        engine.in_flight[0][0].slack_seconds = slack
+        engine.now += 0.03
+        engine.step()
+    assert (usual(plan.draft_length for plan in engine.plans[-20:]) > 0) == drafts

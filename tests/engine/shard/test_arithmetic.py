@@ -6,7 +6,8 @@ from engine import EngineConfig
 from engine.layers.moe import MoeSpec
 from engine.parallel import ONE_RANK, Ranks
 from engine.preflight import preflight
-from engine.shard.arithmetic import prefill_cost
+from engine.shard.arithmetic import launch_bound_rows, prefill_cost
+from engine.shard.buckets import mixed_buckets, prefill_buckets
 from tests.engine.support import make_llm
 
 
@@ -24,6 +25,14 @@ def test_the_8b_affords_about_2048_tokens_at_30000_and_more_on_more_ranks(qwen3_
     assert 4096 < cost.affordable_tokens(0) < 5120
     assert 2048 < cost.affordable_tokens(30_000) < 2300
     assert prefill_cost(qwen3_8b, Ranks.describe(2)).per_key == cost.per_key / 2
+
+
+def test_only_a_model_too_small_to_hide_its_launches_has_graphs_for_large_prefills(qwen3_8b):
+    large = launch_bound_rows(qwen3_8b, ONE_RANK)
+    assert (prefill_buckets(8192, large)[-1], mixed_buckets(8192, 256, large)[-1]) == (1024, 2048)
+    small = 20 * large
+    assert prefill_buckets(8192, small)[-1] == mixed_buckets(8192, 256, small)[-1] == 4096
+    assert prefill_buckets(2048, small)[-1] == 2048
 
 
 def test_only_the_experts_that_a_token_uses_count(qwen3_8b):
