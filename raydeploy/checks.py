@@ -1,7 +1,6 @@
 """The checks of `outrider serve`, in a process of their own, so that Ray can start beside their slow imports."""
 
 import contextlib
-import gc
 import multiprocessing
 import signal
 import sys
@@ -15,6 +14,7 @@ from engine.errors import OutriderError
 from engine.text import Tokenizer
 from raydeploy.api.dialects.defaults import read_sampling_defaults
 from raydeploy.embedded import count_gpus
+from raydeploy.imports import quick_imports
 from raydeploy.settings import ServeConfig
 
 
@@ -61,7 +61,11 @@ def start_checks(config: EngineConfig, deployment: ServeConfig) -> Iterator[Chec
 def _check(config: EngineConfig, deployment: ServeConfig, results: Connection) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)  # the parent gets them too, and kills this process
-    gc.disable()  # the imports would set off many full collections, and this process is short-lived
+    with quick_imports():
+        _send_results(config, deployment, results)
+
+
+def _send_results(config: EngineConfig, deployment: ServeConfig, results: Connection) -> None:
     from engine.preflight import check_support, preflight
 
     try:

@@ -50,6 +50,9 @@ def private_environment(folder: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_REPORT_URL": "disabled://",  # Ray would still report that reporting is off
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes the node's address loopback
         "RAY_worker_niceness": "0",  # at Ray's 15, any busy program on the machine starves the shards
+        # Ray would start a worker for each core and wait for them all, though only Serve's controller could use one.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "HF_HUB_DISABLE_TELEMETRY": "1",

@@ -19,6 +19,7 @@ from raydeploy.api.http.listener import open_port
 from raydeploy.checks import start_checks
 from raydeploy.cluster.logs import Warnings
 from raydeploy.embedded import Terminated, ignore_signals, interrupt_on_signals, private_ray, private_ray_environment
+from raydeploy.imports import shared_bytecode
 from raydeploy.settings import API_KEY_VARIABLE, ListenConfig, ServeConfig, find_admin_key, find_api_key, settle
 
 APP_NAME = "outrider"
@@ -60,6 +61,7 @@ def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) 
 
     warnings = None  # a cluster's logs are on its own nodes
     with contextlib.ExitStack() as stack:
+        stack.enter_context(shared_bytecode())
         checks = stack.enter_context(start_checks(config, deployment))
         if listen.address is None:
             stack.enter_context(private_ray_environment())

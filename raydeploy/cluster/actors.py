@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import psutil
@@ -26,6 +26,7 @@ from raydeploy.cluster.orchestrator import Orchestrator
 from raydeploy.cluster.placement import Place, RankInfo, cpus_of, this_node
 from raydeploy.cluster.processes import end_process
 from raydeploy.cluster.sockets import Address, Inbox, Outbox
+from raydeploy.imports import quick_imports
 
 _MAX_THREADS_BESIDE_A_GPU = 4
 
@@ -68,7 +69,7 @@ class ShardActor(_Actor):
 
     def prepare(self, config: EngineConfig) -> Place:
         """Do the part of starting that needs no weights and no CUDA context."""
-        with _without_collections():
+        with quick_imports():
             from engine.shard.prepare import prepare
 
             self._compiler = prepare(config)
@@ -167,17 +168,6 @@ def settle_heap() -> None:
     _freeze_heap()
     # A round's short-lived objects would set off collections that walk every request's tokens.
     gc.set_threshold(100_000)
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """For imports, which make millions of objects that last. Collections would walk them again and again."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _freeze_heap() -> None:
