@@ -33,6 +33,7 @@ from raydeploy.api.rollout.order import wait_for_own_engine
 from raydeploy.cluster.control import ControlState
 from raydeploy.cluster.messages import EngineStatus, model_key
 from raydeploy.cluster.placement import this_node
+from raydeploy.imports import quick_imports
 from raydeploy.settings import ListenConfig, ServeConfig, find_admin_key, find_api_key, uses_haproxy
 
 
@@ -52,14 +53,16 @@ class _Api:
         self._drain = Drain()
         self._listener: Listener | None = None
         self._tasks: list[asyncio.Task[None]] = []
-        planner = await asyncio.to_thread(Planner, config, deployment)
+        with quick_imports():
+            planner = await asyncio.to_thread(Planner, config, deployment)
         await wait_for_own_engine(engines, config)
 
         traffic = Traffic(serve.get_replica_context().replica_id.unique_id, self._model)
         traffic.grammars = planner.grammars.counts
         max_engines = deployment.max_engines or deployment.min_engines
         capacity = max_engines * config.capacity
-        chunks_per_s = DIRECT_CHUNKS_PER_S if listen is not None or uses_haproxy() else PROXIED_CHUNKS_PER_S
+        is_proxied = listen is None and not uses_haproxy()
+        chunks_per_s = PROXIED_CHUNKS_PER_S / deployment.min_api_replicas if is_proxied else DIRECT_CHUNKS_PER_S
         patience = deployment.engine_timeout
         self._client = EngineClient(engines, this_node(), self._model, traffic, capacity, patience, chunks_per_s)
         peers = Peers(self._client)

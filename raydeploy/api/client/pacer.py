@@ -11,7 +11,7 @@ from itertools import islice
 DIRECT_CHUNKS_PER_S = 4000
 """About a quarter of a core."""
 PROXIED_CHUNKS_PER_S = 1000
-"""Serve's Python proxy makes a Ray object of each chunk."""
+"""For all API replicas together, since one Python proxy may serve them all. It makes a Ray object of each chunk."""
 
 _BURST = 32
 _MAX_DELAY_S = 0.1
