@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from raydeploy.bench import rounds
 from raydeploy.bench.endpoint import Timing
 from raydeploy.bench.load import summarise
 from raydeploy.cli import main
@@ -39,18 +40,34 @@ def test_load_says_why_an_endpoint_is_of_no_use(server, capsys):
         assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "where", [pytest.param((), marks=pytest.mark.slow), ("--in-process",)], ids=["actors", "in process"]
-)
-def test_rounds_need_no_tokenizer_and_count_accepted_drafts(tiny_model, tiny_draft, tmp_path, where):
+@pytest.fixture
+def rounds_flags(tiny_model, tiny_draft, tmp_path):
+    """For a model without a tokenizer."""
     for name in ("config.json", "model.safetensors"):
         (tmp_path / name).symlink_to(tiny_model / name)
-    flags = ("--model", tmp_path, "--speculative-draft-model-path", tiny_draft, "--max-total-tokens", 8192)
-    flags += ("--batch-sizes", "1,3", "--prompt-tokens", 40, "--chunked-prefill-size", 32, *where)
-    flags += ("--no-speculative-adaptive",)
-    with Command("bench", "rounds", *flags, "--json", tmp_path / "out.json", env={"OMP_NUM_THREADS": "1,1"}) as bench:
-        assert bench.wait() == 0
-        bench.assert_left_nothing()
-    rows = json.loads((tmp_path / "out.json").read_text())["rows"]
+    flags = ["--model", tmp_path, "--speculative-draft-model-path", tiny_draft, "--max-total-tokens", 8192]
+    flags += ["--batch-sizes", "1,3", "--prompt-tokens", 40, "--chunked-prefill-size", 32]
+    flags += ["--no-speculative-adaptive", "--json", tmp_path / "out.json"]
+    return [str(each) for each in flags]
+
+
+def assert_counts_accepted_drafts(results):
+    rows = json.loads(results.read_text())["rows"]
     assert [row["batch"] for row in rows] == [1, 3]
     assert all(1 < row["tokens_per_round"] <= 5 for row in rows)
+
+
+def test_rounds_need_no_tokenizer_and_count_accepted_drafts(rounds_flags, tmp_path, monkeypatch):
+    monkeypatch.setattr(rounds, "ROUNDS", 30)
+    monkeypatch.setattr(rounds, "REPEATS", 1)
+    assert main(["bench", "rounds", "--in-process", *rounds_flags]) == 0
+    assert_counts_accepted_drafts(tmp_path / "out.json")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", [(), ("--in-process",)], ids=["actors", "in process"])
+def test_the_rounds_command_leaves_nothing_behind(rounds_flags, tmp_path, where):
+    with Command("bench", "rounds", *rounds_flags, *where, env={"OMP_NUM_THREADS": "1,1"}) as bench:
+        assert bench.wait() == 0
+        bench.assert_left_nothing()
+    assert_counts_accepted_drafts(tmp_path / "out.json")

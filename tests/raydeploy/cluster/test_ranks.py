@@ -58,8 +58,10 @@ def test_the_default_model_over_three_ranks():
     assert assert_serves_as_one_rank(DEFAULT_MODEL, None, "--tp", 3)["outrider_idle_steps_total", None] == 0
 
 
-def test_the_default_model_in_two_groups():
-    counters = assert_serves_as_one_rank(DEFAULT_MODEL, None, "--tp", 2, *DP)
+@pytest.mark.parametrize("size", ["tiny", pytest.param("default", marks=pytest.mark.slow)])
+def test_a_model_in_two_groups(tiny_model, tiny_draft, size):
+    model, draft = (tiny_model, tiny_draft) if size == "tiny" else (DEFAULT_MODEL, None)
+    counters = assert_serves_as_one_rank(model, draft, "--tp", 2, *DP)
     assert counters["outrider_padded_steps_total", "max_len"] > 0
     assert counters["outrider_padded_steps_total", "sum_len"] > 0
     assert counters["outrider_idle_steps_total", None] > 0

@@ -39,9 +39,16 @@ def streamed(client, **request):
         return [*stream], stream.get_final_completion()
 
 
+def whole_and_streamed(client, **request):
+    """Side by side, since a round of two requests takes hardly longer than a round of one."""
+    with ThreadPoolExecutor(1) as pool:
+        whole = pool.submit(client.chat.completions.parse, **request)
+        events, final = streamed(client, **request)
+    return whole.result(), events, final
+
+
 def test_parse_and_the_stream_helper_give_the_same_pydantic_object(client):
-    whole = client.chat.completions.parse(**CHAT, response_format=Owner)
-    events, final = streamed(client, **CHAT, response_format=Owner)
+    whole, events, final = whole_and_streamed(client, **CHAT, response_format=Owner)
     assert isinstance(whole.choices[0].message.parsed, Owner)
     assert whole.choices[0].message.parsed == final.choices[0].message.parsed
     assert "".join(each.delta for each in events if each.type == "content.delta") == whole.choices[0].message.content
@@ -56,13 +63,11 @@ def test_json_object_gives_an_object(client, tokenizer):
 
 def test_each_spelling_of_a_shape_is_enforced_on_each_route(server, client):
     def texts(**fields):
-        chat = client.chat.completions.create(**CHAT, extra_body=fields).choices[0].message.content
-        completion = client.completions.create(model="tiny", prompt=PROMPT, max_tokens=900, extra_body=fields)
-        return (
-            chat,
-            completion.choices[0].text,
-            generate(server, max_new_tokens=900, ignore_eos=False, **fields)["text"],
-        )
+        with ThreadPoolExecutor(2) as pool:
+            chat = pool.submit(client.chat.completions.create, **CHAT, extra_body=fields)
+            plain = pool.submit(generate, server, max_new_tokens=900, ignore_eos=False, **fields)
+            completion = client.completions.create(model="tiny", prompt=PROMPT, max_tokens=900, extra_body=fields)
+        return chat.result().choices[0].message.content, completion.choices[0].text, plain.result()["text"]
 
     for fields in ({"json_schema": json.dumps(PERSON)}, {"structured_outputs": {"json": PERSON}}):
         for text in texts(**fields):
@@ -93,8 +98,7 @@ def test_a_schema_holds_wherever_in_a_round_the_reasoning_ends(client):
 def test_reasoning_and_parallel_calls_stream_to_the_whole_reply(client):
     request = CHAT | {"tools": TOOLS, "tool_choice": "required", "extra_body": THINK | {"min_tokens": 300}}
     request["logit_bias"] = {END_OF_THOUGHT: 3, 2: 100}
-    whole = client.chat.completions.parse(**request)
-    events, final = streamed(client, **request)
+    whole, events, final = whole_and_streamed(client, **request)
     reasoning, content, calls = said(whole.choices[0].message)
     assert said(final.choices[0].message) == (reasoning, content, calls)
     assert (bool(reasoning), whole.choices[0].message.content, len(calls) > 1) == (True, None, True)
