@@ -5,7 +5,7 @@ import numpy as np
 _SMOOTHING = 0.05
 _SHARPNESS = 6
 """Both the host's and the device's times vary from step to step, so their mean maximum is a soft one of the means."""
-_LEAST_CHANGE = 2e-4
+_LEAST_CHANGE = 2e-3
 """One step counts for at most twice the estimate and this many seconds, so that a stall cannot move it far."""
 
 
