@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 
@@ -33,10 +34,11 @@ def work(monkeypatch):
 
     count(grammar, "Tokenizer", "tokenizer")
     count(startup, "load_models", "weights")
-    count(costs, "measure", "costs")
+    count(costs.CostMeter, "measure", "costs")
     monkeypatch.setattr(actors, "this_node", lambda: Node("here", "127.0.0.1"))
     monkeypatch.setattr(actors, "log_to_stderr", lambda: None)
     monkeypatch.setattr(actors, "_freeze_heap", lambda: None)
+    monkeypatch.setattr(actors, "quick_imports", nullcontext)
     monkeypatch.setattr(actors.ray, "get_gpu_ids", list)
     monkeypatch.setattr(actors.os, "environ", {**actors.os.environ, "OMP_NUM_THREADS": "1,1"})
     return counts
