@@ -1,4 +1,4 @@
-# The Hugging Face cache. Pods on every node share it, so a model is downloaded once and outlives an upgrade.
+# The Hugging Face and Triton caches. Pods on every node share them, so their contents outlive an upgrade.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -51,6 +51,7 @@ spec:
                   valueFrom:
                     secretKeyRef: {name: outrider, key: hub_token, optional: true}
                 - {name: HF_HOME, value: /models}
+                - {name: TRITON_CACHE_DIR, value: /models/triton}  # so that a new pod compiles no kernels
                 - {name: HF_HUB_DISABLE_TELEMETRY, value: "1"}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}

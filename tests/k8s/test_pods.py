@@ -53,7 +53,7 @@ class Cluster:
             options["gcs_address"] = f"127.0.0.1:{self._port}"
         variables = variables_of(group) | self._private | {"OMP_NUM_THREADS": "1,1"}
         variables["RAY_SERVE_ENABLE_DIRECT_INGRESS"] = variables.pop("RAY_SERVE_ENABLE_HA_PROXY")
-        del variables["HF_HOME"]
+        del variables["HF_HOME"], variables["TRITON_CACHE_DIR"]
         pod = self._stack.enter_context(Command(json.dumps(options), module="tests.k8s.node", env=variables))
         pod.wait_for_line("is up")
         pod.node = re.search(r"The node (\w+) is up", pod.output)[1]
