@@ -18,6 +18,7 @@ MAX_MERGED_QUERIES = 128
 
 _TILE_ROWS = 16
 _TILE_WEIGHTS = 16384
+_TILE_PARTS = 2048
 
 
 class LatentQueries(NamedTuple):
@@ -112,16 +113,18 @@ def _merge_latents(
     """Average a query's parts, each by its split's share of the softmax. With `value_up`, project the average."""
     query = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, BLOCK_RANK)[None, :]
-    if value_up is not None:
+    if value_up is None:
+        column += tl.program_id(1) * BLOCK_RANK
+    else:
         n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
         weight_rows = value_up + (query % HEADS * OUTPUTS + n)[:, None] * RANK
         weights = tl.load(weight_rows + column, mask=(n < OUTPUTS)[:, None] & (column < RANK), other=0.0)
     follow(PDL)
     index = query * SPLITS + tl.arange(0, SPLITS)[:, None]
-    part = tl.load(parts + index * RANK + column, mask=column < RANK, other=0.0)
     log_sum = tl.load(log_sums + index)
-    share = tl.exp2(log_sum - tl.max(log_sum))
-    average = (tl.sum(part * share, 0, keep_dims=True) / tl.sum(share)).to(out.dtype.element_ty)
+    part = tl.load(parts + index * RANK + column, mask=(log_sum != float("-inf")) & (column < RANK), other=0.0)
+    share = tl.exp2(log_sum - tl.maximum(tl.max(log_sum), -1e30))
+    average = (tl.sum(part * share, 0, keep_dims=True) / tl.maximum(tl.sum(share), 1e-30)).to(out.dtype.element_ty)
     if value_up is not None:
         values = tl.sum(weights.to(tl.float32) * average.to(tl.float32), 1)
         tl.store(out + query * OUTPUTS + n, values, mask=n < OUTPUTS)
@@ -137,12 +140,14 @@ def project_parts(parts: Tensor, log_sums: Tensor | None, value_up: Tensor) -> T
         projects = rows * heads <= MAX_MERGED_QUERIES
         block_n, block_rank = _tile_shape(value_up)
         splits = log_sums.shape[2]
+        if not projects:
+            block_rank = min(block_rank, _TILE_PARTS // splits)
         merged = value_up.new_empty(rows, heads, outputs if projects else rank)
         launch(
-            _merge_latents, (rows * heads, ceil_div(outputs, block_n) if projects else 1),
+            _merge_latents, (rows * heads, ceil_div(outputs, block_n) if projects else ceil_div(rank, block_rank)),
             parts, log_sums, value_up if projects else None, merged,
             HEADS=heads, SPLITS=splits, RANK=rank, OUTPUTS=outputs, BLOCK_N=block_n, BLOCK_RANK=block_rank,
-            num_warps=8 if projects or splits > 8 else 4,
+            num_warps=8 if projects else 4,
         )  # fmt: skip
         if projects:
             return merged

@@ -78,7 +78,9 @@ def attend_tile(
     RANK: tl.constexpr, ROPE_DIM: tl.constexpr, NATIVE_FP8: tl.constexpr, HOPPER: tl.constexpr,
 ) -> tuple[Value, Value, Value]:  # fmt: skip
     """Add the entries at `kv_index` to an online softmax, which works in powers of two."""
-    starts = entries + kv_index.to(tl.int64) * (RANK + ROPE_DIM)
+    WIDTH: tl.constexpr = RANK + ROPE_DIM
+    # Triton would credit every entry with the alignment of its page's first, and make loads that are too wide.
+    starts = entries + tl.multiple_of(kv_index.to(tl.int64) * WIDTH, WIDTH & -WIDTH)
     latent = load_tile(starts, in_range, RANK, query.shape[1], query.dtype, NATIVE_FP8)
     rope_key = load_tile(starts + RANK, in_range, ROPE_DIM, rope_query.shape[1], query.dtype, NATIVE_FP8)
     scores = tl.dot(query, tl.trans(latent), input_precision="ieee")
@@ -98,10 +100,12 @@ def store_part(
     parts: Value, log_sums: Value, query_index: Value, live: Value, max_score: Value, exp_sum: Value, total: Value,
     RANK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid's second axis is the split."""
+    """The grid's second axis is the split. One that saw no key writes minus infinity as its sum's log, and no part."""
+    is_empty = exp_sum == 0
     exp_sum = tl.maximum(exp_sum, 1e-30)
     index = query_index * tl.num_programs(1) + tl.program_id(1)
     if log_sums is not None:
-        tl.store(log_sums + index, max_score + tl.log2(exp_sum), mask=live)
+        tl.store(log_sums + index, tl.where(is_empty, float("-inf"), max_score + tl.log2(exp_sum)), mask=live)
+        live &= ~is_empty
     column = tl.arange(0, total.shape[1])[None, :]
     tl.store(parts + index[:, None] * RANK + column, total / exp_sum[:, None], mask=live[:, None] & (column < RANK))

@@ -34,6 +34,11 @@ def test_latent_attention_matches_its_twin_in_each_type(dtype, fp8):
 
 
 @pytest.mark.gpu
+def test_entries_that_are_not_aligned_to_16_bytes_are_read():
+    check("prefill beside decodes", torch.float16, torch.float16)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("heads", "query_lens", "kv_dtype"),
     [(20, 1, torch.bfloat16), (20, [1, 300, 2], torch.bfloat16), (128, 4, torch.float8_e4m3fn)],
