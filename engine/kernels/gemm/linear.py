@@ -1,7 +1,8 @@
 """A matrix product with what surrounds it: RMSNorm before; bias, SwiGLU and the residual after.
 
-With few rows a product is bound by reading its weights, and one fused kernel does everything: the one here, or for
-more rows the one in `tma.py`. With many rows, cuBLAS multiplies, and separate kernels do the rest.
+With few rows a product is bound by reading its weights, and one fused kernel does everything: the one here, for a
+single row the one in `vector.py`, or for more rows the one in `tma.py`. With many rows, cuBLAS multiplies, and separate
+kernels do the rest.
 """
 
 from typing import cast
@@ -12,10 +13,11 @@ from torch import Tensor
 from engine.integers import ceil_div
 from engine.kernels.backend import Value, await_product, launch, prefetch_rows, tl, triton, twins, wait
 from engine.kernels.gemm.cpu import Packed, product
+from engine.kernels.gemm.model_tilings import AnyTiling, choose_tiling
 from engine.kernels.gemm.swiglu import swiglu_torch, swiglu_triton
 from engine.kernels.gemm.tma import tma_gemm
+from engine.kernels.gemm.vector import VectorTiling, vector_product
 from engine.kernels.norm import rms_norm_triton, unit_rms
-from engine.kernels.tilings import Tiling, linear_tiling
 
 
 def linear_torch(
@@ -104,12 +106,12 @@ def linear_triton(
     float_out: bool = False,
 ) -> Tensor:
     weight = cast(Tensor, weight)  # weights are packed only on a CPU
-    tiling = linear_tiling(len(x), len(weight), x.shape[1], gated, x.element_size())
+    tiling = choose_tiling(len(x), len(weight), x.shape[1], gated, x.element_size())
     return linear_tiled(tiling, x, weight, bias, norm_eps, gated, residual, float_out)
 
 
 def linear_tiled(
-    tiling: Tiling | None,
+    tiling: AnyTiling,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -119,7 +121,8 @@ def linear_tiled(
     float_out: bool = False,
 ) -> Tensor:
     """`linear_triton` at a given tiling, or through cuBLAS for `None`."""
-    if norm_eps is not None and (tiling is None or not tiling.fuse_norm or tiling.splits > 1):
+    fuses_norm = isinstance(tiling, VectorTiling) or (tiling is not None and tiling.fuse_norm and tiling.splits == 1)
+    if norm_eps is not None and not fuses_norm:
         x = rms_norm_triton(x, norm_eps)
         norm_eps = None
     if tiling is None:
@@ -137,6 +140,9 @@ def linear_tiled(
     columns = len(weight) // (1 + gated)
     out_dtype = torch.float32 if float_out else x.dtype
     out = x.new_empty(rows, columns, dtype=out_dtype) if residual is None else residual
+    if isinstance(tiling, VectorTiling):
+        vector_product(tiling, x, weight, bias, norm_eps, out, add=residual is not None)
+        return out
     if tiling.tma:
         tma_gemm(tiling, x, weight, bias, norm_eps, out, add=residual is not None)
         return out
