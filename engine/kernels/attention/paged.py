@@ -277,19 +277,20 @@ def attention_triton(queries: Tensor, metadata: BatchMetadata, kv: KVCache, para
         attend_planned(planned, out, queries, metadata, kv, params, len(queries))
         return out
     attend_planned(planned, out, queries, metadata, kv, params, _SHORT_SEGMENT)
-    if not suits_prefill_kernel(queries, metadata, kv):
+    if not suits_prefill_kernel(queries, metadata, kv, params):
         return attention_tiled(tiling, queries, metadata, kv, params, out, _SHORT_SEGMENT + 1)
-    from engine.kernels.attention.prefill import TILINGS, prefill_attention  # a CPU install has no Gluon
+    from engine.kernels.attention.prefill import prefill_attention  # a CPU install has no Gluon
 
-    prefill_attention(TILINGS[head_dim], queries, metadata, kv, params, _SHORT_SEGMENT + 1, out)
+    prefill_attention(queries, metadata, kv, params, _SHORT_SEGMENT + 1, out)
     return out
 
 
-def suits_prefill_kernel(queries: Tensor, metadata: BatchMetadata, kv: KVCache) -> bool:
+def suits_prefill_kernel(queries: Tensor, metadata: BatchMetadata, kv: KVCache, params: AttentionParams) -> bool:
     """Whether `prefill.py` can take the step's long segments."""
     is_causal = not metadata.span or metadata.ancestors is not None  # a tree's span is in short segments alone
     is_16_bit = queries.element_size() == 2 and kv.scales is None
-    return has_wgmma() and is_causal and is_16_bit and kv.keys.shape[3] in (64, 128, 256)
+    gains = kv.keys.shape[3] in (128, 256)  # narrower heads are bound by the softmax in either kernel
+    return has_wgmma() and is_causal and is_16_bit and gains and params.sinks is None
 
 
 def attention_tiled(

@@ -6,8 +6,6 @@ block's values. This is the schedule of FlashAttention 3 (Shah et al., 2024). Tr
 so the kernel is in Gluon, Triton's lower-level one, which has no interpreter.
 """
 
-from typing import NamedTuple
-
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -22,20 +20,11 @@ from engine.metadata import BatchMetadata
 
 _TILE_ROWS = gl.constexpr(128)
 _WARPGROUP_ROWS = gl.constexpr(64)
+_BLOCK_VALUES = 128 * 128  # in one block of keys
+_STAGES = 2  # three are no faster
 
 # Triton renamed this after 3.6.
 _copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
-
-
-class PrefillTiling(NamedTuple):
-    keys: int
-    stages: int
-    by_head: bool = True
-    query_in_registers: bool = False
-
-
-# By head size. Three stages of the widest do not fit in shared memory.
-TILINGS = {64: PrefillTiling(128, 3), 128: PrefillTiling(128, 3), 256: PrefillTiling(64, 2)}
 
 
 @gluon.constexpr_function
@@ -111,11 +100,10 @@ def _softmax(scores: Value, max_score: Value, exp_sum: Value, scale: Value) -> V
 @gluon.jit
 def _attend(
     key_ring: Value, value_ring: Value, staging: Value, turns: Value, tensors: Value, tile: Value,
-    scale: Value, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HAS_SINKS: gl.constexpr,
-    QUERY_IN_REGISTERS: gl.constexpr, WARPGROUP: gl.constexpr,
+    scale: Value, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, WARPGROUP: gl.constexpr,
 ) -> None:  # fmt: skip
     """One warpgroup's half of a tile."""
-    queries, sinks, out = tensors
+    queries, out = tensors
     first_packed, query_len, context_len, end = tile
     first_position = context_len + first_packed // GROUP
     first_packed += WARPGROUP * _WARPGROUP_ROWS
@@ -133,19 +121,15 @@ def _attend(
     live = packed < query_len * GROUP
     staging.store(gl.load(queries + offsets, mask=live, other=0.0))
     hopper.fence_async_shared()
-    query = staging.load(gl.DotOperandLayout(0, SCORES, 2)) if QUERY_IN_REGISTERS else staging
 
     score_rows = first_packed + gl.arange(0, _WARPGROUP_ROWS, gl.SliceLayout(1, SCORES))
     position = context_len + gl.minimum(score_rows // GROUP, query_len - 1)
     max_score = gl.full([_WARPGROUP_ROWS], -1e30, gl.float32, gl.SliceLayout(1, SCORES))
     exp_sum = gl.zeros_like(max_score)
-    if HAS_SINKS:
-        max_score = gl.load(sinks + score_rows % GROUP) * 1.4426950408889634  # log2(e)
-        exp_sum += 1
     no_scores = gl.zeros([_WARPGROUP_ROWS, BLOCK_N], gl.float32, SCORES)
     total = gl.zeros([_WARPGROUP_ROWS, HEAD_DIM], gl.float32, TOTAL)
 
-    scores = hopper.warpgroup_mma(query, _acquire(key_ring, 0).permute((1, 0)), no_scores, use_acc=False)
+    scores = hopper.warpgroup_mma(staging, _acquire(key_ring, 0).permute((1, 0)), no_scores, use_acc=False)
     _release(key_ring, 0)
     scores = _mask(scores, end - BLOCK_N, position)
     exps, decay, max_score, exp_sum = _softmax(scores, max_score, exp_sum, scale)
@@ -160,7 +144,7 @@ def _attend(
             value = _acquire(value_ring, block - 1)
             # The warpgroups take turns, so that one's products run during the other's softmax.
             mbarrier.wait(turns.index(WARPGROUP), (block + WARPGROUP) & 1)
-            coming_scores = hopper.warpgroup_mma(query, key.permute((1, 0)), no_scores, use_acc=False, is_async=True)
+            coming_scores = hopper.warpgroup_mma(staging, key.permute((1, 0)), no_scores, use_acc=False, is_async=True)
             coming_total = hopper.warpgroup_mma(weights, value, total, is_async=True)
             mbarrier.arrive(turns.index(1 - WARPGROUP))
             scores = hopper.warpgroup_mma_wait(1, deps=[coming_scores])
@@ -198,26 +182,19 @@ def _make_ring(DTYPE: gl.constexpr, STAGES: gl.constexpr, BLOCK_N: gl.constexpr,
     do_not_specialize_on_alignment=["slots", "cu_seqlens_q"],
 )
 def _prefill_attention(
-    queries: Value, keys: Value, values: Value, sinks: Value, out: Value,
+    queries: Value, keys: Value, values: Value, out: Value,
     slots: Value, cu_seqlens_q: Value, seq_lens: Value, page_ids: Value,
     segments: Value, max_pages: Value, min_query_len: Value, scale: Value,
     KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEAD_DIM: gl.constexpr, PAGE_SIZE: gl.constexpr,
-    BLOCK_SEGMENTS: gl.constexpr, HAS_SINKS: gl.constexpr, BLOCK_N: gl.constexpr, STAGES: gl.constexpr,
-    BY_HEAD: gl.constexpr, QUERY_IN_REGISTERS: gl.constexpr, PDL: gl.constexpr,
+    BLOCK_SEGMENTS: gl.constexpr, BLOCK_N: gl.constexpr, STAGES: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each KV head and tile. A tile packs a segment's rows with the query heads of that KV head."""
     gl.inline_asm_elementwise(
         "griddepcontrol.launch_dependents; griddepcontrol.wait; // $0", "=r", [], gl.int32, is_pure=False, pack=1
     )
-    # One head at a time, so that its keys stay in L2. Last tiles first: they have the most keys, so the short ones are
-    # left to fill the gaps.
-    tiles = gl.num_programs(0) // KV_HEADS
-    if BY_HEAD:
-        kv_head = gl.program_id(0) // tiles
-        tile = tiles - 1 - gl.program_id(0) % tiles
-    else:
-        kv_head = gl.program_id(0) % KV_HEADS
-        tile = tiles - 1 - gl.program_id(0) // KV_HEADS
+    kv_head = gl.program_id(0) % KV_HEADS
+    # Last tiles first: they have the most keys, so the short ones are left to fill the gaps.
+    tile = (gl.num_programs(0) - 1 - gl.program_id(0)) // KV_HEADS
     each = gl.arange(0, BLOCK_SEGMENTS, gl.BlockedLayout([1], [32], [4], [0]))
     exists = each < segments
     query_lens = gl.load(cu_seqlens_q + each + 1, exists, 0) - gl.load(cu_seqlens_q + each, exists, 0)
@@ -242,20 +219,18 @@ def _prefill_attention(
         mbarrier.init(turns.index(warpgroup), count=1)
 
     first_query = (first_row.to(gl.int64) * KV_HEADS + kv_head) * GROUP * HEAD_DIM
-    tensors = (queries + first_query, sinks + kv_head * GROUP, out + first_query)
+    tensors = (queries + first_query, out + first_query)
     rows = (first_packed, query_len, context_len, end)
     head_keys = keys + kv_head * HEAD_DIM
     head_values = values + kv_head * HEAD_DIM
     gl.warp_specialize(
         [
-            (_attend, (key_ring, value_ring, staging, turns, tensors, rows, scale,
-                       KV_HEADS, GROUP, HAS_SINKS, QUERY_IN_REGISTERS, gl.constexpr(0))),
-            (_attend, (key_ring, value_ring, staging, turns, tensors, rows, scale,
-                       KV_HEADS, GROUP, HAS_SINKS, QUERY_IN_REGISTERS, gl.constexpr(1))),
+            (_attend, (key_ring, value_ring, staging, turns, tensors, rows, scale, KV_HEADS, GROUP, gl.constexpr(0))),
+            (_attend, (key_ring, value_ring, staging, turns, tensors, rows, scale, KV_HEADS, GROUP, gl.constexpr(1))),
             (_load_blocks, (key_ring, value_ring, head_keys, head_values, page_table, end, KV_HEADS, PAGE_SIZE)),
         ],
         worker_num_warps=[4, 4],
-        worker_num_regs=[224, 56] if QUERY_IN_REGISTERS or HEAD_DIM > 128 else [216, 72],
+        worker_num_regs=[224, 56] if HEAD_DIM > 128 else [216, 72],
     )  # fmt: skip
 
 
@@ -265,22 +240,19 @@ def _add(first: Value, second: Value) -> Value:
 
 
 def prefill_attention(
-    tiling: PrefillTiling, queries: Tensor, metadata: BatchMetadata, kv: KVCache, params: AttentionParams,
-    min_query_len: int, out: Tensor,
-) -> None:  # fmt: skip
+    queries: Tensor, metadata: BatchMetadata, kv: KVCache, params: AttentionParams, min_query_len: int, out: Tensor
+) -> None:
     """Write the rows of `out` that belong to segments of at least `min_query_len` rows."""
     kv_heads, head_dim = kv.keys.shape[2:]
     group = queries.shape[1] // (kv_heads * head_dim)
     segments = len(metadata.slots)
     page_ids = metadata.page_tables.page_ids
     tiles = len(queries) * group // _TILE_ROWS.value + min(segments, len(queries) // min_query_len)
-    sinks = params.sinks
     launch(
-        _prefill_attention, (tiles * kv_heads,), queries, kv.keys, kv.values, queries if sinks is None else sinks, out,
+        _prefill_attention, (tiles * kv_heads,), queries, kv.keys, kv.values, out,
         metadata.slots, metadata.cu_seqlens_q, metadata.seq_lens, page_ids,
         segments, page_ids.shape[1], min_query_len, params.log2_scale(head_dim),
         KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, PAGE_SIZE=metadata.page_tables.page_size,
-        BLOCK_SEGMENTS=max(next_power_of_2(max(segments, len(page_ids))), 128), HAS_SINKS=sinks is not None,
-        BLOCK_N=tiling.keys, STAGES=tiling.stages, BY_HEAD=tiling.by_head,
-        QUERY_IN_REGISTERS=tiling.query_in_registers, num_warps=4, maxnreg=168,
+        BLOCK_SEGMENTS=max(next_power_of_2(max(segments, len(page_ids))), 128),
+        BLOCK_N=_BLOCK_VALUES // head_dim, STAGES=_STAGES, num_warps=4, maxnreg=168,
     )  # fmt: skip

@@ -10,22 +10,21 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.mark.parametrize(
-    ("kv_heads", "group", "head_dim", "page_size", "has_sinks", "dtype"),
+    ("kv_heads", "group", "head_dim", "page_size", "dtype"),
     [
-        (2, 4, 128, 16, False, torch.bfloat16),
-        (3, 3, 64, 1, False, torch.float16),
-        (1, 8, 64, 16, True, torch.bfloat16),
-        (2, 1, 256, 24, False, torch.bfloat16),
-        (1, 7, 128, 64, False, torch.bfloat16),
+        (2, 4, 128, 16, torch.bfloat16),
+        (3, 3, 128, 1, torch.float16),
+        (2, 1, 256, 24, torch.bfloat16),
+        (1, 7, 128, 64, torch.bfloat16),
     ],
 )
-def test_long_segments_among_short_ones_match_the_twin(kv_heads, group, head_dim, page_size, has_sinks, dtype):
+def test_long_segments_among_short_ones_match_the_twin(kv_heads, group, head_dim, page_size, dtype):
     metadata = make_rows([0, 700, 33, 5, 0, 2000, 128], [1030, 1, 65, 64, 128, 333, 256], page_size)
     kv = make_kv(metadata, kv_heads, head_dim, dtype)
     queries = torch.randn(len(metadata.positions), kv_heads * group * head_dim, dtype=dtype)
-    params = AttentionParams(sinks=torch.randn(kv_heads * group) if has_sinks else None)
+    params = AttentionParams()
 
-    assert suits_prefill_kernel(queries, metadata, kv)
+    assert suits_prefill_kernel(queries, metadata, kv, params)
     expected = attention_torch(queries, metadata, kv, params)
     assert_near(attention_triton(queries, metadata, kv, params), expected, dtype)
 
