@@ -7,8 +7,10 @@ The tokens mean nothing, since each all-reduce keeps just this rank's part.
 
 import argparse
 import random
+import statistics
 import time
 from collections import deque
+from itertools import pairwise
 
 from torch import Tensor
 
@@ -60,7 +62,7 @@ def milliseconds_per_round(shard: Shard, batch: int) -> float:
             round_ends.append(time.perf_counter())
     if scheduler.stats().running < batch:
         raise SystemExit(f"a batch of {batch} does not fit; raise --max-total-tokens or --max-running-requests")
-    return 1000 * (round_ends[-1] - round_ends[WARM_UP_ROUNDS]) / ROUNDS
+    return 1000 * statistics.median(end - start for start, end in pairwise(round_ends[WARM_UP_ROUNDS:]))
 
 
 def main() -> None:

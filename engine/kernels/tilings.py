@@ -76,7 +76,6 @@ class AttentionTiling(NamedTuple):
     """Programs that share a tile's keys."""
     warps: int
     stages: int
-    pages_ahead: bool = False
 
 
 @functools.cache
@@ -107,6 +106,10 @@ def attention_tiling(
         if 2 * splits > max_splits:
             return AttentionTiling(rows, 128, splits, 4, 5)
         return AttentionTiling(rows, 64, 2 * splits if kv_streams <= programs else 1, 2, 5)
+    if rows == 16 and head_dim > 64 and kv_streams * max_splits <= processor_count():
+        # With one program at most on each SM, a long context needs larger blocks to keep enough bytes in flight.
+        fills_half = 2 * kv_streams * max_splits > processor_count()
+        return AttentionTiling(rows, 128, splits if fills_half else 2 * splits, 4, 5)
     if rows > 16 or kv_streams <= programs:
         return AttentionTiling(rows, 64, splits, 4, 5)
     return AttentionTiling(rows, 64, splits, 2, 3)

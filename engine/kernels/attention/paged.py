@@ -178,8 +178,7 @@ def _attention(
     min_query_len: Value, scale: Value,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
     BLOCK_SEGMENTS: tl.constexpr, HAS_SPAN: tl.constexpr, NATIVE_FP8: tl.constexpr, FREES_PAGES: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, PAGES_AHEAD: tl.constexpr,
-    PDL: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each tile, KV head and split. BLOCK_SEGMENTS is 0 if all segments have one length."""
     follow(PDL)
@@ -232,7 +231,7 @@ def _attention(
     attended, log_sum = attend_tile(
         queries, keys, values, kv_scales, sinks, page_table, kv_head, query_index, position, span_start, ancestor_bits,
         begin, end, unmasked_end, split == 0, window, last_position, span, scale,
-        KV_HEADS, GROUP, HEAD_DIM, PAGE_SIZE, NATIVE_FP8, FREES_PAGES, PAGES_AHEAD, BLOCK_N, BLOCK_D,
+        KV_HEADS, GROUP, HEAD_DIM, PAGE_SIZE, NATIVE_FP8, FREES_PAGES, False, BLOCK_N, BLOCK_D,
     )  # fmt: skip
     live = packed < query_len * GROUP
     out_index = query_index
@@ -272,7 +271,7 @@ def attention_triton(queries: Tensor, metadata: BatchMetadata, kv: KVCache, para
         return attention_tiled(tiling, queries, metadata, kv, params)
 
     out = torch.empty_like(queries)
-    planned = planned_tiling(kv_streams, metadata.has_prefill, head_dim, queries.element_size(), fp8)
+    planned = planned_tiling(metadata.has_prefill, head_dim, queries.element_size(), fp8)
     if metadata.query_len or not metadata.has_prefill or len(queries) <= _MAX_PLANNED_ROWS:
         attend_planned(planned, out, queries, metadata, kv, params, len(queries))
         return out
@@ -330,8 +329,7 @@ def attention_tiled(
         metadata.ancestors, segments, tiles_per_segment, page_ids.shape[1], params.window or _NO_WINDOW, metadata.span,
         min_query_len, params.log2_scale(head_dim),
         BLOCK_SEGMENTS=block_segments, HAS_SPAN=metadata.span > 0, FREES_PAGES=metadata.page_tables.frees_passed_pages,
-        BLOCK_M=tiling.rows, BLOCK_N=tiling.keys, PAGES_AHEAD=tiling.pages_ahead, num_warps=tiling.warps,
-        num_stages=tiling.stages, **constants,
+        BLOCK_M=tiling.rows, BLOCK_N=tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages, **constants,
     )  # fmt: skip
     if log_sums is not None:
         # Thousands of tiny programs take longer to start than to run.

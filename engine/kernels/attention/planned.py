@@ -22,7 +22,6 @@ from engine.kernels.attention.work import (
     IS_SHARED,
     ITEM_SIZE,
     MERGE_SIZE,
-    NARROW_ROWS,
     NUM_PARTS,
     NUM_ROWS,
     PART,
@@ -33,45 +32,37 @@ from engine.kernels.attention.work import (
     WorkShape,
     plan_work,
 )
-from engine.kernels.backend import Value, follow, is_hopper, launch, processor_count, tl, triton, wait
+from engine.kernels.backend import Value, follow, is_hopper, launch, processor_count, tl, triton
 from engine.metadata import BatchMetadata
 
-# Which items a launch takes.
-_ALL = tl.constexpr(0)
-_UP_TO_LAST_WIDE = tl.constexpr(1)
-_AFTER_LAST_WIDE = tl.constexpr(2)
-
-
-class Pipeline(NamedTuple):
-    warps: int
-    stages: int
-    pages_ahead: bool = False
-    programs_per_processor: int = 8
+_NARROW_ROWS = tl.constexpr(16)
+"""An item with so few queries gets a tile of this size."""
+_PROGRAMS_PER_PROCESSOR = 8
+_MERGE_WARPS = 4
 
 
 class PlannedTiling(NamedTuple):
     rows: int
     keys: int
-    pipeline: Pipeline
-    narrow_pipeline: Pipeline | None = None
-    """Gives narrow items a kernel of their own, which runs beside the other. More of its programs fit on an SM."""
-    items_per_processor: float = 2
-    min_item_keys: int = 64
+    warps: int
+    stages: int
+    pages_ahead: bool = False
+    items_per_processor: int = 2
+    min_item_keys: int = 256
     merge_heads: int = 4
     merge_parts: int = 16
-    merge_warps: int = 4
 
 
 @functools.cache
-def planned_tiling(kv_streams: int, has_prefill: bool, head_dim: int, itemsize: int, fp8: bool) -> PlannedTiling:
-    """`kv_streams` is segments times KV heads, and `itemsize` is that of the queries."""
+def planned_tiling(has_prefill: bool, head_dim: int, itemsize: int, fp8: bool) -> PlannedTiling:
+    """`itemsize` is that of the queries."""
     if is_hopper() and head_dim * itemsize <= 256:
+        tiling = PlannedTiling(64, 128 if fp8 else 64, 4, 3, pages_ahead=True)
         # A chunk's tiles are long and alike, so large items would leave much of their last wave empty.
-        items = 4 if has_prefill else 2
-        return PlannedTiling(64, 128 if fp8 else 64, Pipeline(4, 3, True), None, items, 256 if has_prefill else 64)
+        return tiling._replace(items_per_processor=4) if has_prefill else tiling._replace(min_item_keys=64)
     if is_hopper() and itemsize == 2 and head_dim <= 256:
-        return PlannedTiling(128, 64, Pipeline(8, 3), None, 1, 256, merge_heads=2)
-    return PlannedTiling(32, 32, Pipeline(4, 2), None, 2, 256, merge_heads=2)
+        return PlannedTiling(128, 64, 8, 3, items_per_processor=1, merge_heads=2)
+    return PlannedTiling(32, 32, 4, 2, merge_heads=2)
 
 
 @triton.jit(do_not_specialize=["max_pages", "span"])
@@ -80,23 +71,12 @@ def _attend_items(
     log_sums: Value, counts: Value, items: Value, sharing_rows: Value, page_ids: Value, span_starts: Value,
     ancestors: Value, max_pages: Value, span: Value, scale: Value,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    HAS_SPAN: tl.constexpr, NATIVE_FP8: tl.constexpr, ITEMS: tl.constexpr, PAGES_AHEAD: tl.constexpr,
+    HAS_SPAN: tl.constexpr, NATIVE_FP8: tl.constexpr, PAGES_AHEAD: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each item and KV head. If there are more of those than programs, each takes several."""
-    first_item = 0
-    if ITEMS == _ALL:
-        follow(PDL)
-    elif ITEMS == _UP_TO_LAST_WIDE:
-        wait(PDL)
-    else:
-        # The kernel before has waited for the inputs of both, so this one only drops what its SM has cached.
-        if PDL:
-            tl.extra.cuda.gdc_launch_dependents()
-            tl.inline_asm_elementwise("fence.acq_rel.gpu; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
-        first_item = tl.load(counts + 2)
-    end_item = tl.load(counts + (2 if ITEMS == _UP_TO_LAST_WIDE else 0))
-    for index in range(first_item * KV_HEADS + tl.program_id(0), end_item * KV_HEADS, tl.num_programs(0)):
+    follow(PDL)
+    for index in range(tl.program_id(0), tl.load(counts) * KV_HEADS, tl.num_programs(0)):
         kv_head = index % KV_HEADS
         item = items + index // KV_HEADS * ITEM_SIZE
         page_table = page_ids + tl.load(item + SLOT) * max_pages
@@ -109,18 +89,15 @@ def _attend_items(
         context_len = tl.load(item + CONTEXT_LEN)
         counts_sink = tl.load(item + COUNTS_SINK) != 0
         first_part = tl.load(item + FIRST_PART)
-        is_narrow = num_rows * GROUP - tile_start <= NARROW_ROWS
-        for NARROW in tl.static_range(1 if ITEMS == _AFTER_LAST_WIDE else 0, 2):
-            if ITEMS == _AFTER_LAST_WIDE or is_narrow == NARROW:
+        is_narrow = num_rows * GROUP - tile_start <= _NARROW_ROWS
+        for NARROW in tl.static_range(2):
+            if is_narrow == NARROW:
                 _attend_item(
                     queries, keys, values, kv_scales, sinks, out, parts, log_sums, sharing_rows, page_table,
                     span_starts, ancestors, kv_head, is_shared, first_row, num_rows, tile_start, begin, end,
                     context_len, counts_sink, first_part, span, scale, KV_HEADS, GROUP, HEAD_DIM, PAGE_SIZE, HAS_SPAN,
-                    NATIVE_FP8, PAGES_AHEAD, NARROW_ROWS if NARROW else BLOCK_M, BLOCK_N, BLOCK_D,
+                    NATIVE_FP8, PAGES_AHEAD, _NARROW_ROWS if NARROW else BLOCK_M, BLOCK_N, BLOCK_D,
                 )  # fmt: skip
-    if ITEMS == _AFTER_LAST_WIDE and PDL:  # noqa: SIM102
-        if tl.program_id(0) == tl.num_programs(0) - 1:  # the merge takes this kernel's end for that of both
-            tl.extra.cuda.gdc_wait()
 
 
 @triton.jit
@@ -220,7 +197,7 @@ def attend_planned(
     constants = cache_constants(queries, kv)
     kv_heads, head_dim = kv.keys.shape[2:]
     group = constants["GROUP"]
-    wanted_items = max(int(tiling.items_per_processor * processor_count()) // kv_heads, 1)
+    wanted_items = max(tiling.items_per_processor * processor_count() // kv_heads, 1)
     min_blocks = ceil_div(tiling.min_item_keys, tiling.keys)
     shape = WorkShape(group, tiling.rows, tiling.keys, wanted_items, min_blocks, max_query_len)
     if shape not in metadata.scratch:
@@ -230,22 +207,18 @@ def attend_planned(
     page_ids = metadata.page_tables.page_ids
     parts = queries.new_empty(work.max_parts, kv_heads, head_dim, dtype=torch.float32)
     log_sums = queries.new_empty(work.max_parts, kv_heads, dtype=torch.float32)
-    launches = [(_ALL, tiling.pipeline)]
-    if tiling.narrow_pipeline is not None:
-        launches = [(_UP_TO_LAST_WIDE, tiling.pipeline), (_AFTER_LAST_WIDE, tiling.narrow_pipeline)]
-    for items, pipeline in launches:
-        programs = min(len(work.items) * kv_heads, pipeline.programs_per_processor * processor_count())
-        launch(
-            _attend_items, (programs,), queries, *kv.planes(), kv.scales, params.sinks, out, parts, log_sums,
-            work.counts, work.items, work.sharing_rows, page_ids, metadata.span_starts, metadata.ancestors,
-            page_ids.shape[1], metadata.span, params.log2_scale(head_dim),
-            HAS_SPAN=metadata.span > 0, ITEMS=items.value, PAGES_AHEAD=pipeline.pages_ahead, BLOCK_M=tiling.rows,
-            BLOCK_N=tiling.keys, num_warps=pipeline.warps, num_stages=pipeline.stages, **constants,
-        )  # fmt: skip
+    programs = min(len(work.items) * kv_heads, _PROGRAMS_PER_PROCESSOR * processor_count())
+    launch(
+        _attend_items, (programs,), queries, *kv.planes(), kv.scales, params.sinks, out, parts, log_sums, work.counts,
+        work.items, work.sharing_rows, page_ids, metadata.span_starts, metadata.ancestors, page_ids.shape[1],
+        metadata.span, params.log2_scale(head_dim),
+        HAS_SPAN=metadata.span > 0, PAGES_AHEAD=tiling.pages_ahead, BLOCK_M=tiling.rows, BLOCK_N=tiling.keys,
+        num_warps=tiling.warps, num_stages=tiling.stages, **constants,
+    )  # fmt: skip
     head_blocks = ceil_div(kv_heads * group, tiling.merge_heads)
-    max_programs = 32 // tiling.merge_warps * processor_count()
+    max_programs = 32 // _MERGE_WARPS * processor_count()
     launch(
         _merge_items, (head_blocks, min(len(work.merges), ceil_div(max_programs, head_blocks))), parts, log_sums, out,
         work.counts, work.merges, KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, BLOCK_H=tiling.merge_heads,
-        BLOCK_P=tiling.merge_parts, BLOCK_D=constants["BLOCK_D"], num_warps=tiling.merge_warps, num_stages=1,
+        BLOCK_P=tiling.merge_parts, BLOCK_D=constants["BLOCK_D"], num_warps=_MERGE_WARPS, num_stages=1,
     )  # fmt: skip

@@ -25,9 +25,6 @@ COUNTS_SINK = tl.constexpr(8)
 FIRST_PART = tl.constexpr(9)  # where the first row's partial results go, or -1 if the results are final
 ITEM_SIZE = tl.constexpr(16)
 
-NARROW_ROWS = tl.constexpr(16)
-"""An item with so few queries is narrow, and gets a tile of this size."""
-
 # The fields of a merge. The last three come twice: for the row's own keys, then for its shared prefix.
 ROW = tl.constexpr(0)
 PART = tl.constexpr(1)
@@ -46,7 +43,7 @@ class WorkShape(NamedTuple):
 
 
 class Work(NamedTuple):
-    counts: Tensor  # [3]: how many items and merges there are, and the item from which all are narrow
+    counts: Tensor  # [2]: how many items and merges there are
     items: Tensor  # [at most so many, ITEM_SIZE]
     merges: Tensor  # [at most so many, MERGE_SIZE]
     sharing_rows: Tensor  # the rows that share a prefix, group by group
@@ -134,7 +131,6 @@ def _plan_work(
     if program == 0:
         tl.store(counts, tl.sum(num_items))
         tl.store(counts + 1, tl.sum(num_merges))
-        tl.store(counts + 2, tl.max(tl.where(num_rows * GROUP > NARROW_ROWS, item_ends, 0)))
 
     entry = tl.sum((item_ends <= program).to(tl.int32))
     if entry <= LAST:
@@ -213,7 +209,7 @@ def plan_work(metadata: BatchMetadata, shape: WorkShape) -> Work:
     passes = 1 if shared_prefixes is None else 2
     max_items = passes * (num_queries // shape.tile_rows + segments) + shape.wanted_items
     work = Work(
-        counts=slots.new_empty(3),
+        counts=slots.new_empty(2),
         items=slots.new_empty(max_items, ITEM_SIZE.value),
         merges=slots.new_empty(num_rows, MERGE_SIZE.value),
         sharing_rows=slots.new_empty(num_rows),

@@ -7,7 +7,7 @@ import torch
 
 from engine.kernels.attention import paged
 from engine.kernels.attention.paged import AttentionParams, attention_torch, attention_triton
-from engine.kernels.attention.planned import Pipeline, PlannedTiling, attend_planned
+from engine.kernels.attention.planned import PlannedTiling, attend_planned
 from engine.kernels.attention.slot_mapping import build_metadata_torch
 from engine.kernels.speculation.tree import tree_metadata_torch
 from tests.engine.kernels.cases import assert_near, in_fp8, make_kv, make_rows, random_parents
@@ -32,7 +32,7 @@ if ON_GPU:
         "wide heads": ([700, 800, 900], [1, 5, 70], [(1, 640)] * 3, 2, 8, 256),
         "widest heads": ([700, 800], 2, [(1, 640)] * 2, 1, 8, 512),
     }
-SMALL_TILES = PlannedTiling(32, 16, Pipeline(4, 2, True), Pipeline(2, 2), 1, min_item_keys=16, merge_parts=2)
+SMALL_TILES = PlannedTiling(32, 16, 4, 2, pages_ahead=True, items_per_processor=1, min_item_keys=16, merge_parts=2)
 
 
 def build(context_lens, query_lens, prefixes, kv_heads, group, head_dim, dtype=torch.float32, name=""):
@@ -104,6 +104,16 @@ def test_a_large_step_gives_short_and_long_segments_to_different_kernels(monkeyp
     (queries, plain, kv, params), sharing = build([70, 65, 64], [1, 4, 5], [(1, 64)] * 3, 1, 2, 16)
     expected = attention_torch(queries, plain, kv, params)
     assert_near(attention_triton(queries, sharing, kv, params), expected, torch.float32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kv_heads", "group", "query_len"), [(8, 4, 1), (8, 4, 4), (4, 8, 1), (1, 4, 1)])
+@pytest.mark.parametrize("context_len", [5, 550, 32_001])
+def test_one_request_is_split_over_the_whole_gpu(context_len, kv_heads, group, query_len):
+    (queries, plain, kv, params), _ = build([context_len], query_len, [None], kv_heads, group, 128, torch.bfloat16)
+    queries *= 4
+    expected = attention_torch(queries.float(), plain, type(kv)(kv.keys.float(), kv.values.float()), params)
+    assert_near(attention_triton(queries, plain, kv, params).float(), expected, torch.bfloat16)
 
 
 @pytest.mark.gpu
