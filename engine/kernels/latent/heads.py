@@ -13,12 +13,10 @@ from engine.kernels.backend import Value, follow, launch, tl, triton, twins
 from engine.kernels.latent.store import Rotation, load_rotated, rotate_heads
 
 MAX_PROJECTED_ROWS = 64
-MAX_MERGED_QUERIES = 128
-"""Up to so many, one kernel merges an attention's splits and projects them. It reads the weights again for each row."""
 
 _TILE_ROWS = 16
 _TILE_WEIGHTS = 16384
-_TILE_PARTS = 2048
+_TILE_PARTS = 4096
 
 
 class LatentQueries(NamedTuple):
@@ -106,51 +104,33 @@ def absorb_queries_triton(queries: Tensor, key_up: Tensor, positions: Tensor, ro
 
 @triton.jit
 def _merge_latents(
-    parts: Value, log_sums: Value, value_up: Value, out: Value,
-    HEADS: tl.constexpr, SPLITS: tl.constexpr, RANK: tl.constexpr, OUTPUTS: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_RANK: tl.constexpr, PDL: tl.constexpr,
+    parts: Value, log_sums: Value, out: Value,
+    SPLITS: tl.constexpr, RANK: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Average a query's parts, each by its split's share of the softmax. With `value_up`, project the average."""
-    query = tl.program_id(0).to(tl.int64)
-    column = tl.arange(0, BLOCK_RANK)[None, :]
-    if value_up is None:
-        column += tl.program_id(1) * BLOCK_RANK
-    else:
-        n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-        weight_rows = value_up + (query % HEADS * OUTPUTS + n)[:, None] * RANK
-        weights = tl.load(weight_rows + column, mask=(n < OUTPUTS)[:, None] & (column < RANK), other=0.0)
+    """Average a query's parts, each by its split's share of the softmax. An empty split wrote no part."""
     follow(PDL)
+    query = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     index = query * SPLITS + tl.arange(0, SPLITS)[:, None]
     log_sum = tl.load(log_sums + index)
     part = tl.load(parts + index * RANK + column, mask=(log_sum != float("-inf")) & (column < RANK), other=0.0)
     share = tl.exp2(log_sum - tl.maximum(tl.max(log_sum), -1e30))
-    average = (tl.sum(part * share, 0, keep_dims=True) / tl.maximum(tl.sum(share), 1e-30)).to(out.dtype.element_ty)
-    if value_up is not None:
-        values = tl.sum(weights.to(tl.float32) * average.to(tl.float32), 1)
-        tl.store(out + query * OUTPUTS + n, values, mask=n < OUTPUTS)
-    else:
-        tl.store(out + query * RANK + column, average, mask=column < RANK)
+    average = tl.sum(part * share, 0, keep_dims=True) / tl.maximum(tl.sum(share), 1e-30)
+    tl.store(out + query * RANK + column, average, mask=column < RANK)
 
 
 def project_parts(parts: Tensor, log_sums: Tensor | None, value_up: Tensor) -> Tensor:
     """[rows, heads, value_dim] from what `tiles.allocate_parts` gave. `value_up` is [heads, value_dim, rank]."""
     rows = len(parts)
-    heads, outputs, rank = value_up.shape
+    heads, _, rank = value_up.shape
     if log_sums is not None:
-        projects = rows * heads <= MAX_MERGED_QUERIES
-        block_n, block_rank = _tile_shape(value_up)
         splits = log_sums.shape[2]
-        if not projects:
-            block_rank = min(block_rank, _TILE_PARTS // splits)
-        merged = value_up.new_empty(rows, heads, outputs if projects else rank)
+        block = min(next_power_of_2(rank), _TILE_PARTS // splits)
+        merged = value_up.new_empty(rows, heads, rank)
         launch(
-            _merge_latents, (rows * heads, ceil_div(outputs, block_n) if projects else ceil_div(rank, block_rank)),
-            parts, log_sums, value_up if projects else None, merged,
-            HEADS=heads, SPLITS=splits, RANK=rank, OUTPUTS=outputs, BLOCK_N=block_n, BLOCK_RANK=block_rank,
-            num_warps=8 if projects else 4,
+            _merge_latents, (rows * heads, ceil_div(rank, block)), parts, log_sums, merged,
+            SPLITS=splits, RANK=rank, BLOCK=block,
         )  # fmt: skip
-        if projects:
-            return merged
         parts = merged
     return project_heads_torch(parts, value_up) if rows > MAX_PROJECTED_ROWS else _launch_projection(parts, value_up)
 

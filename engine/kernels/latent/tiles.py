@@ -15,21 +15,27 @@ from engine.kernels.latent.heads import LatentQueries
 from engine.kernels.tilings import AttentionTiling
 
 _MAX_SPLITS = 32
+_FEW_TILES = 16
 
 
 def latent_tiling(streams: int, queries_per_stream: int, itemsize: int) -> AttentionTiling:
     """A stream is the queries that read the same entries. `queries_per_stream` is 0 in a step that prefills.
 
-    These tiles fit in shared memory at a latent of 512, and have not been timed. At 64 rows Hopper would multiply
-    asynchronously, and the latent, which has two readers, would need `await_product`.
+    Hopper's tiles for rounds were timed in GLM-4.7-Flash, at 540 tokens and 1, 8 and 32 requests. The others only fit
+    in shared memory at a latent of 512.
     """
     large = itemsize == 2 and is_hopper()
-    rows = 32 if large and not 0 < queries_per_stream <= 16 else 16
+    is_small_step = 0 < streams * ceil_div(queries_per_stream, 16) <= _FEW_TILES
+    rows = 32 if large and not is_small_step and not 0 < queries_per_stream <= 16 else 16
     splits = 1
     if queries_per_stream:
         wanted = min(processor_count() // (streams * ceil_div(queries_per_stream, rows)), _MAX_SPLITS)
         splits = max(next_power_of_2(wanted + 1) // 2, 1)  # rounded down to a power of two
-    return AttentionTiling(rows, 64, splits, 8, 5) if large else AttentionTiling(rows, 64 // itemsize, splits, 8, 1)
+    if not large:
+        return AttentionTiling(rows, 64 // itemsize, splits, 8, 1)
+    # A split with few tiles of keys gains less from a deep pipeline than it loses in filling it.
+    stages = 2 if splits == _MAX_SPLITS else 3 if is_small_step else 5
+    return AttentionTiling(rows, 64, splits, 8, stages)
 
 
 def tile_options(tiling: AttentionTiling, queries: LatentQueries) -> dict[str, int]:

@@ -15,13 +15,15 @@ def test_absorb_queries_matches_its_twin(rows, interleaved, dtype):
         assert_near(actual, expected, dtype)
 
 
-@pytest.mark.parametrize(("merged_queries", "projected_rows"), [(6, 2), (5, 2), (5, 1)])
-def test_each_way_to_merge_splits_and_project_them_gives_the_same(merged_queries, projected_rows, dtype, monkeypatch):
-    monkeypatch.setattr("engine.kernels.latent.heads.MAX_MERGED_QUERIES", merged_queries)
+@pytest.mark.parametrize("projected_rows", [2, 1])
+def test_splits_are_merged_and_projected_without_reading_an_empty_one(projected_rows, dtype, monkeypatch):
+    monkeypatch.setattr("engine.kernels.latent.heads._TILE_PARTS", 64)
     monkeypatch.setattr("engine.kernels.latent.heads.MAX_PROJECTED_ROWS", projected_rows)
     parts = torch.randn(2, 3, 4, RANK)
     log_sums = torch.randn(2, 3, 4)
+    log_sums[0, :, 3] = -torch.inf
     value_up = make_value_up(3, dtype)
     shares = log_sums.exp2() / log_sums.exp2().sum(2, keepdim=True)
     expected = project_heads_torch((parts * shares[..., None]).sum(2).to(dtype), value_up)
+    parts[0, :, 3] = torch.nan
     assert_near(project_parts(parts, log_sums, value_up), expected, dtype)
