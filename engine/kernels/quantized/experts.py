@@ -9,7 +9,7 @@ from engine.kernels.gemm.experts import PLAIN_EXPERTS, ExpertParams, Routes, com
 from engine.kernels.quantized.expand import QuantizedWeight
 from engine.kernels.quantized.linear import quantized_linear_torch
 from engine.kernels.quantized.product import kernel_family, multiply
-from engine.kernels.quantized.tilings import Tiling, expert_tiling
+from engine.kernels.quantized.tilings import Tiling, expert_tiling, wide_expert_tilings
 
 
 def quantized_experts_torch(
@@ -56,6 +56,9 @@ def quantized_experts_triton(
         return fused_experts_triton(x, routes, expanded[0], expanded[1], residual, params)
     pairs = routes.topk_weights.numel()
     experts = len(routes.counts)
+    wide_tilings = wide_expert_tilings(down_family, pairs, experts, min(down.shape[1:]))
+    if wide_tilings and not params.is_fused and gate_up_family == down_family:
+        return quantized_experts_tiled(*wide_tilings, x, routes, gate_up, down, residual, params)
     gate_up_tiling = expert_tiling(gate_up_family, pairs, experts, gate_up.shape[2], gated=params.is_fused)
     down_tiling = expert_tiling(down_family, pairs, experts, down.shape[2], gated=False)
     return quantized_experts_tiled(gate_up_tiling, down_tiling, x, routes, gate_up, down, residual, params)

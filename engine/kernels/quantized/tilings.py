@@ -122,6 +122,18 @@ def expert_tiling(family: Family, pairs: int, experts: int, inputs: int, gated: 
     return _fitted(family, tiling, inputs)
 
 
+def wide_expert_tilings(family: Family, pairs: int, experts: int, inputs: int) -> tuple[Tiling, Tiling] | None:
+    """For the two products of a few rows with unfused FP4 experts. Both have at least so many `inputs`.
+
+    They were timed in gpt-oss-20b at 1 and 8 rows. `None` leaves the choice to `expert_tiling`.
+    """
+    if family != "fp4" or not is_hopper() or inputs < 2048 or pairs > experts:
+        return None
+    if pairs <= 8:
+        return Tiling(16, 64, 256, 4, 4), Tiling(8, 32, 1024, 4, 3, slices=4)
+    return Tiling(8, 64, 128, 2, 4, slices=2), Tiling(8, 64, 256, 2, 3, slices=2)
+
+
 def _portable_tiling(family: Family, rows: int) -> Tiling:
     """Not tuned, and small enough for any GPU's shared memory."""
     if family == "float32":

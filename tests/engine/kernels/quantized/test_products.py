@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from engine.kernels.e4m3 import has_fp8_arithmetic
-from engine.kernels.gemm.activation import GEGLU
+from engine.kernels.gemm.activation import GEGLU, Activation
 from engine.kernels.gemm.experts import PLAIN_EXPERTS, ExpertParams, fused_experts_torch, route
 from engine.kernels.gemm.linear import linear_torch
 from engine.kernels.quantized.activations import quantize_torch, quantize_triton
@@ -207,3 +207,13 @@ def test_real_experts_match_the_twin_at_every_row_count(name):
     down, _ = random_weight(FORMATS[name], 32, 2048, 768)
     for rows in (1, 30, 100, 1000):
         check_experts(gate_up, down, rows, 8, torch.bfloat16, add=True)
+
+
+@pytest.mark.gpu
+def test_gpt_oss_experts_match_the_twin_at_each_tiling():
+    gate_up, _ = random_weight(FORMATS["mxfp4"], 32, 5760, 2880)
+    down, _ = random_weight(FORMATS["mxfp4"], 32, 2880, 2880)
+    biases = (torch.randn(32, size, dtype=torch.bfloat16) for size in (5760, 2880))
+    params = ExpertParams(Activation("clamped_swiglu", 1.702, 7.0), *biases)
+    for rows in (1, 2, 8, 32):
+        check_experts(gate_up, down, rows, 4, torch.bfloat16, True, params)
