@@ -14,6 +14,7 @@ from engine.integers import ceil_div, next_power_of_2
 from engine.kernels.backend import Value, follow, launch, tl, triton, twins
 from engine.kernels.gemm.activation import SWIGLU, Activation, activate_torch, activate_triton
 from engine.kernels.gemm.expert_product import expert_product
+from engine.kernels.gemm.vector_experts import vector_experts, vector_tilings
 from engine.kernels.tilings import expert_tiling
 
 
@@ -186,6 +187,8 @@ def fused_experts_triton(
     params: ExpertParams = PLAIN_EXPERTS,
 ) -> Tensor:
     rows, top_k = routes.topk_weights.shape
+    if rows == 1 and params.is_fused and params.down_bias is None and (tilings := vector_tilings(down, top_k)):
+        return vector_experts(tilings, x, *routes, gate_up, down, residual)
 
     def product(activations: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
         experts, outputs, inputs = weight.shape

@@ -22,7 +22,7 @@ class VectorTiling(NamedTuple):
 
 
 @triton.jit
-def _load_chunk(pointers: Value, k: Value, START: tl.constexpr, K: tl.constexpr, POLICY: tl.constexpr) -> Value:
+def load_chunk(pointers: Value, k: Value, START: tl.constexpr, K: tl.constexpr, POLICY: tl.constexpr) -> Value:
     if START + k.shape[1] <= K:
         chunk = tl.load(pointers + START + k, eviction_policy=POLICY)
     else:
@@ -43,9 +43,9 @@ def _vector_product(
     weights = ()  # type: tuple[Value, ...]
     up_weights = ()  # type: tuple[Value, ...]
     for chunk in tl.static_range(CHUNKS):
-        weights += (_load_chunk(weight_rows, k, chunk * BK, K, "evict_first"),)
+        weights += (load_chunk(weight_rows, k, chunk * BK, K, "evict_first"),)
         if GATED:
-            up_weights += (_load_chunk(weight_rows + tl.cast(N, tl.int64) * K, k, chunk * BK, K, "evict_first"),)
+            up_weights += (load_chunk(weight_rows + tl.cast(N, tl.int64) * K, k, chunk * BK, K, "evict_first"),)
     if bias is not None:
         own_bias = tl.load(bias + n, mask=n < N)
         if GATED:
@@ -58,7 +58,7 @@ def _vector_product(
     up_products = tl.zeros([BN, BK], tl.float32)
     squares = tl.zeros([1, BK], tl.float32)
     for chunk in tl.static_range(CHUNKS):
-        values = _load_chunk(x, k, chunk * BK, K, "").to(tl.float32)
+        values = load_chunk(x, k, chunk * BK, K, "").to(tl.float32)
         products += weights[chunk].to(tl.float32) * values
         if GATED:
             up_products += up_weights[chunk].to(tl.float32) * values
