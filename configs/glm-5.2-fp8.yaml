@@ -1,5 +1,5 @@
 # GLM-5.2-FP8 on eight GPUs of 141 GB: an attention group and 32 whole experts a rank, with its own MTP layer as the draft.
-# Not run: `outrider plan` says that it fits, but this family has not been served on a GPU.
+# Not run: `outrider plan` says that it fits, but this model has not been served, nor any on several GPUs.
 #   serve run configs/glm-5.2-fp8.yaml      or, on a running cluster,      serve deploy configs/glm-5.2-fp8.yaml
 http_options:
   host: 127.0.0.1  # Serve's own default is every interface

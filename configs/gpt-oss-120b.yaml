@@ -1,5 +1,5 @@
 # gpt-oss-120b on two GPUs of 80 GB, with its experts in MXFP4 and 64 whole ones a rank.
-# Not run: `outrider plan` says that it fits, but this family has not been served on a GPU.
+# Not run: `outrider plan` says that it fits, but this model has not been served, nor any on several GPUs.
 #   serve run configs/gpt-oss-120b.yaml      or, on a running cluster,      serve deploy configs/gpt-oss-120b.yaml
 http_options:
   host: 127.0.0.1  # Serve's own default is every interface

@@ -2,12 +2,15 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
 
 from engine import EngineConfig
+from engine.budget import describe_setup, plan_budget
 from engine.parallel import ONE_RANK
 from engine.preflight import preflight
 from engine.shard.device import pick_attention
@@ -73,6 +76,25 @@ def in_block_fp8(source, folder):
 def test_the_cache_holds_a_latent_for_each_layer_and_a_key_for_each_indexer(folders, name, numbers):
     shard = make_llm(folders[name]).shard
     assert sum(tensor[:, 0, 0].numel() for tensor in shard.step.target.kv_pool.tensors) == numbers
+
+
+def test_the_serve_config_of_glm_52_fp8_fits_its_context_on_eight_cards_of_141_gb(tmp_path):
+    published = {  # its sizes are transformers' defaults
+        "architectures": ["GlmMoeDsaForCausalLM"],
+        "model_type": "glm_moe_dsa",
+        "indexer_types": ["full"] * 2 + ["full", "shared", "shared", "shared"] * 19,
+        "num_nextn_predict_layers": 1,
+        "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    }
+    (tmp_path / "config.json").write_text(json.dumps(published))
+    (application,) = yaml.safe_load((Path(__file__).parents[3] / "configs/glm-5.2-fp8.yaml").read_text())[
+        "applications"
+    ]
+    config = EngineConfig(**application["args"] | {"model": str(tmp_path), "speculative_algorithm": "mtp"})
+    budget = plan_budget(describe_setup(config), 141 * 10**9)
+    assert (config.tp_size, config.groups) == (8, 8)
+    assert budget.chosen.target_weight_bytes == pytest.approx(101.6 * 2**30, rel=0.005)
+    assert budget.pool_tokens > 2 * config.context_length
 
 
 def test_kimi_k2s_model_type_means_deepseek_v3(folders, tmp_path):
