@@ -59,7 +59,7 @@ def _describe_budget(budget: Budget, gpu_bytes: int) -> str:
         ("KV cache", budget.pool_tokens * plan.bytes_per_token, f"  {budget.pool_tokens:,} tokens"),
     ]
     if window_tokens := plan.num_window_pages * setup.config.page_size:
-        note = f"  {window_tokens:,} tokens, at most {setup.window:,} a request"
+        note = f"  {window_tokens:,} tokens, for a window of {setup.window:,}"
         rows.append(("windowed KV cache", window_tokens * plan.window_bytes_per_token, note))
     context = min(setup.context_length, budget.pool_tokens - setup.reserved_rows)
     lines = [
