@@ -35,11 +35,16 @@ class _Converter(TikTokenConverter):
         return {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
 
 
+def is_kimis(folder: Path) -> bool:
+    path = folder / "tokenizer_config.json"
+    return path.is_file() and "tokenization_kimi.TikTokenTokenizer" in str(read_json(path).get("auto_map"))
+
+
 def load_kimi_tokenizer(folder: Path) -> Any:
-    """From tiktoken.model. Raises `ValueError` if that is another family's, whose pattern would differ."""
+    """From tiktoken.model, or from a converted copy's tokenizer.json. `AutoTokenizer` fails on Kimi K2's config."""
+    if not (folder / "tiktoken.model").is_file():
+        return PreTrainedTokenizerFast.from_pretrained(folder, trust_remote_code=False)
     config = read_json(folder / "tokenizer_config.json")
-    if "tokenization_kimi.TikTokenTokenizer" not in str(config.get("auto_map")):
-        raise ValueError("its tiktoken.model is not Kimi's, and no other is read; add a tokenizer.json")
     backend = _Converter(str(folder / "tiktoken.model"), "|".join(_PIECES)).converted()
     num_ranks = backend.get_vocab_size()
     named = config.get("added_tokens_decoder") or {}

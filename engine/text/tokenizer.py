@@ -49,12 +49,14 @@ def _hash(value: object) -> bytes:
 
 def _load(folder: Path) -> Any:
     """The imports are late, since they take seconds."""
-    if (folder / "tiktoken.model").is_file() and not (folder / "tokenizer.json").is_file():
-        from engine.text.kimi_tokenizer import load_kimi_tokenizer
-
-        return load_kimi_tokenizer(folder)
     from transformers import AutoTokenizer
 
+    from engine.text.kimi_tokenizer import is_kimis, load_kimi_tokenizer
+
+    if is_kimis(folder):
+        return load_kimi_tokenizer(folder)
+    if (folder / "tiktoken.model").is_file() and not (folder / "tokenizer.json").is_file():
+        raise ValueError("its tiktoken.model is not Kimi's, and no other is read; add a tokenizer.json")
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 

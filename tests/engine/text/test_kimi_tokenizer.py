@@ -62,6 +62,18 @@ def test_added_tokens_keep_their_ids_across_the_unnamed_ones(folder):
     assert read_eos_tokens(folder) == (FIRST + 1,)
 
 
+@pytest.mark.parametrize("keeps_ranks", [True, False])
+def test_a_converted_copy_loads_beside_kimi_k2s_config(folder, keeps_ranks):
+    original = Tokenizer(folder)
+    original.hf.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    yarn = {"type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
+    (folder / "config.json").write_text(json.dumps({"model_type": "kimi_k2", "rope_scaling": yarn, "rope_theta": 5e4}))
+    if not keeps_ranks:
+        (folder / "tiktoken.model").unlink()
+    messages = [{"role": "user", "content": "helloWo 1234<|tool_call_begin|>"}]
+    assert Tokenizer(folder).encode_chat(messages) == original.encode_chat(messages)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
