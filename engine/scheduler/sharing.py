@@ -56,6 +56,8 @@ class SharedPrefixes:
         if len(allocation.pages) <= self._min_pages:
             return
         index = bisect_left(self._sorted, allocation.pages, key=attrgetter("pages"))
+        # Sharers may differ in early pages that one computed again, so a stranger can come between them.
+        self._stale |= index > 0 and self._common[index - 1] > 0
         self._sorted.insert(index, allocation)
         self._common.insert(index, 0)
         for left in range(max(index - 1, 0), min(index + 1, len(self._sorted) - 1)):
@@ -64,6 +66,7 @@ class SharedPrefixes:
             self._stale |= common >= self._min_pages
 
     def remove(self, allocation: Allocation) -> None:
+        self._stale |= allocation.slot in self._sent  # the slot's next request must not inherit its group
         if len(allocation.pages) <= self._min_pages or allocation not in self._sorted:
             return
         index = self._sorted.index(allocation)

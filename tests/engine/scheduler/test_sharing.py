@@ -6,6 +6,7 @@ from collections import defaultdict
 import pytest
 
 from engine.scheduler import sharing
+from engine.scheduler.state import Allocation
 from tests.engine.scheduler.scripted import ScriptedEngine, answer_to
 
 
@@ -112,3 +113,27 @@ def test_rounds_plan_their_attention_while_one_context_is_far_longer_than_the_re
         engine.step()
     assert len(engine.plans[-1].slots) == 3
     assert not engine.plans[-1].needs_logits_processing
+
+
+def test_a_slot_keeps_no_group_of_its_last_request_when_sharers_are_not_neighbours():
+    """A request that computes cached pages again, as for prompt logprobs, starts with other pages than its sharers."""
+    rng = random.Random(0)
+    prefixes = sharing.SharedPrefixes(page_size=4)
+    running = {}
+    table = {}
+    groups_seen = 0
+    for _ in range(2000):
+        for slot in rng.sample(range(1, 6), rng.randint(1, 2)):
+            if slot in running:
+                prefixes.remove(running.pop(slot))
+            else:
+                stem = 100 * rng.randrange(1, 4)
+                pages = [rng.randrange(20), *range(stem, stem + 6), slot]
+                running[slot] = Allocation(slot, pages, shared=0, planned=0, prefill_end=32)
+                prefixes.add(running[slot])
+        table |= {slot: (last_page, length) for slot, last_page, length in prefixes.take_changes()}
+        for slot, (last_page, length) in table.items():
+            if length:
+                assert running[slot].pages[length // 4 - 1] == last_page
+                groups_seen += 1
+    assert groups_seen > 100
