@@ -14,7 +14,7 @@ from engine.train.openings import draw_opening
 
 MESSAGE_TOKENS = 160
 REPLY_TOKENS = 384
-_REPLY_TEMPERATURES = (0.0, 0.5, 0.8, 1.0)
+_REPLY_TEMPERATURES = (0.0, 0.7, 1.0, 1.0)
 _PLACEHOLDER = "OUTRIDER"  # stands for the message, to find what a template puts before it
 _MIN_UNFINISHED_TOKENS = 16  # a reply that is cut short is kept if it has this many
 _WAVES = 8  # new requests start once one in so many has ended
@@ -102,7 +102,7 @@ class Writer:
 
     def _outputs(self) -> Iterator[Output]:
         """Requests start in waves, so that most steps are rounds, which are much faster than steps that prefill."""
-        batch_size = self._llm.shard.report.max_running_requests
+        batch_size = self._llm.shard.report.max_running_requests or self._llm.config.max_running_requests
         requests = self._requests()
         while True:
             if len(self._running) <= batch_size - max(batch_size // _WAVES, 1):

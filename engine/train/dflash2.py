@@ -22,6 +22,9 @@ _GROUP_SIZE = 16
 _TOP_K = 16
 _DEFAULT_SELECTOR_RANK = 256
 
+# Above temperature 0, a draft's scores compete with the noise that the target will add to its own. A draft is less sure
+# than its target, so its scores are flatter, and the noise sways it too easily. They are saved this much steeper.
+SHARPENING = 1.3
 _SMOOTHING = 0.5  # the least chance that D-PACE gives a draft, so that those after a wrong one still learn
 
 
@@ -108,6 +111,8 @@ def _log_probabilities(features: Tensor, head: Tensor, columns: Tensor, edges: T
 
 
 class DFlash2Student(DFlashStudent):
+    label_temperature = 1.0
+
     def __init__(self, target: ModelShape, config: TrainConfig) -> None:
         super().__init__(target, config)
         self._group_size = math.gcd(_GROUP_SIZE, target.hidden_size)
@@ -121,10 +126,11 @@ class DFlash2Student(DFlashStudent):
     @torch.no_grad()
     def start_from(self, tensors: dict[str, Tensor], head: Tensor) -> None:
         super().start_from(tensors, head)
-        for name, module in self.named_modules():
-            # A saved codebook is the sum of the table and the projection.
-            if isinstance(module, _Codebook) and f"{name}.table" in tensors:
-                module.table.sub_(module.projected(head))
+        self.norm.weight.div_(SHARPENING)
+        # A DFlash draft has no selector. In a DFlash 2 one, each codebook is the sum of its table and its projection.
+        if "candidate_selector.hidden_projection.weight" in tensors:
+            for codebook in (self.candidate_selector.predecessor, self.candidate_selector.successor):
+                codebook.table.sub_(codebook.projected(head))
 
     def run_layer(self, layer: Any, hidden: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
         hidden = hidden + layer.attention_conv(attend, layer.input_layernorm(hidden))
@@ -163,4 +169,5 @@ class DFlash2Student(DFlashStudent):
         prefix = "candidate_selector."
         tensors = {name: tensor for name, tensor in export.tensors.items() if not name.startswith(prefix)}
         tensors |= {prefix + name: tensor for name, tensor in self.candidate_selector.export(head).items()}
+        tensors["norm.weight"] = tensors["norm.weight"] * SHARPENING  # the head and the selector both read this norm
         return export._replace(tensors=tensors)

@@ -120,7 +120,7 @@ class Fit:
         """Reads no device value, so that it can be captured."""
         with torch.autocast("cuda", torch.bfloat16, enabled=self._device.type == "cuda", cache_enabled=False):
             predictions = self.student.predict(batch, self._target.embedding)
-        labels = Labels(batch, self.head)
+        labels = Labels(batch, self.head, self.student.label_temperature)
         loss = self.student.loss(batch, labels, predictions) / batch.in_reply.sum().clamp(min=1)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.student.parameters(), 1.0)
@@ -139,7 +139,7 @@ def _make_optimizers(student: Student, device: torch.device) -> list[torch.optim
     matrices: list[Tensor] = [parameter for parameter in student.parameters() if parameter in linear_weights]
     others = [parameter for parameter in student.parameters() if parameter not in linear_weights]
     # Saved state is matched to parameters by their order, in which the tables come last.
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [each for each in others if each.ndim != 2]},
         {"params": [each for each in others if each.ndim == 2], "rate_factor": _TABLE_RATE_FACTOR},
     ]

@@ -10,7 +10,7 @@ from engine.train.batch import TrainingBatch
 from engine.train.fusion import fused
 
 # Acceptance depends mostly on the likeliest tokens, so the labels are sharpened to focus a small draft on those.
-_LABEL_TEMPERATURE = 0.7
+LABEL_TEMPERATURE = 0.7
 _ALIGNMENT = 64
 _GROUP_SIZE = 32
 _MIN_GROUPS = 128
@@ -46,13 +46,13 @@ class Labels:
     """Of one batch. A column is an index among the sampled tokens."""
 
     @torch.no_grad()
-    def __init__(self, batch: TrainingBatch, head: SampledHead) -> None:
+    def __init__(self, batch: TrainingBatch, head: SampledHead, temperature: float = LABEL_TEMPERATURE) -> None:
         features = batch.target_features
         self.whole_head = head.weight
         self.tokens, self._log_shares = head.sample(batch.tokens)
         self.head = (head.weight[self.tokens] - head.mean_row).to(features.dtype)
         offsets = None if head.softcap is None else (features.float() @ head.mean_row)[..., None]
-        self._probabilities = _sharpened(features @ self.head.T, offsets, head.softcap, _LABEL_TEMPERATURE)
+        self._probabilities = _sharpened(features @ self.head.T, offsets, head.softcap, temperature, self._log_shares)
         self._expected_rows = self._probabilities @ self.head
 
     @torch.no_grad()
@@ -72,7 +72,8 @@ class Labels:
     def probabilities(self, rows: Tensor, columns: Tensor) -> Tensor:
         """The target's, after each of its `rows`, [batch, n], for the tokens in `columns`, [batch, n, k]."""
         places = rows[..., None] * len(self.tokens) + columns
-        return self._probabilities.flatten(1).gather(1, places.flatten(1)).view_as(columns).float()
+        with_shares = self._probabilities.flatten(1).gather(1, places.flatten(1)).view_as(columns)
+        return with_shares * (-self._log_shares).exp()[columns]
 
 
 def likeliest_columns(logits: Tensor, noise: Tensor, k: int) -> Tensor:
@@ -92,12 +93,14 @@ def _best_of_groups(logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @fused
-def _sharpened(logits: Tensor, offsets: Tensor | None, softcap: float | None, temperature: float) -> Tensor:
+def _sharpened(
+    logits: Tensor, offsets: Tensor | None, softcap: float | None, temperature: float, log_shares: Tensor
+) -> Tensor:
     """`offsets` is what centring the head took from each row's logits. Only a cap depends on it."""
     scaled = logits.float()
     if offsets is not None and softcap is not None:
         scaled = ((scaled + offsets) / softcap).tanh() * softcap
-    return (scaled / temperature).softmax(-1).to(logits.dtype)
+    return (scaled / temperature + log_shares).softmax(-1).to(logits.dtype)
 
 
 @fused

@@ -13,7 +13,7 @@ from engine.errors import ConfigError
 from engine.train.batch import TrainingBatch
 from engine.train.config import TrainConfig
 from engine.train.fusion import Mask, masked_attention
-from engine.train.labels import Labels
+from engine.train.labels import LABEL_TEMPERATURE, Labels
 from engine.train.shape import ModelShape
 
 
@@ -33,6 +33,7 @@ class Student(nn.Module, ABC):
     """A draft as a trainable module, whose parameters have the checkpoint's names."""
 
     aux_layers: tuple[int, ...]
+    label_temperature = LABEL_TEMPERATURE
 
     def __init__(self, target: ModelShape, config: TrainConfig) -> None:
         super().__init__()

@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 
 from engine import EngineConfig
 from engine.models import find_target
-from engine.train import TrainConfig, teacher
+from engine.train import TrainConfig, dflash2, teacher
 from engine.train.batch import ReplayBuffer, TrainingBatch, pack
 from engine.train.conversations import Conversation
 from engine.train.fusion import attention_mask, masked_attention, visible_tiles
-from engine.train.labels import _LABEL_TEMPERATURE, Labels, SampledHead, likeliest_columns
+from engine.train.labels import LABEL_TEMPERATURE, Labels, SampledHead, likeliest_columns
 from engine.train.muon import Muon
 from engine.train.shape import ModelShape
 from engine.train.store import Store
@@ -84,12 +84,13 @@ def test_served_dflash_logits_equal_the_training_pass_over_many_blocks(tiny_mode
 
 
 @torch.no_grad()
-def test_served_dflash2_logits_and_drafts_equal_the_training_pass(tiny_model, tmp_path):
+def test_served_dflash2_logits_and_drafts_equal_the_training_pass(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(dflash2, "SHARPENING", 2)  # exact in bfloat16
     oracle = load_oracle(tiny_model)
     sizes = {"num_layers": 2, "block_size": 4, "selector_rank": 24}
     student, llm = serve_random_student(tiny_model, tmp_path, oracle, algorithm="dflash2", **sizes)
     texts, served, drafts = zip(*record_blocks(llm, *random_prompts(23)), strict=True)
-    features = block_features(oracle, student, texts)
+    features = 2 * block_features(oracle, student, texts)
     logits = oracle.lm_head(features)
     torch.testing.assert_close(torch.stack(served), logits, atol=2e-3, rtol=0)
 
@@ -124,7 +125,7 @@ def test_a_hybrid_teaches_what_transformers_computes_with_few_states(tmp_path, m
     logits = torch.cat([oracle(torch.tensor([text])).logits[0] for text in texts])
     if softcap:
         logits = (logits / softcap).tanh() * softcap
-    expected = (logits / _LABEL_TEMPERATURE).softmax(-1)
+    expected = (logits / LABEL_TEMPERATURE).softmax(-1)
     torch.testing.assert_close(given.flatten(0, 1).cpu(), expected, atol=1e-5, rtol=1e-2)
 
 
@@ -136,7 +137,7 @@ def test_the_surrogate_loss_has_the_gradient_of_cross_entropy():
     rows = torch.tensor([[1, 3, 4], [0, 1, 2]])
     weights = torch.rand(2, 3)
     features = torch.randn(2, 3, 8, requires_grad=True)
-    target = (batch.target_features @ head.T / _LABEL_TEMPERATURE).softmax(-1).take_along_dim(rows[..., None], 1)
+    target = (batch.target_features @ head.T / LABEL_TEMPERATURE).softmax(-1).take_along_dim(rows[..., None], 1)
     entropy = -(weights[..., None] * target * (features @ head.T).log_softmax(-1)).sum()
     surrogate = labels.loss(features, labels.logits(features), rows, weights)
     torch.testing.assert_close(*(torch.autograd.grad(loss, features)[0] for loss in (surrogate, entropy)))
@@ -148,6 +149,16 @@ def test_a_step_scores_frequent_tokens_its_own_and_a_sample_that_stands_for_the_
     assert len(set(tokens.tolist())) == 448
     assert set(tokens[log_shares == 0].tolist()) == {*range(384), 4000, 4999}
     assert log_shares.exp().sum() == pytest.approx(5000)
+
+
+def test_a_draft_that_equals_its_target_gets_no_gradient_from_a_sampled_head():
+    torch.manual_seed(0)
+    head = SampledHead(SimpleNamespace(weight=torch.randn(5000, 8)), [*range(384)], None)
+    batch = EMPTY_BATCH._replace(tokens=torch.tensor([[3, 4000]]), target_features=torch.randn(1, 2, 8))
+    labels = Labels(batch, head, temperature=1)
+    features = batch.target_features.clone().requires_grad_()
+    labels.loss(features, labels.logits(features), torch.tensor([[0, 1]]), torch.ones(1, 2)).backward()
+    assert features.grad.abs().max() < 1e-5
 
 
 def test_the_candidates_of_a_wide_head_are_nearly_its_top_k():
