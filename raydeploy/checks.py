@@ -2,8 +2,10 @@
 
 import contextlib
 import multiprocessing
+import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
@@ -61,8 +63,16 @@ def start_checks(config: EngineConfig, deployment: ServeConfig) -> Iterator[Chec
 def _check(config: EngineConfig, deployment: ServeConfig, results: Connection) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)  # the parent gets them too, and kills this process
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     with quick_imports():
         _send_results(config, deployment, results)
+
+
+def _exit_with_parent() -> None:
+    """Or a download would go on after the command was killed."""
+    if (parent := multiprocessing.parent_process()) is not None:
+        parent.join()
+        os._exit(1)
 
 
 def _send_results(config: EngineConfig, deployment: ServeConfig, results: Connection) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 from engine.config import EngineConfig
 from engine.errors import ConfigError, OutriderError
 from engine.text.settings import check_chat_settings
-from raydeploy.api.http.listener import open_port
+from raydeploy.api.http.listener import claim_port, open_port
 from raydeploy.checks import start_checks
 from raydeploy.cluster.logs import Warnings
 from raydeploy.embedded import Terminated, ignore_signals, interrupt_on_signals, private_ray, private_ray_environment
@@ -64,6 +64,7 @@ def _serve(config: EngineConfig, deployment: ServeConfig, listen: ListenConfig) 
         stack.enter_context(shared_bytecode())
         checks = stack.enter_context(start_checks(config, deployment))
         if listen.address is None:
+            stack.enter_context(claim_port(listen))
             stack.enter_context(private_ray_environment())
             importlib.import_module("raydeploy.app")  # with Ray and Serve, while the checks import torch
             gpus = checks.wait_for_quick_ones()

@@ -4,6 +4,7 @@ import json
 import shutil
 import socket
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,8 +13,10 @@ import psutil
 import pytest
 from safetensors.torch import load_file
 
+from raydeploy.api.http.listener import claim_port
 from raydeploy.embedded import private_environment
-from tests.raydeploy.processes import Server, wait_for
+from raydeploy.settings import ListenConfig
+from tests.raydeploy.processes import Command, Server, free_port, wait_for
 from tests.tiny import edit_checkpoint
 
 ENDLESS = {"prompt": "Once", "max_tokens": 2500, "ignore_eos": True}
@@ -50,6 +53,28 @@ def test_a_port_in_use_is_refused(tiny_model):
         port = taken.getsockname()[1]
         with Server("--model", tiny_model, port=port) as server:
             server.assert_fails_cleanly(f"port {port} is in use")
+
+
+def test_a_port_that_a_starting_server_has_yet_to_open_is_refused(tiny_model):
+    port = free_port()
+    with claim_port(ListenConfig(port=port)), Server("--model", tiny_model, port=port) as server:
+        server.assert_fails_cleanly(f"port {port} is in use")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the checks must inherit the stand-in for a download")
+def test_killing_the_command_outright_ends_its_checks(tmp_path):
+    (tmp_path / "downloading.py").write_text(
+        "import time\n"
+        "from raydeploy import checks\n"
+        "checks._send_results = lambda *_: (print('Downloading', flush=True), time.sleep(600))\n"
+        "with checks.start_checks(None, None) as running:\n"
+        "    running.wait_for_quick_ones()\n"
+    )
+    with Command(module="downloading", env={"PYTHONPATH": str(tmp_path)}) as command:
+        command.wait_for_line("Downloading")
+        assert len(command.processes()) == 2
+        command.process.kill()
+        wait_for(lambda: not command.processes())
 
 
 def test_a_missing_model_is_refused(tmp_path):

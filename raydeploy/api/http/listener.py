@@ -4,8 +4,10 @@ Through the proxy every chunk of a stream becomes a Ray object, which costs abou
 """
 
 import asyncio
+import contextlib
 import errno
 import socket
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -22,15 +24,37 @@ _BACKLOG = 4096
 
 def open_port(listen: ListenConfig, shared: bool = False) -> socket.socket:
     """Several processes may open a `shared` port, and the kernel spreads connections over them."""
-    family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
+    address = (listen.host, listen.port)
+    with _explaining_errors(listen):
+        port = socket.create_server(address, family=_family(listen), backlog=_BACKLOG, reuse_port=shared)
+    port.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return port
+
+
+@contextlib.contextmanager
+def claim_port(listen: ListenConfig) -> Iterator[None]:
+    """Keep a second `outrider serve` off this port, by holding the UDP port of the same number.
+
+    Replicas open the port long after it was found free. If both servers' were shared, clients would reach either model.
+    """
+    with socket.socket(_family(listen), socket.SOCK_DGRAM) as claim:
+        with _explaining_errors(listen):
+            claim.bind((listen.host, listen.port))
+        yield
+
+
+def _family(listen: ListenConfig) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in listen.host else socket.AF_INET
+
+
+@contextlib.contextmanager
+def _explaining_errors(listen: ListenConfig) -> Iterator[None]:
     try:
-        port = socket.create_server((listen.host, listen.port), family=family, backlog=_BACKLOG, reuse_port=shared)
+        yield
     except (OSError, UnicodeError, TypeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise ConfigError(f"port {listen.port} is in use on {listen.host}; choose another with --port") from None
         raise ConfigError(f"cannot listen on --host {listen.host} --port {listen.port}: {error}") from None
-    port.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
-    return port
 
 
 class Listener:
