@@ -3,7 +3,7 @@
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from dashboards.panels import Panel, board, graph, number, shares
-from dashboards.promql import increase, quantiles, rate, ratio, share
+from dashboards.promql import increase, quantiles, rate, ratio, share, total
 
 
 def speculation() -> Dashboard:
@@ -96,6 +96,28 @@ def speculation() -> Dashboard:
         ),
         graph("Round time", "One decode round, drafting included.", "s", quantiles("round_seconds")),
     ]
-    return board(
-        "speculation", "How often drafts are accepted, and what they gain.", [headline, drafts, sources, length, gain]
-    )
+    rows = [headline, drafts, sources, length, gain, _learning()]
+    return board("speculation", "How often drafts are accepted, and what they gain.", rows)
+
+
+def _learning() -> list[Panel]:
+    return [
+        graph(
+            "Draft version",
+            "Grows with each draft that an engine learns, or loads from a folder.",
+            "short",
+            {"{{replica}}": total("draft_version", "replica")},
+        ),
+        graph(
+            "Held-out acceptance",
+            "With --speculative-learn: the draft's, on recent requests that it was not trained on.",
+            "percentunit",
+            {"{{replica}}": total("learn_held_out_acceptance", "replica")},
+        ),
+        graph(
+            "Time spent on training",
+            "With --speculative-learn. Only the time while busy is limited by --speculative-learn-share.",
+            "percentunit",
+            {"{{replica}}, {{state}}": rate("learn_seconds_total", "replica, state")},
+        ),
+    ]

@@ -177,6 +177,25 @@ class EngineConfig(Settings):
     speculative_taps: tuple[int, ...] | None = setting(
         None, "Target layers whose inputs are the draft's auxiliary hidden states. Default: from the draft's config."
     )
+    speculative_learn: bool = setting(
+        False,
+        "Train the draft on the requests that are served, or make one if the model has none. "
+        "The draft may then hold traces of their text.",
+    )
+    speculative_learn_dir: str | None = setting(
+        None, "Directory in which learned drafts are saved, and from which engines start. Default: none is saved."
+    )
+    speculative_learn_share: float | None = setting(
+        None,
+        "Share of the time that learning may take while requests run. 1 is no limit. "
+        "Default: 0.05 on a GPU; on a CPU 0, so that it learns only while idle.",
+    )
+    speculative_learn_tokens: int | None = setting(
+        None,
+        "Recent tokens that learning keeps, with their hidden states. "
+        "Default: 262144 on a GPU and 32768 on a CPU, or what fits in 2 GiB.",
+        minimum=8192,
+    )
 
     tp_size: int = setting(
         1, "Tensor parallel size: the total number of ranks in one engine.", aliases=("tp",), minimum=1
@@ -261,6 +280,7 @@ class EngineConfig(Settings):
             raise ConfigError(f"--chunked-prefill-size must be positive, or -1 for no limit, not {chunk_size}")
         self._check_speculation()
         self._check_suffix_drafts()
+        self._check_learning()
         if self.schedule_low_priority_values_first and not self.enable_priority_scheduling:
             raise ConfigError("--schedule-low-priority-values-first needs --enable-priority-scheduling; add it")
         self._check_ranks()
@@ -300,6 +320,17 @@ class EngineConfig(Settings):
                 "--speculative-suffix-history needs suffix drafts; "
                 "add --speculative-algorithm suffix or --speculative-suffix-min-match"
             )
+
+    def _check_learning(self) -> None:
+        for name in ("speculative_learn_dir", "speculative_learn_share", "speculative_learn_tokens"):
+            if getattr(self, name) is not None and not self.speculative_learn:
+                raise ConfigError(f"{flag(name)} needs --speculative-learn; add it")
+        if self.speculative_learn and self.speculative_algorithm == "none":
+            raise ConfigError("--speculative-learn trains a draft, which --speculative-algorithm none turns off")
+        if self.speculative_learn_dir is not None and not self.speculative_learn_dir.strip():
+            raise ConfigError("--speculative-learn-dir is empty; give a directory, or drop the flag")
+        if self.speculative_learn_share is not None and not 0 <= self.speculative_learn_share <= 1:
+            raise ConfigError(f"--speculative-learn-share must be from 0 to 1, not {self.speculative_learn_share}")
 
     def _check_ranks(self) -> None:
         if self.enable_dp_attention and self.attn_dp_size is not None:
@@ -346,7 +377,7 @@ class EngineConfig(Settings):
         if self.speculative_algorithm is not None:
             return self.speculative_algorithm != "none"
         sets_length = self.speculative_num_steps is not None or self.speculative_num_draft_tokens is not None
-        sets_method = bool(self.speculative_taps or self.speculative_suffix_min_match)
+        sets_method = bool(self.speculative_taps or self.speculative_suffix_min_match or self.speculative_learn)
         return sets_length or self.speculative_eagle_topk > 1 or sets_method
 
     def chain_length(self, default: int) -> int:

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 import uuid
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from tqdm import tqdm
 from engine.checkpoints.hub import fetch_model
 from engine.config import EngineConfig
 from engine.errors import ConfigError, QueueFullError, RequestError
-from engine.protocol import FinishReason, Logprobs, Output, Request
+from engine.protocol import FinishReason, LearningStats, Logprobs, Output, Request
 from engine.sampling_params import SamplingParams
 from engine.scheduler import Scheduler
 from engine.shard import Pending, Shard
@@ -169,8 +170,20 @@ class LLM:
             for request_id in unfinished:
                 self.scheduler.abort(request_id)
 
+    def learn(self, seconds: float) -> LearningStats:
+        """With `speculative_learn`, train the draft for up to so long, or until it has used up the requests so far."""
+        learner = self.shard.learner
+        if learner is None:
+            raise ConfigError("this engine does not learn; make it with speculative_learn=True")
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and learner.use_idle_time():
+            pass
+        return learner.stats()
+
     def step(self) -> list[Output]:
         """Launch every step that the scheduler can plan, then wait for the oldest step in flight."""
+        if status := self.shard.swapper.take_news():
+            self.scheduler.swaps.hear(status)
         while plans := self.scheduler.plan():
             self._pending.append(self.shard.launch(plans[0]))
         if self._pending:

@@ -50,6 +50,8 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     """False drops any space that the tokenizer's decoder puts before such a token. Most put none."""
     speculate: bool = True
     """False generates one token per round, whatever the draft proposes."""
+    learn: bool = True
+    """False keeps the request out of what `--speculative-learn` trains on."""
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):

@@ -1,22 +1,22 @@
 """Checks that a checkpoint can replace the one that an engine has loaded, before the engine gives that one up."""
 
 from dataclasses import replace
-from hashlib import blake2b
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 
-from engine.checkpoints.hub import weight_files
+from engine.checkpoints.fingerprint import fingerprint
+from engine.checkpoints.hub import resolve, weight_files
 from engine.config import EngineConfig
-from engine.drafts import bundled_draft
+from engine.drafts import bundled_draft, is_default_model
+from engine.drafts.learnable import LATEST
 from engine.errors import ConfigError
 from engine.models import find_target
 from engine.preflight import preflight
 from engine.text.tokenizer import Tokenizer, TokenizerDigest
 
-_SAMPLE_BLOCKS = 512
-_BLOCK_BYTES = 4096
+_UPDATE_PREFIX = "weights-"
 
 Shapes = dict[str, list[int]]
 
@@ -30,9 +30,12 @@ class LoadedCheckpoint:
         self._algorithm = algorithm
         target = find_target(config, weights=config.load_format != "dummy")
         self._spec = target.spec
+        # A model that learns its draft from nothing runs a method that has a bundled draft, but not that draft.
+        is_own_draft = config.speculative_learn and not is_default_model(target)
+        self._runs_bundled_draft = bundled_draft(algorithm) is not None and not is_own_draft
         self._files = [] if config.load_format == "dummy" else weight_files(target.folder)
         self._shapes = _read_shapes([file for file in self._files if file.suffix == ".safetensors"])
-        self.fingerprint = _fingerprint(self._files)
+        self.fingerprint = fingerprint(self._files)
         """The same for copies of a checkpoint, and different after training has changed it."""
 
     def check_update(self, path: str, tokenizer: TokenizerDigest) -> EngineConfig:
@@ -64,8 +67,18 @@ class LoadedCheckpoint:
     def _config_for(self, path: str) -> EngineConfig:
         """The draft stays the same. Left to itself, an engine picks a bundled one only for the original weights."""
         draft = self._config.speculative_draft_model_path
-        if draft is None and (bundled := bundled_draft(self._algorithm)):
-            draft = str(bundled)
+        if draft is None and self._runs_bundled_draft:
+            draft = str(bundled_draft(self._algorithm))
+        directory = self._config.speculative_learn_dir
+        if directory is not None:
+            # Drafts are saved by the weights that they learned from, and the new ones' first is the old ones' last.
+            if (latest := Path(directory, LATEST).expanduser()).exists():
+                draft = str(latest)
+            own_name = _UPDATE_PREFIX + fingerprint(weight_files(resolve(path, weights=True)))
+            root = Path(directory).parent if Path(directory).name.startswith(_UPDATE_PREFIX) else Path(directory)
+            if (root / own_name / LATEST).expanduser().exists():
+                draft = None
+            directory = str(root / own_name)
         return replace(
             self._config,
             model=path,
@@ -73,6 +86,7 @@ class LoadedCheckpoint:
             load_format="auto",
             speculative_algorithm=self._algorithm,
             speculative_draft_model_path=draft,
+            speculative_learn_dir=directory,
         )
 
     def _check_tensors(self, path: str, shapes: Shapes) -> None:
@@ -87,21 +101,9 @@ class LoadedCheckpoint:
 
     def _is_still_on_disk(self) -> bool:
         try:
-            return _fingerprint(self._files) == self.fingerprint
+            return fingerprint(self._files) == self.fingerprint
         except OSError:
             return False
-
-
-def _fingerprint(files: list[Path]) -> str:
-    """A hash of blocks spread evenly over the files. Hashing all of a large model would take minutes."""
-    digest = blake2b(digest_size=8)
-    for file in files:
-        stride = max(file.stat().st_size * len(files) // _SAMPLE_BLOCKS, _BLOCK_BYTES)
-        with file.open("rb") as stream:
-            for offset in range(0, file.stat().st_size, stride):
-                stream.seek(offset)
-                digest.update(stream.read(_BLOCK_BYTES))
-    return digest.hexdigest()
 
 
 def _read_shapes(files: list[Path]) -> Shapes:

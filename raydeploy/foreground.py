@@ -40,6 +40,8 @@ def absolute_folders(config: EngineConfig) -> EngineConfig:
     for name in ("model", "speculative_draft_model_path"):
         if (value := getattr(config, name)) and os.path.isdir(folder := os.path.expanduser(value)):
             folders[name] = os.path.abspath(folder)
+    if config.speculative_learn_dir is not None:  # which need not exist yet
+        folders["speculative_learn_dir"] = os.path.abspath(os.path.expanduser(config.speculative_learn_dir))
     return replace(config, **folders)
 
 

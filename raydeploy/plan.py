@@ -6,6 +6,7 @@ from engine.budget import Budget, describe_setup, plan_budget, smallest_layout
 from engine.config import EngineConfig
 from engine.errors import ConfigError
 from engine.shard.fitting import describe_lowering
+from engine.shard.learning import learning_bytes
 from engine.shard.memory import CUDA_OVERHEAD
 from engine.shard.setup import ShardSetup
 from raydeploy.launch import describe_layout
@@ -58,6 +59,8 @@ def _describe_budget(budget: Budget, gpu_bytes: int) -> str:
         ("CUDA overhead", CUDA_OVERHEAD, ""),
         ("KV cache", budget.pool_tokens * plan.bytes_per_token, f"  {budget.pool_tokens:,} tokens"),
     ]
+    if setup.config.speculative_learn:
+        rows.insert(2, ("learning", learning_bytes(setup), "  its sample of traffic and its trainer"))
     if window_tokens := plan.num_window_pages * setup.config.page_size:
         note = f"  {window_tokens:,} tokens, for a window of {setup.window:,}"
         rows.append(("windowed KV cache", window_tokens * plan.window_bytes_per_token, note))

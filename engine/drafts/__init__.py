@@ -13,6 +13,7 @@ from engine.config import DEFAULT_MODEL, EngineConfig
 from engine.draft_methods import DRAFT_METHODS, takes_checkpoint
 from engine.drafts.base import DraftSource
 from engine.drafts.checkpoint import DraftFiles
+from engine.drafts.learnable import check_learnable, starting_draft
 from engine.drafts.mtp import has_mtp
 from engine.drafts.suffix import StandInSource
 from engine.errors import ConfigError
@@ -28,6 +29,8 @@ _DEFAULT_MODEL_FINGERPRINT = "f31c210454bc31ec"
 def find_draft(config: EngineConfig, target: TargetSource) -> DraftSource | None:
     """The draft that the settings ask for. If they leave it open: the target's own MTP head, or the bundled draft."""
     draft = _find_method(config, target)
+    if config.speculative_learn:
+        check_learnable(draft)
     if draft is not None and config.speculative_suffix_min_match:
         return StandInSource(draft, config)
     return draft
@@ -62,9 +65,12 @@ def _find_method(config: EngineConfig, target: TargetSource) -> DraftSource | No
         return _source_class(algorithm)(target, config)
 
     folder = _find_checkpoint(config, target)
-    if folder is None:
+    if config.speculative_learn:
+        files = starting_draft(config, target, folder)
+    elif folder is None:
         return None
-    files = DraftFiles(folder, dummy=not target.has_weights)
+    else:
+        files = DraftFiles(folder, dummy=not target.has_weights)
     found = _detect_method(files)
     if algorithm not in (None, found, DRAFT_METHODS[found].variant_of):
         raise ConfigError(f"{files.name} is for {found}, not {algorithm}; drop or change --speculative-algorithm")
@@ -89,16 +95,18 @@ def _find_checkpoint(config: EngineConfig, target: TargetSource) -> Path | None:
     if config.speculative_draft_model_path is not None:
         return resolve(config.speculative_draft_model_path, weights=target.has_weights)
     bundled = bundled_draft(config.speculative_algorithm or _default_method(config))
-    if bundled is not None and (
-        target.name == DEFAULT_MODEL or (target.has_weights and _is_copy_of_default_model(target))
-    ):
+    if bundled is not None and is_default_model(target):
         return bundled
-    if config.asks_for_speculation:
+    if config.asks_for_speculation and not config.speculative_learn:
         raise ConfigError(
             f"speculation needs a draft, and none is bundled for {target.name}; give --speculative-draft-model-path, "
             "make one with `outrider train-draft`, or use --speculative-algorithm ngram"
         )
     return None
+
+
+def is_default_model(target: TargetSource) -> bool:
+    return target.name == DEFAULT_MODEL or (target.has_weights and _is_copy_of_default_model(target))
 
 
 def _is_copy_of_default_model(target: TargetSource) -> bool:

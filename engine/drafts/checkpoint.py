@@ -162,14 +162,14 @@ class DraftFiles:
         if "lm_head.weight" in weights or token_ids is not None or hidden_size != borrowed.shape[1]:
             own = weights.take("lm_head.weight", draft_vocab_size, hidden_size)
             return borrowed if torch.equal(own, borrowed) else own, token_ids
-        shortlist = self.folder / SHORTLIST_FILE
-        if not shortlist.is_file():
+        ids = read_shortlist(self.folder)
+        if ids is None:
             return borrowed, None
-        ids = read_json(shortlist).get("token_ids")
-        if not _is_id_list(ids):
-            raise ConfigError(f"{shortlist} must hold a list of token_ids")
-        token_ids = self._check_token_ids(torch.tensor(ids, device=borrowed.device), SHORTLIST_FILE, vocab_size)
+        token_ids = self.check_shortlist(torch.tensor(ids, device=borrowed.device), vocab_size)
         return borrowed[token_ids], token_ids
+
+    def check_shortlist(self, token_ids: Tensor, vocab_size: int) -> Tensor:
+        return self._check_token_ids(token_ids, SHORTLIST_FILE, vocab_size)
 
     def _read_d2t(self, weights: Weights, draft_vocab_size: int, vocab_size: int) -> Tensor:
         offsets = weights.stored("d2t", draft_vocab_size)
@@ -190,6 +190,16 @@ class DraftFiles:
         if token_ids.min() < 0 or token_ids.max() >= vocab_size:
             raise ConfigError(f"{table} of {self.name} maps outside the vocabulary of {vocab_size} tokens")
         return token_ids.int()
+
+
+def read_shortlist(folder: Path) -> list[int] | None:
+    path = folder / SHORTLIST_FILE
+    if not path.is_file():
+        return None
+    ids = read_json(path).get("token_ids")
+    if not _is_id_list(ids):
+        raise ConfigError(f"{path} must hold a list of token_ids")
+    return ids
 
 
 def _is_id_list(value: Any) -> bool:

@@ -71,7 +71,7 @@ class StandInSource:
     """A trained draft, for which strong suffix matches stand in."""
 
     def __init__(self, draft: DraftSource, config: EngineConfig) -> None:
-        self._draft = draft
+        self.trained = draft
         self._config = config
         self.algorithm = draft.algorithm
         self.aux_layers = draft.aux_layers
@@ -83,23 +83,23 @@ class StandInSource:
         self.scratch_rows = draft.scratch_rows
 
     def state_size(self, ranks: Ranks) -> int:
-        return self._draft.state_size(ranks)
+        return self.trained.state_size(ranks)
 
     def cache_specs(self, ranks: Ranks, dtype: torch.dtype, kv_dtype: torch.dtype) -> list[PagedCacheSpec]:
-        return [*self._draft.cache_specs(ranks, dtype, kv_dtype), Suffix.cache_spec]
+        return [*self.trained.cache_specs(ranks, dtype, kv_dtype), Suffix.cache_spec]
 
     def weight_bytes(self, ranks: Ranks, dtype: torch.dtype) -> int:
-        return self._draft.weight_bytes(ranks, dtype) + _history_bytes(self._config)
+        return self.trained.weight_bytes(ranks, dtype) + _history_bytes(self._config)
 
     def load(self, context: DraftContext) -> "StandIn":
         suffix = Suffix(context, self._config.speculative_suffix_history)
-        return StandIn(self._draft.load(context), suffix, self._config.speculative_suffix_min_match, context)
+        return StandIn(self.trained.load(context), suffix, self._config.speculative_suffix_min_match, context)
 
 
 class StandIn:
     def __init__(self, draft: Drafter, suffix: Suffix, min_match: int, context: DraftContext) -> None:
         device = context.options.device
-        self._draft = draft
+        self.trained = draft
         self._suffix = suffix
         self._min_match = min_match
         self._overruling_match = min(_OVERRULING_FACTOR * min_match, MAX_SUFFIX_MATCH)
@@ -107,21 +107,21 @@ class StandIn:
         self.kv_pool = KVPool([*draft.kv_pool.layers, suffix], device)
 
     def admit(self, admissions: list[Admission]) -> None:
-        self._draft.admit(admissions)
+        self.trained.admit(admissions)
         self._suffix.admit(admissions)
 
     def extend(self, metadata: BatchMetadata, aux_hidden: Tensor, accepted: Accepted) -> Tensor | None:
         self._suffix.extend(metadata, aux_hidden, accepted)
-        return self._draft.extend(metadata, aux_hidden, accepted)
+        return self.trained.extend(metadata, aux_hidden, accepted)
 
     def sit_out(self, draft_length: int, padding: Padding) -> None:
-        self._draft.sit_out(draft_length, padding)
+        self.trained.sit_out(draft_length, padding)
 
     def propose(
         self, slots: Tensor, page_tables: PageTables, roots: Tensor, state: Tensor, spec: ProposalSpec
     ) -> Proposal:
         """In place of a tree, a match is a chain with as many rows."""
-        own = self._draft.propose(slots, page_tables, roots, state, spec)
+        own = self.trained.propose(slots, page_tables, roots, state, spec)
         match = self._suffix.look_up(slots, page_tables, spec.length)
         agrees = (match.tokens[:, 0] == own.tokens[:, 0]) & (match.lengths >= self._min_match)
         is_strong = (agrees | (match.lengths >= self._overruling_match))[:, None]

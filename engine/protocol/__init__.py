@@ -1,5 +1,6 @@
 """The messages between callers, the scheduler and the shards. All are msgspec structs, so they cross ZeroMQ as is."""
 
+from engine.protocol.drafts import LEARNED, DraftStatus, LearningStats
 from engine.protocol.reports import PrefillCost, RoundCosts, SchedulerStats, ShardReport, VerifyBucket
 from engine.protocol.requests import TRIAL_TOKENS, FinishReason, Logprobs, Output, Request
 from engine.protocol.steps import (
@@ -27,6 +28,7 @@ from engine.protocol.steps import (
 __all__ = [
     "ACCEPTED_FLAG",
     "FROM_DEVICE",
+    "LEARNED",
     "MAX_SAVE_POINTS",
     "NUM_LEVELS",
     "SCRATCH_PAGE",
@@ -34,7 +36,9 @@ __all__ = [
     "STEPS_IN_FLIGHT",
     "TRIAL_TOKENS",
     "Admission",
+    "DraftStatus",
     "FinishReason",
+    "LearningStats",
     "LogitsParams",
     "Logprobs",
     "Output",

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from msgspec import Struct, field
 
 from engine.errors import ContextLengthError, RequestError
+from engine.protocol.drafts import DraftStatus
 from engine.protocol.requests import Request
 from engine.protocol.steps import PaddingMode
 
@@ -168,6 +169,7 @@ class SchedulerStats(Struct, frozen=True, kw_only=True):
     """Pages that requests hold in the windowed layers' pool. The other counts leave that pool out."""
     available_window_pages: int = 0
     """The rest of that pool, free or cached."""
+    draft: DraftStatus | None = None
 
     @property
     def idle(self) -> bool:

@@ -66,6 +66,8 @@ class Admission(Struct, array_like=True):
     """(length, entry), ascending: where the prefill saves its recurrent state for the prefix cache."""
     earlier_replies: bytes = b""
     """For suffix drafts: int32 tokens from requests with the same `cache_salt`, with -1 after each reply."""
+    reply_start: int = 0
+    """The length at which its prefill ends, if the draft may learn from it. Otherwise 0."""
 
 
 class SegmentKind(IntEnum):
@@ -144,6 +146,8 @@ class StepPlan(Struct, array_like=True):
     """As `new_pages`, for the windowed layers' pool."""
     shared_prefixes: list[SharedPrefix] = []
     """The entries that have changed since the last step."""
+    draft_swap: str | None = None
+    """Every rank first replaces its draft's weights by these. A poll may carry one too."""
 
     @property
     def rows(self) -> int:

@@ -104,9 +104,9 @@ class Acceptance:
 class DraftJudge:
     """Warns, once, if a trained draft is almost never accepted."""
 
-    def __init__(self, report: ShardReport) -> None:
+    def __init__(self, report: ShardReport, is_learning: bool = False) -> None:
         self._aux_layers = report.aux_layers
-        self._judged = not report.aux_layers
+        self._judged = is_learning or not report.aux_layers
         self._rounds = 0
         self._verifications = 0
         self._accepted = 0

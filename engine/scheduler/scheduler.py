@@ -36,6 +36,7 @@ from engine.scheduler.meter import Meter
 from engine.scheduler.padding import choose_padding, padded_rows
 from engine.scheduler.replies import ReplyHistory
 from engine.scheduler.state import RequestState
+from engine.scheduler.swaps import DraftSwaps
 from engine.scheduler.tuner import NO_DRAFTS, Choice, Tuner
 
 _CACHED_TOKENS_PER_REQUEST = 256
@@ -64,11 +65,12 @@ class Scheduler:
         self.config = config
         self.tuner = Tuner(self.report)
         self.meter = Meter.of(self.report)
+        self.swaps = DraftSwaps()
         self.paused = False
         """While set, no step is planned. Requests still join the queue, time out and can be aborted."""
         self._clock = clock
         self._row_buckets = RowBuckets(self.report)
-        self._judge = DraftJudge(self.report)
+        self._judge = DraftJudge(self.report, config.speculative_learn)
         self._deadlines = Deadlines(config, clock, self.meter.queue)
         self._replies = ReplyHistory(config.speculative_suffix_history)
         self._groups = [Group(config, self.report, self._deadlines, self._replies) for _ in range(config.groups)]
@@ -143,6 +145,8 @@ class Scheduler:
     def plan(self) -> list[StepPlan]:
         """The next step, as a plan for each group. Empty if there is nothing to add to the steps in flight."""
         self._end_aborted_and_overdue()
+        if self.paused and self.swaps.due and not self._in_flight:
+            return self._poll_for_swap()
         if self.paused or len(self._in_flight) == STEPS_IN_FLIGHT or not self._advance_trials():
             return []
         had_running = any(group.running for group in self._groups)
@@ -155,8 +159,7 @@ class Scheduler:
         if any(batch.decode_slots or batch.plan.segments for batch in batches):
             is_round = not any(batch.plan.prefills for batch in batches)
             choice = self._shape_step(batches)
-        elif not self._in_flight and any(group.grammars.any_waiting(self._trial) for group in self._groups):
-            # Only a step's result says that a grammar is compiled, and there is no other step to bring one.
+        elif not self._in_flight and self._needs_poll():
             for batch in batches:
                 batch.plan.is_poll = True
         else:
@@ -165,6 +168,8 @@ class Scheduler:
         for group, batch in zip(self._groups, batches, strict=True):
             # During a trial, another request's grammar could crash the engine, and the suspect would be blamed.
             group.grammars.add_to_plan(batch.plan, self._trial)
+        if self.swaps.due:
+            self.swaps.add_to(batch.plan for batch in batches)
         back_to_back = any(step.is_round for step in self._in_flight)
         self._in_flight.append(_StepInFlight(batches, choice, is_round, back_to_back, self._clock(), had_running))
         self._steps += 1
@@ -200,7 +205,20 @@ class Scheduler:
             pad_rows=self._pad_rows,
             idle_steps=self._idle_steps,
             awaited=self._describe_oldest_step(),
+            draft=self.swaps.status,
         )
+
+    def _poll_for_swap(self) -> list[StepPlan]:
+        plans = [StepPlan(self._steps, is_poll=True) for _ in self._groups]
+        self.swaps.add_to(plans)
+        batches = [ScheduledBatch(plan, {}, [], 0, []) for plan in plans]
+        self._in_flight.append(_StepInFlight(batches, NO_DRAFTS, False, False, self._clock(), False))
+        self._steps += 1
+        return plans
+
+    def _needs_poll(self) -> bool:
+        """Only a step swaps the draft, and only a step's result says that a grammar is compiled."""
+        return bool(self.swaps.due) or any(group.grammars.any_waiting(self._trial) for group in self._groups)
 
     def _find(self, request_id: str) -> RequestState | None:
         for group in self._groups:

@@ -110,6 +110,7 @@ class RequestState:
             saved_state=allocation.saved_state,
             save_points=[(save_point.length, save_point.entry) for save_point in allocation.save_points],
             earlier_replies=earlier_replies,
+            reply_start=allocation.prefill_end if params.learn and self.request.cache_salt is None else 0,
         )
 
     def extend(self, tokens: list[int], num_drafts: int | None = None) -> Output:

@@ -21,6 +21,7 @@ from engine.layers.moe import MoeSpec
 from engine.layers.sparse_attention import SparseAttentionSpec
 from engine.sampling import LogitsProcessor
 from engine.sampling.logprobs import LOGPROB_CHUNK_ROWS
+from engine.shard.learning import learning_bytes
 from engine.shard.setup import ShardSetup
 
 _GIB = 1 << 30
@@ -133,7 +134,7 @@ def plan_memory(setup: ShardSetup, available: int) -> MemoryPlan:
         windowed = (1 + setup.window_pages(num_pages)) * window_bytes_per_token
         return ((1 + num_pages) * bytes_per_token + windowed) * setup.config.page_size
 
-    num_pages = _pool_pages(setup, pool_bytes, available, state_bytes + working_bytes)
+    num_pages = _pool_pages(setup, pool_bytes, available, state_bytes + working_bytes + learning_bytes(setup))
     return MemoryPlan(
         state_bytes, working_bytes, bytes_per_token, num_pages, window_bytes_per_token, setup.window_pages(num_pages)
     )
@@ -207,7 +208,8 @@ def _pool_pages(setup: ShardSetup, pool_bytes: Callable[[int], int], available: 
             f"KV for {tokens} tokens needs {pool_bytes(needed_pages) / _GIB:.2f} GiB, and "
             f"{room / _GIB:.2f} GiB is left after the weights and {set_aside / _GIB:.2f} GiB of working space"
         )
-        raise shortage(setup, need, "lower --max-total-tokens, --context-length or --chunked-prefill-size")
+        fix = "lower --max-total-tokens, --context-length or --chunked-prefill-size"
+        raise shortage(setup, need, fix + ", or --speculative-learn-tokens" * config.speculative_learn)
     if asked_tokens is not None:
         return needed_pages
     share = _CPU_POOL_SHARE if setup.device_type == "cpu" else 1

@@ -1,5 +1,6 @@
 """A shard starts up, and then runs the plans that it is given."""
 
+import dataclasses
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -22,10 +23,12 @@ from engine.shard.dealer import DealShape
 from engine.shard.device import pick_device
 from engine.shard.drafts import DealtDrafts, EvenDrafts, HostDrafts, NoDrafts, SuffixFlags
 from engine.shard.graphs import CapturedDeal, Eager, Launcher, RunningStep
+from engine.shard.learning import start_learner
 from engine.shard.masks import Masks
 from engine.shard.results import Pending
 from engine.shard.setup import ShardSetup
 from engine.shard.step import Stage
+from engine.shard.swaps import DraftSwapper
 from engine.transfer import Download, upload
 
 
@@ -69,6 +72,10 @@ class Shard:
         with self._timed("allocate"):
             plan = memory.plan_memory(setup, memory.available_bytes(self.config, device))
             self.step = startup.allocate(setup, models, plan, device)
+            self.learner = start_learner(setup, self.step)
+            if self.learner is not None:
+                self.step = dataclasses.replace(self.step, tapes=self.learner.tapes)
+            self.swapper = DraftSwapper(setup, self.step, models.options, self.learner)
             self.report = startup.make_report(setup, plan, device)
             # A weight update keeps the vocabulary, but may change the tokens that end a reply.
             if compiler is None or compiler.eos_tokens != self.report.eos_token_ids:
@@ -111,11 +118,15 @@ class Shard:
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> Pending:
         """Queue a step on the device. On a GPU this returns at once, unless a request in the step has a grammar."""
+        if plan.draft_swap is not None:
+            self.swapper.apply(plan.draft_swap)
         if plan.is_poll:
             return Pending(plan.step, None, compiled=self.masks.compile(plan))
         tp_group = self.ranks.tp_group
         agreement = AgreementCheck(plan, tp_group, self.device) if tp_group.size > 1 else None
         compiled = self.masks.compile(plan)
+        if self.learner is not None:
+            self.learner.before_step(plan)
         if plan.admissions:
             self._admit(plan.admissions)
         self.step.futures.add_pages(plan)
@@ -158,6 +169,8 @@ class Shard:
         if self._last_launched is not None and self.device.type == "cuda":
             self._last_launched.followed_at = time.perf_counter()
         self._last_launched = pending
+        if self.learner is not None:
+            self.learner.after_step()
         return pending
 
     def _shape(self, plan: StepPlan) -> Shape:

@@ -38,6 +38,7 @@ class Models(NamedTuple):
     target: Decoder
     drafter: Drafter | None
     sampler: Sampler
+    options: BuildOptions
 
 
 def choose_sizes(setup: ShardSetup, device: torch.device, previous: ShardReport | None) -> ShardSetup:
@@ -75,15 +76,15 @@ def load_models(setup: ShardSetup, device: torch.device) -> Models:
         target = Decoder(spec, BuildContext(weights, options, setup.ranks), setup.aux_layers)
     sampler = Sampler(setup.num_slots, device)
     if setup.draft is None:
-        return Models(target, None, sampler)
+        return Models(target, None, sampler, options)
     if setup.aux_layers:
         logger.info("the %s draft reads the inputs of layers %s", setup.draft.algorithm, list(setup.aux_layers))
-    return Models(target, setup.draft.load(DraftContext(target, sampler, options)), sampler)
+    return Models(target, setup.draft.load(DraftContext(target, sampler, options)), sampler, options)
 
 
 def allocate(setup: ShardSetup, models: Models, plan: MemoryPlan, device: torch.device) -> Step:
     """The caches, and the tables that the step keeps for each slot."""
-    target, drafter, sampler = models
+    target, drafter, sampler, _ = models
     page_size = setup.config.page_size
     target.state_pool.allocate(setup.num_slots, setup.num_saved_states, setup.max_round_rows)
     has_window_pool = plan.num_window_pages > 0

@@ -10,6 +10,7 @@ from engine.drafts.base import Drafter, ProposalSpec
 from engine.kernels.attention.slot_mapping import build_metadata
 from engine.kernels.speculation.accept import Accepted, accept
 from engine.kernels.speculation.deal import lay_out
+from engine.kernels.speculation.record import Tapes, record
 from engine.kernels.speculation.tree import tree_metadata
 from engine.metadata import BatchMetadata, Ragged
 from engine.models.decoder import Decoder
@@ -68,6 +69,8 @@ class Step:
     """The draft length at which the drafts form a tree, or 0."""
     attn_tp_group: ProcessGroup
     """Its first rank's drafts and samples are broadcast, so that rounding cannot make the ranks diverge."""
+    tapes: Tapes | None = None
+    """Where the rows of sampled requests are recorded, if this rank learns."""
 
     def draft(self, state: StepState) -> None:
         """Find each row's token: from the prompt, or else the request's last token and then its drafts."""
@@ -173,6 +176,9 @@ class Step:
             draft_state = self.drafter.extend(state.metadata, aux_hidden, accepted)
             if draft_state is not None:
                 self.futures.stash(state.batch.slots, draft_state)
+            if self.tapes is not None:
+                tokens, hidden = (_along_accepted_path(x, state.outputs) for x in (state.outputs.tokens, state.hidden))
+                record(tokens, aux_hidden, hidden, state.metadata, self.tapes)
 
     def _with_window_pages(self, metadata: BatchMetadata) -> BatchMetadata:
         """Add the rows' places in the windowed layers' pool, if the target has one. A draft never uses that pool."""

@@ -16,6 +16,10 @@ _STEP_DECAY = 0.8  # a later draft weighs less, since it counts only if the earl
 
 
 class Eagle3Student(Student):
+    # Variants that published drafts have.
+    norms_residual = False
+    passes_normed_output = False
+
     def __init__(self, target: ModelShape, config: TrainConfig) -> None:
         super().__init__(target, config)
         self.aux_layers = (
@@ -49,17 +53,21 @@ class Eagle3Student(Student):
         values = []
         predictions = []
         for step in range(DEFAULT_DRAFT_LENGTH):
-            x = torch.cat([embeddings.roll(-1 - step, 1), layer.hidden_norm(hidden)], dim=-1)
+            normed = layer.hidden_norm(hidden)
+            x = torch.cat([embeddings.roll(-1 - step, 1), normed], dim=-1)
             query, key, value = (self.project_heads(layer, name, x) for name in "qkv")
             cos_sin = rope_table[step : step + length].to(query.dtype)
             keys.append(rotate(key, cos_sin))
             values.append(value)
             mask = attention_mask(batch.starts, origins + 1, rows.repeat(step + 1))
             query = rotate(query, cos_sin)
-            hidden = hidden + self.attend(layer, query, torch.cat(keys, 2), torch.cat(values, 2), mask)
+            residual = normed if self.norms_residual else hidden
+            hidden = residual + self.attend(layer, query, torch.cat(keys, 2), torch.cat(values, 2), mask)
             hidden = hidden + self.mlp(layer, layer.post_attention_layernorm(hidden))
             target_rows, counted = batch.ahead(origins, 1 + step)
             predictions.append(Predictions(self.norm(hidden), target_rows, counted * _STEP_DECAY**step))
+            if self.passes_normed_output:
+                hidden = predictions[-1].features
         return predictions
 
     def export(self, head: Tensor, vocabulary: Tensor) -> Export:

@@ -25,9 +25,9 @@ _BATCH_TOKENS = {"cuda": 12288, "cpu": 1024}
 _MIN_ROW_LENGTH = {"cuda": 1024, "cpu": 128}
 _MAX_REPLAY_BYTES = {"cuda": 8 << 30, "cpu": 256 << 20}
 _STEPS_PER_TAUGHT_BATCH = 4
-_LEARNING_RATE = 0.07  # over the square root of the hidden size
-_TABLE_RATE_FACTOR = 10  # a table's entries are near 1, and most of its rows get a gradient only now and then
-_WEIGHT_DECAY = 0.05
+LEARNING_RATE = 0.07  # over the square root of the hidden size
+TABLE_RATE_FACTOR = 10  # a table's entries are near 1, and most of its rows get a gradient only now and then
+WEIGHT_DECAY = 0.05
 _WARM_UP_STEPS = 20
 _DECAY_FRACTION = 0.8  # the learning rate falls linearly over this last part of the time
 
@@ -110,7 +110,7 @@ class Fit:
 
     def _learn(self, update: Replayed, share: float) -> None:
         """Take one step, at this share of the peak learning rate."""
-        rate = share * _LEARNING_RATE * self.student.spec.hidden_size**-0.5
+        rate = share * LEARNING_RATE * self.student.spec.hidden_size**-0.5
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 group["lr"].fill_(rate * group.get("rate_factor", 1))
@@ -141,13 +141,13 @@ def _make_optimizers(student: Student, device: torch.device) -> list[torch.optim
     # Saved state is matched to parameters by their order, in which the tables come last.
     groups: list[dict[str, Any]] = [
         {"params": [each for each in others if each.ndim != 2]},
-        {"params": [each for each in others if each.ndim == 2], "rate_factor": _TABLE_RATE_FACTOR},
+        {"params": [each for each in others if each.ndim == 2], "rate_factor": TABLE_RATE_FACTOR},
     ]
     on_gpu = device.type == "cuda"
     # Learning rates are tensors, so that a captured step reads their present values.
     groups = [group | {"lr": torch.zeros((), device=device)} for group in groups]
     return [
-        Muon(matrices, torch.zeros((), device=device), _WEIGHT_DECAY),
+        Muon(matrices, torch.zeros((), device=device), WEIGHT_DECAY),
         torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0, fused=on_gpu, capturable=on_gpu),
     ]
 

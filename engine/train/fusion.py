@@ -2,11 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -16,6 +19,17 @@ R = TypeVar("R")
 Mask = Tensor | BlockMask
 _TILE = 128
 _EAGER_STEPS = 2  # which compile the kernels and create the optimizers' state; a capture can do neither
+_compiles = ContextVar("compiles", default=True)
+
+
+@contextmanager
+def unfused() -> Iterator[None]:
+    """Within the block nothing is compiled, and attention takes a dense mask."""
+    token = _compiles.set(False)
+    try:
+        yield
+    finally:
+        _compiles.reset(token)
 
 
 def fused(function: Callable[P, R]) -> Callable[P, R]:
@@ -24,7 +38,8 @@ def fused(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def choose(*args: P.args, **kwargs: P.kwargs) -> R:
-        if torch.compiler.is_compiling() or not any(isinstance(each, Tensor) and each.is_cuda for each in args):
+        on_gpu = any(isinstance(each, Tensor) and each.is_cuda for each in args)
+        if torch.compiler.is_compiling() or not on_gpu or not _compiles.get():
             return function(*args, **kwargs)
         return compiled()(*args, **kwargs)
 
@@ -45,7 +60,7 @@ def attention_mask(starts: Tensor, ends: Tensor, key_groups: Tensor) -> Mask:
         return in_range | (key_groups[key] == query_groups[query])
 
     rows, queries, keys = (torch.arange(n, device=starts.device) for n in (batch_size, num_queries, num_keys))
-    if not starts.is_cuda:
+    if not starts.is_cuda or not _compiles.get():
         return sees(rows[:, None, None], None, queries[:, None], keys)[:, None]
     tiles = visible_tiles(starts, ends, key_groups, _TILE)[:, None].int()
     columns = tiles.argsort(dim=-1, descending=True, stable=True).int()
@@ -72,6 +87,14 @@ def aligned(count: int, rows_each: int, device: torch.device) -> int:
 @fused
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
     """The first three are [batch, heads, rows, head_dim]."""
+    if isinstance(mask, Tensor) and query.is_cuda:
+        # The memory-efficient kernel takes neither grouped heads nor mixed types.
+        group_size = query.shape[1] // key.shape[1]
+        key, value = (
+            x.to(value.dtype)[:, :, None].expand(-1, -1, group_size, -1, -1).flatten(1, 2) for x in (key, value)
+        )
+        with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            return scaled_dot_product_attention(query.to(value.dtype), key, value, mask)
     if isinstance(mask, Tensor):
         return scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
     return cast(Tensor, flex_attention(query, key, value, block_mask=mask, enable_gqa=True))

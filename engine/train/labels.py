@@ -32,6 +32,11 @@ class SampledHead:
         self._size = min(math.ceil(len(vocabulary) * 7 / 6 / _ALIGNMENT) * _ALIGNMENT, vocab_size)
         self._is_frequent = torch.zeros(vocab_size, device=self.weight.device).index_fill_(0, self.vocabulary, 1)
 
+    def set_vocabulary(self, tokens: Tensor) -> None:
+        """As many frequent tokens as before. It works in place, so that a captured step follows."""
+        self.vocabulary.copy_(tokens)
+        self._is_frequent.zero_().index_fill_(0, tokens, 1)
+
     def sample(self, batch_tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Token ids in random order, and for each, the log of how many tokens it stands for."""
         is_needed = self._is_frequent.index_fill(0, batch_tokens.flatten(), 1)
@@ -53,6 +58,12 @@ class Labels:
         self.head = (head.weight[self.tokens] - head.mean_row).to(features.dtype)
         offsets = None if head.softcap is None else (features.float() @ head.mean_row)[..., None]
         self._probabilities = _sharpened(features @ self.head.T, offsets, head.softcap, temperature, self._log_shares)
+        self._expected_rows = self._probabilities @ self.head
+
+    @torch.no_grad()
+    def use_draft_head(self, rows: Tensor) -> None:
+        """For a draft with a fixed head of its own. `rows` are that head's, for the sampled tokens."""
+        self.head = rows.to(self.head.dtype)
         self._expected_rows = self._probabilities @ self.head
 
     @torch.no_grad()

@@ -95,6 +95,11 @@ class ActorSet:
         configs = await asyncio.gather(*(method.remote(path, tokenizer) for method in methods))
         return configs[0]
 
+    async def stage_draft(self, name: str, path: str) -> list[str]:
+        """Have every running shard read and check a draft. Returns the digests of what they read."""
+        methods = [shard.stage_draft.options(concurrency_group=_CHECKS) for shard in self._shards]
+        return await asyncio.gather(*(method.remote(name, path) for method in methods))
+
     async def connect(self, config: EngineConfig, supervisor: Address, weights_id: str) -> tuple[ShardReport, Address]:
         """Give the orchestrator its shards. Returns the engine's report and the orchestrator's address."""
         shards = list(zip(self.shard_reports, self._addresses, strict=True))

@@ -21,7 +21,7 @@ from engine.protocol import ShardReport, StepPlan
 from engine.scheduler import Scheduler
 from engine.text.tokenizer import TokenizerDigest
 from raydeploy.cluster.logs import log_to_stderr
-from raydeploy.cluster.messages import Stepped, ToOrchestrator
+from raydeploy.cluster.messages import DraftNews, Stepped, ToOrchestrator
 from raydeploy.cluster.orchestrator import Orchestrator
 from raydeploy.cluster.placement import Place, RankInfo, cpus_of, this_node
 from raydeploy.cluster.processes import end_process
@@ -29,6 +29,7 @@ from raydeploy.cluster.sockets import Address, Inbox, Outbox
 from raydeploy.imports import quick_imports
 
 _MAX_THREADS_BESIDE_A_GPU = 4
+_IDLE_AFTER_S = 0.05  # a shorter wait for a plan may be only the host's time between two steps
 
 
 class LoadedShard(NamedTuple):
@@ -123,6 +124,9 @@ class ShardActor(_Actor):
     def check_update(self, path: str, tokenizer: TokenizerDigest) -> EngineConfig:
         return self._checkpoint.check_update(path, tokenizer)
 
+    def stage_draft(self, name: str, path: str) -> str:
+        return self._shard.swapper.stage(name, path)
+
     def run(self, orchestrator: Address) -> None:
         """Launch plans and send back results. Polls while a step is in flight, as either may be ready first."""
         shard = self._shard
@@ -130,6 +134,7 @@ class ShardActor(_Actor):
         results = Outbox(self._node, orchestrator)
         in_flight: deque = deque()
         settle_heap()
+        self._send_draft_news(results)
         while True:
             if in_flight and in_flight[0][0].ready():
                 pending, idle_seconds = in_flight.popleft()
@@ -139,9 +144,25 @@ class ShardActor(_Actor):
                     results.send(Stepped(shard.ranks.dp_group.rank, result))
             elif not in_flight or inbox.ready():
                 since = time.perf_counter()
+                if shard.learner is not None and not in_flight and not inbox.wait(_IDLE_AFTER_S):
+                    self._learn_while_idle(results)
                 plan = inbox.receive()
                 idle_seconds = 0.0 if in_flight else time.perf_counter() - since
                 in_flight.append((shard.launch(plan), idle_seconds))
+                if shard.learner is not None or plan.draft_swap is not None:
+                    self._send_draft_news(results)
+
+    def _learn_while_idle(self, orchestrator: Outbox) -> None:
+        learner = self._shard.learner
+        assert learner is not None
+        while not self._inbox.ready() and learner.use_idle_time():
+            self._send_draft_news(orchestrator)
+        self._shard.swapper.hurry_news()
+        self._send_draft_news(orchestrator)
+
+    def _send_draft_news(self, orchestrator: Outbox) -> None:
+        if status := self._shard.swapper.take_news():
+            orchestrator.send(DraftNews(status))
 
 
 class OrchestratorActor(_Actor):

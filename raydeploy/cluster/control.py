@@ -1,4 +1,4 @@
-"""What the admin routes have changed since the application was deployed: its weights, and whether it is paused.
+"""What the admin routes have changed since the application was deployed: its weights, its draft, and any pause.
 
 Every API replica and engine replica holds a copy, so no one process's death loses it. A new replica asks the others.
 """
@@ -25,6 +25,14 @@ class Checkpoint(Struct, frozen=True):
     """New for each update, even if the path and the name are used again."""
 
 
+class DraftUpdate(Struct, frozen=True):
+    """The draft that an update put in place of the deployed one."""
+
+    path: str
+    id: str
+    """New for each update, even if the path is used again."""
+
+
 class ControlState(Struct, frozen=True):
     deploy_id: str
     """Made when the application is built. A replica ignores the state of another, so a redeploy starts afresh."""
@@ -34,6 +42,7 @@ class ControlState(Struct, frozen=True):
     """Grows with every change."""
     checkpoint: Checkpoint | None = None
     pause: PauseMode | None = None
+    draft: DraftUpdate | None = None
 
     @property
     def weight_version(self) -> str:

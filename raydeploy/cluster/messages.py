@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from engine.protocol import Output, Request, SchedulerStats, ShardReport, StepResult
+from engine.protocol import DraftStatus, Output, Request, SchedulerStats, ShardReport, StepResult
 from engine.scheduler.meter import Meter
 from raydeploy.cluster.control import DEFAULT_WEIGHT_VERSION, PauseMode
 from raydeploy.cluster.sockets import Address
@@ -27,6 +27,16 @@ class Stepped(Message):
     result: StepResult
 
 
+class DraftNews(Message):
+    status: DraftStatus
+
+
+class SwapDraft(Message):
+    """Every shard has read a draft, which it knows by this name."""
+
+    name: str
+
+
 class Probe(Message):
     """Asks for `Stats`."""
 
@@ -47,7 +57,7 @@ class Heartbeat(Message):
     caller: Address
 
 
-ToOrchestrator = Submit | Abort | Stepped | Probe | SetPause | Heartbeat
+ToOrchestrator = Submit | Abort | Stepped | DraftNews | SwapDraft | Probe | SetPause | Heartbeat
 
 
 class Queued(Message):

@@ -10,6 +10,7 @@ from engine.protocol import Output, StepResult
 from engine.scheduler import Scheduler
 from raydeploy.cluster.messages import (
     Abort,
+    DraftNews,
     Ended,
     Heartbeat,
     Probe,
@@ -21,6 +22,7 @@ from raydeploy.cluster.messages import (
     Stats,
     Stepped,
     Submit,
+    SwapDraft,
     ToOrchestrator,
     Trial,
 )
@@ -85,6 +87,10 @@ class Orchestrator:
                 self._abort([message.request_id])
             case Heartbeat():
                 self._hear(message.caller)
+            case DraftNews():
+                self._scheduler.swaps.hear(message.status)
+            case SwapDraft():
+                self._scheduler.swaps.due.append(message.name)
             case SetPause():
                 self._scheduler.paused = message.mode is not None
                 if message.mode == "retract":

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 
 from msgspec.structs import replace
@@ -143,6 +144,8 @@ class EngineReplica:
         """Start the actors on an update's weights, or with `None` on the deployed model's."""
         settings = self._deployment
         self._loading = self._config if checkpoint is None else checkpoint.config
+        if (draft := self._control.draft) is not None:
+            self._loading = dataclasses.replace(self._loading, speculative_draft_model_path=draft.path)
         update_id = "" if checkpoint is None else checkpoint.id
         if predecessor is not None:
             predecessor = predecessor._replace(places=[*predecessor.places, *self._failed_places])
@@ -194,6 +197,11 @@ class EngineReplica:
                 return None
             if state.checkpoint != self._control.checkpoint and (refusal := await self._load(state.checkpoint)):
                 return refusal
+            if state.draft is not None and state.draft != self._control.draft:
+                try:
+                    await self._supervisor.load_draft(state.draft.path)
+                except OutriderError as error:
+                    return Refusal(str(error))
             self._control = state
             self._supervisor.set_pause(state.pause)
         with contextlib.suppress(EngineDownError):  # it will restart in this state

@@ -60,6 +60,10 @@ class Inbox(Generic[M]):
         events: Any = self._socket.get(_EVENTS)
         return bool(events & _POLLIN)
 
+    def wait(self, seconds: float) -> bool:
+        """Whether a message is there, or arrives within this time."""
+        return bool(self._socket.poll(int(1000 * seconds), _POLLIN))
+
     def receive(self) -> M:
         return self._decode(self._socket.recv())
 

@@ -5,9 +5,10 @@ import contextlib
 import logging
 import os
 import time
+import uuid
 from collections import deque
 from collections.abc import Awaitable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from ray.exceptions import RayError, RayTaskError
 
@@ -27,6 +28,7 @@ from raydeploy.cluster.messages import (
     ShardInfo,
     StandbyStatus,
     Stats,
+    SwapDraft,
     ToSupervisor,
     Trial,
 )
@@ -36,6 +38,8 @@ from raydeploy.cluster.suspects import judge
 from raydeploy.cluster.watchdog import until_stalled
 
 logger = logging.getLogger("ray.serve")
+
+T = TypeVar("T")
 
 _PAUSE_POLL_S = 0.01
 
@@ -142,8 +146,24 @@ class Supervisor:
     async def check_update(self, path: str, tokenizer: TokenizerDigest) -> EngineConfig:
         """The settings that would load this checkpoint. Raises `OutriderError` if it cannot replace the engine's."""
         self.check()
+        return await self._checked(self._actors.check_update(path, tokenizer))
+
+    async def load_draft(self, path: str) -> None:
+        """Swap in the draft in a folder, under the running requests. Raises `OutriderError` if nothing has changed."""
+        self.check()
+        name = uuid.uuid4().hex
+        if len(set(await self._checked(self._actors.stage_draft(name, path)))) > 1:
+            raise ConfigError(f"the engine's ranks read different drafts in {path}")
+        self.check()
+        self._orchestrator.send(SwapDraft(name))
+        while (status := (await self.probe()).stats.draft) is None or status.last_load != name:
+            await asyncio.sleep(_PAUSE_POLL_S)
+        if status.load_error is not None:
+            raise ConfigError(status.load_error)
+
+    async def _checked(self, check: Awaitable[T]) -> T:
         try:
-            return await self._actors.check_update(path, tokenizer)
+            return await check
         except RayError as error:
             if isinstance(error, RayTaskError) and isinstance(error.cause, OutriderError):
                 raise ConfigError(str(error.cause)) from None

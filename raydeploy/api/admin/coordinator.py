@@ -19,7 +19,7 @@ from engine.text import Tokenizer
 from raydeploy.api.admin.member import Backlog, Member
 from raydeploy.api.admin.replicas import Replicas
 from raydeploy.api.http.errors import ConflictError
-from raydeploy.cluster.control import Checkpoint, ControlState, PauseMode, Refusal
+from raydeploy.cluster.control import Checkpoint, ControlState, DraftUpdate, PauseMode, Refusal
 from raydeploy.cluster.supervisor import EngineDownError
 
 logger = logging.getLogger("ray.serve")
@@ -60,6 +60,10 @@ class _Operation:
         except EngineDownError as error:
             return str(error)
         return _first_refusal(results)
+
+    async def set_draft(self, draft: DraftUpdate | None) -> str | None:
+        self.state = replace(self.state, draft=draft)
+        return await self.change(self.state.checkpoint, self.state.pause)
 
     async def set_pause(self, pause: PauseMode | None) -> None:
         if reason := await self.change(self.state.checkpoint, pause):
@@ -110,6 +114,16 @@ class Coordinator:
             with contextlib.suppress(OutriderError):  # the update stands, even if a replica cannot be counted
                 return (await operation.hold()).held
             return 0
+
+    async def update_draft(self, path: str) -> None:
+        """Load a draft on every engine while its requests go on, or raise `UpdateError`."""
+        async with self._operation() as operation:
+            before = operation.state.draft
+            if reason := await operation.set_draft(DraftUpdate(path, operation.id)):
+                logger.warning("the draft %r was not loaded, because %r", path, reason)
+                await operation.set_draft(before)
+                raise UpdateError(reason)
+        logger.info("the engines have loaded the draft %r", path)
 
     async def _check(self, path: str) -> EngineConfig:
         """Have each engine validate the checkpoint on its own nodes, while it goes on serving."""

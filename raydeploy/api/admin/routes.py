@@ -68,6 +68,16 @@ class AdminRoutes:
                 example={"model_path": "/checkpoints/step-100", "weight_version": "step-100"},
                 admin=True,
             ),
+            Operation(
+                "POST",
+                "/update_draft_from_disk",
+                self.update_draft,
+                "Load new weights of the same draft on every engine, under its running requests",
+                reply=shapes.DraftResult,
+                body=shapes.DraftBody,
+                example={"draft_path": "/drafts/step-100"},
+                admin=True,
+            ),
         ]
 
     async def flush_cache(self, request: Request) -> Response:
@@ -97,6 +107,14 @@ class AdminRoutes:
         except UpdateError as error:
             return json_response(shapes.UpdateResult(False, f"The weights were not changed: {error}", 0), 400)
         return json_response(shapes.UpdateResult(True, "The weights are updated.", num_held))
+
+    async def update_draft(self, request: Request) -> Response:
+        body = await self._read(request, shapes.DraftBody)
+        try:
+            await self._to_completion(self._coordinator.update_draft(body.draft_path))
+        except UpdateError as error:
+            return json_response(shapes.DraftResult(False, f"The draft was not changed: {error}"), 400)
+        return json_response(shapes.DraftResult(True, "The draft is updated."))
 
     async def _read(self, request: Request, kind: type[B]) -> B:
         self._require_admin(request)

@@ -29,6 +29,15 @@ class UpdateBody(Body, kw_only=True):
     weight_version: Annotated[str, Meta(max_length=256)] | None = None
 
 
+class DraftBody(Body, kw_only=True):
+    draft_path: Annotated[str, Meta(min_length=1, max_length=4096)]
+
+
+class DraftResult(Struct):
+    success: bool
+    message: str
+
+
 class Done(Struct):
     status: Literal["ok"]
     message: str

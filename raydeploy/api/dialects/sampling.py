@@ -27,6 +27,7 @@ _SAME_IN_ENGINE = (
     "skip_special_tokens",
     "spaces_between_special_tokens",
     "speculate",
+    "learn",
 )
 """Fields that `SamplingParams` takes under the same name."""
 
@@ -96,6 +97,7 @@ class Sampling(Body, kw_only=True):
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
     speculate: bool = True
+    learn: bool = True
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     json_schema: Schema | None = None

@@ -45,6 +45,7 @@ class GenerateBody(Body, kw_only=True):
     return_text_in_logprobs: bool = False
     cache_salt: CacheSalt | None = None
     priority: Priority = 0
+    learn: bool = True
 
     unsupported: ClassVar[Unsupported] = {
         "token_ids_logprob": ([],),
@@ -71,6 +72,7 @@ class GenerateBody(Body, kw_only=True):
             seed=Given("sampling_seed", sampling.sampling_seed),
             logprobs=Given("top_logprobs_num", top),
             prompt_logprobs=Given("top_logprobs_num", top if self.logprob_start_len >= 0 else None),
+            learn=Given("learn", self.learn and sampling.learn),
         )
         return NeutralRequest(
             model="default",

@@ -13,6 +13,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 from starlette.responses import Response
 
+from engine.protocol import DraftStatus, LearningStats
 from engine.scheduler.meter import BOUNDS, Histogram
 from raydeploy.api.metrics.traffic import Traffic
 from raydeploy.api.rollout.state import DEPLOY_FAILED, DEPLOYING
@@ -58,6 +59,14 @@ def _lengths(engine: Stats) -> dict[int, int]:
 
 def _from_one(counts: list[int]) -> dict[int, int]:
     return dict(enumerate(counts, 1))
+
+
+def _trials(learning: LearningStats) -> dict[str, int]:
+    return {"accepted": learning.accepted, "rejected": learning.rejected, "failed": learning.failed}
+
+
+def _learning_seconds(learning: LearningStats) -> dict[str, float]:
+    return {"busy": learning.busy_seconds, "idle": learning.idle_seconds}
 
 
 _OF_API: list[_Family[Traffic]] = [
@@ -111,6 +120,16 @@ _OF_ENGINE: list[_Family[Stats]] = [
     _Family(Count, "pad_rows", "Rows that ran for no request.", lambda e: e.stats.pad_rows),
     _Family(Count, "idle_steps", "Steps that a group joined with no request.", lambda e: e.stats.idle_steps),
 ]
+_DRAFT_VERSION: _Family[DraftStatus] = _Family(
+    Gauge, "draft_version", "Grows with each draft that is learned or loaded.", lambda d: d.version
+)
+_OF_LEARNING: list[_Family[LearningStats]] = [
+    _Family(Count, "learn_trials", "Rounds of training, by how they ended.", _trials, ("result",)),
+    _Family(Count, "learn_seconds", "Time spent training, by the engine's state.", _learning_seconds, ("state",)),
+    _Family(Count, "learn_trained_tokens", "Tokens trained on, with repeats.", lambda s: s.trained_tokens),
+    _Family(Gauge, "learn_sample_tokens", "Reply tokens held to learn from.", lambda s: s.sample_tokens),
+]
+_HELD_OUT: _Family[float] = _Family(Gauge, "learn_held_out_acceptance", "Of the draft, at its last trial.", float)
 
 
 @dataclass
@@ -127,6 +146,12 @@ class _Deployment(Collector):
         yield from (family.collect({each.replica: each for each in self.engines}) for family in _OF_REPLICA)
         yield from (family.collect(standbys) for family in _OF_STANDBY)
         yield from (family.collect(working) for family in _OF_ENGINE)
+        drafts = {replica: each.stats.draft for replica, each in working.items() if each.stats.draft is not None}
+        learning = {replica: each.learning for replica, each in drafts.items() if each.learning is not None}
+        acceptances = {replica: each.held_out_acceptance for replica, each in learning.items()}
+        yield _DRAFT_VERSION.collect(drafts)
+        yield from (family.collect(learning) for family in _OF_LEARNING)
+        yield _HELD_OUT.collect({replica: each for replica, each in acceptances.items() if each is not None})
 
 
 def _usable(api: Traffic, engine: EngineFigures) -> bool:

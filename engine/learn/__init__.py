@@ -1,0 +1,1 @@
+"""`--speculative-learn`: trains the draft on the requests that the engine serves. `learner.py` ties it together."""
