@@ -49,6 +49,7 @@ class HeldWeights(Weights):
         self, folder: Path, tensors: dict[str, Tensor], options: BuildOptions, quantization: Quantization | None
     ) -> None:
         self._tensors = tensors
+        self._is_on_gpu = any(each.is_cuda for each in tensors.values())
         super().__init__(folder, options.dtype, options.device, quantization)
 
     def _open(self) -> Iterator[tuple[str, Callable[[str], Tensor]]]:
@@ -56,7 +57,7 @@ class HeldWeights(Weights):
 
     def _check_finite(self, name: str, tensor: Tensor) -> Tensor:
         """Those on a GPU are the learner's, which has checked them. Another check would wait for the device."""
-        return tensor if self._tensors[name].is_cuda else super()._check_finite(name, tensor)
+        return tensor if self._is_on_gpu else super()._check_finite(name, tensor)
 
 
 class HeldDraft(DraftFiles):

@@ -57,7 +57,10 @@ class Training:
         self._drafter = drafter
         self._target_head = head
         self._has_own_head = "lm_head.weight" in content.tensors
-        self._student = student = make_student(source, target.spec).to(device)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            student = make_student(source, target.spec).to(device)
+        self._student = student
         student.norm.weight.data.copy_(target.lm_head.norm.weight)
         shortlist = None if content.shortlist is None else content.shortlist.to(device)
         self.candidate = Contender(student, shortlist)

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 LEARNED = "learned"
-"""As a plan's `draft_swap`: take the first rank's best draft. Any other value names a draft that all ranks have read."""
+"""As a plan's `draft_swap`: the first rank's best draft. Any other value names one that all ranks have read."""
 
 
 class LearningStats(Struct, frozen=True, kw_only=True):

@@ -257,7 +257,7 @@ def test_what_cannot_be_learned_is_refused_with_the_way_out(tiny_model, tiny_dra
 def test_a_failed_save_is_logged_and_learning_goes_on(tiny_model, tmp_path, caplog):
     llm = make_learner(tiny_model, speculative_learn_dir=str(tmp_path / "drafts"))
     (tmp_path / "drafts").touch()
-    assert run_trials(llm, 3).accepted
+    assert run_trials(llm, 7).accepted > 1
     llm.shard.learner.directory.flush()
     assert "could not be saved" in caplog.text
 

@@ -11,6 +11,7 @@ from engine.kernels.speculation.candidates import top_candidates_triton
 from engine.kernels.speculation.convolution import block_convolution_triton
 from engine.kernels.speculation.guess import rated_guess_triton
 from engine.kernels.speculation.ngram import ngram_lookup_triton
+from engine.kernels.speculation.record import Tapes, record_triton
 from engine.kernels.speculation.selector import Lattice, select_path_triton, select_tree_triton
 from engine.kernels.speculation.suffix import EarlierReplies, suffix_lookup_triton
 from tests.engine.kernels.ahead_of_time import compile_for
@@ -35,6 +36,8 @@ def launch_kernels():
     top_candidates_triton(torch.zeros(1, 7, 151936), 16, None, table, slots, kv_lens)
     rated_guess_triton(torch.zeros(1, 32000), table, slots, slots, 1, slots.new_zeros(32000))
     ngram_lookup_triton(slots.new_zeros(64), slots, metadata.page_tables, 7, 6)
+    tapes = Tapes(slots.new_zeros(2, 2), slots.new_zeros(1, 512), x.new_zeros(1, 512, 4 * 5120))
+    record_triton(slots, x.new_zeros(1, 3 * 5120), x[:1], metadata, tapes)
     for earlier in (None, EarlierReplies(slots.new_zeros(2, 4096), kv_lens)):
         suffix_lookup_triton(slots.new_zeros(64), slots, metadata.page_tables, 15, 64, earlier)
 

@@ -25,5 +25,6 @@ def test_the_kernels_compile_for_hopper():
         "_guess_blocks",
         "_guess_rows",
         "_ngram_lookup",
+        "_record",
         "_suffix_lookup",
     }

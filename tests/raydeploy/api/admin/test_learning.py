@@ -75,9 +75,10 @@ class TestLearning:
         before = status(server)["version"]
         wait_for(lambda: status(server)["version"] > before, START_S)
         metrics = scrape(server.http)
-        assert metrics("draft_version") > before
-        assert 0 < metrics("learn_held_out_acceptance") < 1
-        assert metrics("learn_seconds_total", state="idle") > 0
+        (replica,) = metrics["draft_version"]
+        assert metrics["draft_version"][replica] > before
+        assert 0 < metrics["learn_held_out_acceptance"][replica] < 1
+        assert metrics["learn_seconds_total"][*replica, "idle"] > 0
 
     def test_an_admin_loads_a_draft_under_a_stream(self, server, tiny_model, tiny_draft, directory, tmp_path):
         copy = shutil.copytree(directory / "latest", tmp_path / "copy")
