@@ -61,6 +61,8 @@ class Samples:
         num_rows = _OPENING_LENGTH + sizes.training_tokens + sizes.held_out_tokens
         self.training = Ring(_OPENING_LENGTH, sizes.training_tokens)
         self.held_out = Ring(_OPENING_LENGTH + sizes.training_tokens, sizes.held_out_tokens)
+        has_bfloat16 = device.type == "cuda" or torch.cpu.get_capabilities().get("avx512_bf16", False)
+        self.compute_dtype = torch.bfloat16 if has_bfloat16 else torch.float32
         self.num_added = 0
         """Reply rows that have ever been added for training."""
         self._tokens = torch.zeros(num_rows, dtype=torch.int32, device=device)
@@ -124,8 +126,7 @@ class Samples:
         rows, starts, in_reply = self._layout
         norm = self._final_norm
         hidden_size = len(norm.weight)
-        states = self._states[rows]
-        states = states if states.is_cuda else states.float()
+        states = self._states[rows].to(self.compute_dtype)
         aux_hidden, hidden = states.tensor_split([-hidden_size], dim=-1)
         features = torch.nn.functional.rms_norm(hidden.float(), (hidden_size,), eps=norm.eps) * norm.weight
         return TrainingBatch(self._tokens[rows].long(), starts, in_reply, aux_hidden, features.to(states.dtype))

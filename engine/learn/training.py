@@ -1,6 +1,7 @@
 """The learner's work on the device: updates of the student, and trials of its average against the best draft."""
 
 import copy
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from engine.train.student import Student
 
 _AVERAGE_WEIGHT = 1 / 24  # a running average does for the weights what a decaying learning rate would
 _COUNT_DECAY = 0.9995  # for each batch
-_SLICE_WEIGHTS = 1 << 24  # that Muon updates in one slice, unless one matrix has more
+_SLICE_WEIGHTS = {"cuda": 1 << 24, "cpu": 1 << 21}  # that Muon updates in one slice, unless one matrix has more
 
 
 class Contender:
@@ -94,9 +95,10 @@ class Training:
         """As in `train-draft`, but with Muon's matrices in groups that each fit a slice."""
         student = self._student
         matrices = [module.weight for module in student.modules() if isinstance(module, nn.Linear)]
+        most_weights = _SLICE_WEIGHTS[self._device.type]
         groups: list[list[Tensor]] = [[]]
         for matrix in matrices:
-            if groups[-1] and sum(each.numel() for each in (*groups[-1], matrix)) > _SLICE_WEIGHTS:
+            if groups[-1] and sum(each.numel() for each in (*groups[-1], matrix)) > most_weights:
                 groups.append([])
             groups[-1].append(matrix)
         others = [each for each in student.parameters() if each not in set(matrices)]
@@ -152,7 +154,8 @@ class Training:
         return torch.stack(norms).isfinite().all()
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast("cuda", torch.bfloat16, enabled=self._device.type == "cuda", cache_enabled=False)
+        is_narrow = self._samples.compute_dtype == torch.bfloat16
+        return torch.autocast(self._device.type, torch.bfloat16, enabled=is_narrow, cache_enabled=False)
 
     def _accumulate(self) -> Work:
         student = self._student
@@ -177,7 +180,8 @@ class Training:
         yield from self._step(self._adam)
 
     def _step(self, optimizer: torch.optim.Optimizer) -> Work:
-        optimizer.step()
+        with self._autocast() if self._device.type == "cpu" else nullcontext():  # a GPU's Muon is always 16-bit
+            optimizer.step()
         optimizer.zero_grad(set_to_none=False)
         stepped = {each for group in optimizer.param_groups for each in group["params"]}
         with torch.no_grad():

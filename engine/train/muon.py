@@ -39,7 +39,7 @@ def _orthogonalize(matrices: Tensor) -> Tensor:
         return _orthogonalize(matrices.mT).mT
     a, b, c = _NEWTON_SCHULZ
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    if x.is_cuda:
+    if x.is_cuda or torch.is_autocast_enabled("cpu"):
         x = x.bfloat16()
     for _ in range(_NUM_ITERATIONS):
         gram = x @ x.mT

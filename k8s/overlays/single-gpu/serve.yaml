@@ -15,6 +15,8 @@ spec:
           # served_model_name: chat  # a name for clients that stays the same when the model changes
           device: cuda
           speculative_draft_model_path: RedHatAI/Qwen3-8B-speculator.eagle3
+          # speculative_learn: true  # train the draft on the traffic; read docs/learning.md on privacy first
+          # speculative_learn_dir: /models/learned/qwen3-8b  # on the volume that all pods share
           max_engines: 2
           min_api_replicas: 2
           max_api_replicas: 4
