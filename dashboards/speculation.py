@@ -96,8 +96,8 @@ def speculation() -> Dashboard:
         ),
         graph("Round time", "One decode round, drafting included.", "s", quantiles("round_seconds")),
     ]
-    rows = [headline, drafts, sources, length, gain, _learning()]
-    return board("speculation", "How often drafts are accepted, and what they gain.", rows)
+    description = "How often drafts are accepted, and what they gain."
+    return board("speculation", description, [headline, drafts, sources, length, gain, _learning()])
 
 
 def _learning() -> list[Panel]:

@@ -36,6 +36,7 @@ _MIN_HELD_OUT_ROWS = 128
 _MAX_EPOCHS = 16  # how often a sampled token is trained on, at most, on average
 _MIN_GAIN = 0.005
 _MAX_LOSS = 0.2  # a candidate that is worse by this much is not worth going on from
+_NOISE = 0.01  # while a draft gets next to nothing right, its score is chance
 _MAX_FAILURES = 3  # in a row
 # As shares of `train-draft`'s learning rate, whose batches are larger.
 _BLANK_RATE = 0.7
@@ -230,7 +231,7 @@ class Learner:
         if candidate <= best * (1 + _MIN_GAIN):
             self._acceptance = best
             self._totals["rejected"] += 1
-            if candidate < best * (1 - _MAX_LOSS):
+            if candidate < best * (1 - _MAX_LOSS) - _NOISE:
                 logger.warning(
                     "training made the draft worse (%.3f of its drafts accepted on held-out requests, against %.3f); "
                     "version %d stays, and learning starts again from it",

@@ -1,11 +1,12 @@
 """Engines that learn, and traffic for them."""
 
-from engine.learn import learner
+from engine.learn import learner, training
 from tests.engine.support import accepted, greedy, make_llm, random_prompts
 
 
 def hurry(patch=setattr):
     patch(learner, "_UPDATES_PER_TRIAL", {"cpu": 3, "cuda": 8})
+    patch(training, "_AVERAGE_WEIGHT", 0.5)
     patch(learner, "_MAX_TRIAL_BATCHES", {"cpu": 2, "cuda": 2})
 
 
