@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections import Counter
+import time
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -59,7 +60,6 @@ class Learner:
         config = setup.config
         source = unwrapped(setup.draft)
         device = head.device
-        self._device_type = device.type
         self._sizes = sizes = LearningSizes.of(setup)
         self._base: HeldDraft = source.files
         history = History.of(self._base)
@@ -80,8 +80,9 @@ class Learner:
 
         share = config.speculative_learn_share
         self._budget = Budget(_DEFAULT_SHARE[device.type] if share is None else share)
-        self._stopwatch = Stopwatch(device)
-        self._is_timing = False
+        self._device = device
+        self._unfinished: deque[Stopwatch] = deque()  # of the slices that were queued behind steps
+        self._recording_seconds = 0.0
         self._totals: Counter[str] = Counter()
         self._seconds = {"busy_seconds": 0.0, "idle_seconds": 0.0}
         self._acceptance: float | None = None
@@ -99,25 +100,25 @@ class Learner:
         )
 
     def before_step(self, plan: StepPlan) -> None:
+        start = time.perf_counter()
         self._recorder.before_step(plan)
+        self._recording_seconds = time.perf_counter() - start
 
     def after_step(self) -> None:
-        if self._is_timing:
-            if not self._stopwatch.ready():
-                return
-            self._stop_timing()
-        if self._budget.allows_slice() and self._has_work():
-            self._run_slice()
-            self._is_timing = True
+        while self._unfinished and self._unfinished[0].ready():
+            self._charge_slice()
+        if self._unfinished and not self._budget.is_unlimited:
+            return
+        if self._budget.allows_slice(self._recording_seconds) and self._has_work():
+            self._unfinished.append(self._run_slice())
 
     def use_idle_time(self) -> bool:
-        if self._is_timing:
-            self._stop_timing()
+        while self._unfinished:
+            self._charge_slice()
         self._recorder.finish()
         if not self._has_work():
             return False
-        self._run_slice()
-        self._seconds["idle_seconds"] += self._stopwatch.wait()
+        self._seconds["idle_seconds"] += self._run_slice().wait()
         return True
 
     def export(self, into: DraftContent) -> None:
@@ -137,9 +138,8 @@ class Learner:
             self.training.load(draft.content.trainable)
         self._save(draft.content.trainable)
 
-    def _stop_timing(self) -> None:
-        seconds = self._stopwatch.wait()
-        self._is_timing = False
+    def _charge_slice(self) -> None:
+        seconds = self._unfinished.popleft().wait()
         self._budget.charge(seconds)
         self._seconds["busy_seconds"] += seconds
 
@@ -158,9 +158,10 @@ class Learner:
                 self._work = self._train_and_try()
         return self._work is not None
 
-    def _run_slice(self) -> None:
+    def _run_slice(self) -> Stopwatch:
         assert self._work is not None
-        with self._stopwatch, _training_mode():
+        stopwatch = Stopwatch(self._device)
+        with stopwatch, _training_mode():
             try:
                 next(self._work)
             except StopIteration:
@@ -169,6 +170,7 @@ class Learner:
             except Exception as error:
                 self._work = None
                 self._recover_from(error)
+        return stopwatch
 
     def _recover_from(self, error: Exception) -> None:
         self._totals["failed"] += 1
@@ -185,7 +187,7 @@ class Learner:
 
     def _train_and_try(self) -> Work:
         training = self.training
-        for _ in range(_UPDATES_PER_TRIAL[self._device_type]):
+        for _ in range(_UPDATES_PER_TRIAL[self._device.type]):
             for _ in range(self._sizes.slices_per_update):
                 num_rows = self.samples.choose_batch(self.samples.training)
                 self._rows_spent += num_rows
@@ -198,7 +200,7 @@ class Learner:
 
     def _next_rate(self) -> float:
         """A blank draft's rate falls with its age, to that of a trained one."""
-        share = _TRAINED_RATE[self._device_type]
+        share = _TRAINED_RATE[self._device.type]
         if self._num_updates is not None:
             self._num_updates += 1
             share = max(share, _BLANK_RATE * min(math.sqrt(_UPDATES_AT_BLANK_RATE / self._num_updates), 1))
@@ -212,7 +214,7 @@ class Learner:
         training.follow_traffic()
         training.scores.zero_()
         num_rows = 0
-        for _ in range(_MAX_TRIAL_BATCHES[self._device_type]):
+        for _ in range(_MAX_TRIAL_BATCHES[self._device.type]):
             num_rows += self.samples.choose_batch(held_out)
             yield from training.score()
             if num_rows >= 2 * held_out.num_reply_rows:
@@ -250,8 +252,9 @@ class Learner:
         )
         if self.directory is not None:
             like = self._base.content.trainable
-            device = self.tapes.tokens.device
-            learned = like.with_parts([torch.empty(each.shape, dtype=each.dtype, device=device) for each in like.parts])
+            learned = like.with_parts(
+                [torch.empty(each.shape, dtype=each.dtype, device=self._device) for each in like.parts]
+            )
             self.export(learned)
             self._save(learned)
 

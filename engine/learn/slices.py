@@ -10,7 +10,6 @@ Work = Iterator[None]
 """It yields after each slice."""
 
 _WARM_UP_RUNS = 2  # which create the optimizers' state and cuBLAS's workspaces; a capture can do neither
-_MAX_CREDIT_S = 0.002
 
 
 class Slicer:
@@ -70,16 +69,19 @@ class Budget:
     """Keeps the slices to a share of the time. Unused time is not saved up, so slices never come in a burst."""
 
     def __init__(self, share: float, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.is_unlimited = share == 1
         self._share = share
         self._clock = clock
         self._credit = 0.0
         self._credited_at = clock()
 
-    def allows_slice(self) -> bool:
+    def allows_slice(self, overhead: float = 0.0) -> bool:
+        """`overhead` is the time spent on recording since the last call. It may take up to half of the share."""
         now = self._clock()
-        self._credit = min(self._credit + self._share * (now - self._credited_at), _MAX_CREDIT_S)
+        earned = self._share * (now - self._credited_at)
+        self._credit = min(self._credit + max(earned - overhead, earned / 2), 0)
         self._credited_at = now
-        return self._credit > 0 or self._share == 1
+        return self.is_unlimited or (self._share > 0 and self._credit == 0)
 
     def charge(self, seconds: float) -> None:
         self._credit -= seconds
