@@ -184,10 +184,11 @@ def cost(plain: Traffic, learning: Traffic, seconds: float, turns: int = 2) -> N
         gaps[traffic] += [end - start for start, end in itertools.pairwise(times)]
     for name, traffic in (("without learning", plain), ("with learning", learning)):
         own = gaps[traffic]
+        p99 = statistics.quantiles(own, n=100, method="inclusive")[-1]
         print(
             f"{name}: {(traffic.num_tokens - tokens[traffic]) / sum(own):,.0f} tokens/s, {len(own) / sum(own):.1f} "
             f"steps/s; gap median {1000 * statistics.median(own):.1f} ms, "
-            f"p99 {1000 * statistics.quantiles(own, n=100)[-1]:.1f} ms, longest {1000 * max(own):.1f} ms"
+            f"p99 {1000 * p99:.1f} ms, longest {1000 * max(own):.1f} ms"
         )
     after = learner.stats()
     share = (after.busy_seconds - before.busy_seconds) / sum(gaps[learning])

@@ -10,6 +10,13 @@ def hurry(patch=setattr):
     patch(learner, "_MAX_TRIAL_BATCHES", {"cpu": 2, "cuda": 2})
 
 
+def swap_often(patch=setattr):
+    """After every update, whether or not the draft is better."""
+    hurry(patch)
+    patch(learner, "_UPDATES_PER_TRIAL", {"cpu": 1, "cuda": 1})
+    patch(learner, "_MIN_GAIN", -2)
+
+
 def make_learner(model, draft=None, **fields):
     return make_llm(model, draft, **{"speculative_learn": True, "speculative_learn_tokens": 32768} | fields)
 

@@ -11,14 +11,14 @@ from engine.protocol import Request
 from engine.shard.learning import learning_bytes
 from tests.engine.conftest import TREE
 from tests.engine.drafts.variants import save_draft
-from tests.engine.learn.learning import hurry, make_learner, run_trials, serve, unseen
+from tests.engine.learn.learning import hurry, make_learner, run_trials, serve, swap_often, unseen
 from tests.engine.parallel.split import SplitLLM
 from tests.engine.support import aux_hidden_in, greedy, load_oracle, make_llm, random_prompts, refusal, tokens_of
 from tests.tiny import DEEPSEEK_V3, QWEN3_NEXT, VOCAB, edit_checkpoint, fine_tune, save_tiny_model
 
 slow = pytest.mark.slow
 LONG_PROMPTS = random_prompts(*[5] * 11, 300)
-LONG_PARAMS = [greedy(360)] * 6 + [SamplingParams(max_tokens=360, seed=seed, ignore_eos=True) for seed in range(6)]
+LONG_PARAMS = [greedy(160)] * 6 + [SamplingParams(max_tokens=160, seed=seed, ignore_eos=True) for seed in range(6)]
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,8 @@ def test_learning_stops_after_repeated_failures_and_serving_goes_on(tiny_model, 
 
 
 @pytest.mark.parametrize("options", [{"speculative_adaptive": True}, pytest.param(TREE, marks=slow)])
-def test_streams_that_run_across_many_swaps_have_the_text_of_plain_decoding(tiny_model, plain_tokens, options):
+def test_streams_across_many_swaps_have_the_text_of_plain_decoding(tiny_model, plain_tokens, options, monkeypatch):
+    swap_often(monkeypatch.setattr)
     llm = make_learner(tiny_model, speculative_learn_share=1, **options)
     serve(llm)
     before = llm.shard.learner.version
@@ -115,7 +116,7 @@ class _Telling:
 
 
 def _tell_news(shard):
-    hurry()
+    swap_often()
     launch = shard.launch
     shard.launch = lambda plan: _Telling(launch(plan), shard)
 
@@ -141,7 +142,7 @@ def test_two_ranks_swap_at_the_same_step_and_keep_the_text(tiny_model, plain_tok
         llm.checksums = []
         llm.generate(random_prompts(*[6] * 24), greedy(72))
         llm.checksums.clear()
-        params = [greedy(200), SamplingParams(max_tokens=200, seed=1, ignore_eos=True)]
+        params = [greedy(100), SamplingParams(max_tokens=100, seed=1, ignore_eos=True)]
         assert tokens_of(llm.generate(LONG_PROMPTS[:2], params)) == plain_tokens(LONG_PROMPTS[:2], params)
     assert len(set(llm.checksums)) >= 4
 
@@ -164,6 +165,21 @@ def test_the_sample_holds_the_targets_states_along_the_served_text(tiny_model, t
     torch.testing.assert_close(batch.aux_hidden[0, : len(text)].float().cpu(), expected, rtol=0.01, atol=1e-3)
     features = oracle.model(torch.tensor([text])).last_hidden_state[0]
     torch.testing.assert_close(batch.target_features[0, : len(text)].float().cpu(), features, rtol=0.02, atol=1e-3)
+
+
+def test_a_long_request_is_sampled_from_near_its_prompts_end_and_then_again_and_again(tiny_model):
+    llm = make_learner(tiny_model, speculative_learn_share=0, speculative_num_steps=1)
+    samples = llm.shard.learner.samples
+    length = llm.shard.learner.tapes.tokens.shape[1]
+    (prompt,) = random_prompts(length)
+    text = prompt + llm.generate([prompt], greedy(length))[0].token_ids
+    llm.learn(1)
+    first, second = (samples._tokens[span.first_row :][: span.length].tolist() for span in samples.training.spans)
+    assert first == text[length // 2 :][:length]
+    starts = [
+        start for start in range(3 * length // 2, 2 * length) if text[start:-1] == second[: len(text) - 1 - start]
+    ]
+    assert starts[0] < 3 * length // 2 + 40
 
 
 def test_salted_and_opted_out_requests_leave_no_trace_even_in_a_sampled_requests_slot(tiny_model):

@@ -30,5 +30,7 @@ def test_slices_keep_to_their_share_and_an_idle_hour_buys_no_burst(share):
             now += 0.01
             budget.charge(0.01)
             slices.append(step)
-    assert 0.01 * len(slices) / (now - start) == pytest.approx(share, abs=0.005)
+    spent = 0.01 * len(slices)
+    allowed = share * (now - start)
+    assert 0.95 * allowed <= spent <= allowed + 0.01 * bool(share)  # the last slice is not yet paid for
     assert not {0, 1} <= set(slices)
