@@ -96,9 +96,11 @@ def test_learning_stops_after_repeated_failures_and_serving_goes_on(tiny_model, 
 
 
 @pytest.mark.parametrize("options", [{"speculative_adaptive": True}, pytest.param(TREE, marks=slow)])
-def test_streams_across_many_swaps_have_the_text_of_plain_decoding(tiny_model, plain_tokens, options, monkeypatch):
+def test_streams_across_many_swaps_have_the_text_of_plain_decoding(
+    tiny_model, tiny_draft, plain_tokens, options, monkeypatch
+):
     swap_often(monkeypatch.setattr)
-    llm = make_learner(tiny_model, speculative_learn_share=1, **options)
+    llm = make_learner(tiny_model, tiny_draft, speculative_learn_share=1, **options)
     serve(llm)
     before = llm.shard.learner.version
     assert tokens_of(llm.generate(LONG_PROMPTS, LONG_PARAMS)) == plain_tokens(LONG_PROMPTS, LONG_PARAMS)
@@ -136,9 +138,9 @@ class LearningRanks(SplitLLM):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="its ranks may not wait for the GPU, and the checksum does")
 @pytest.mark.parametrize("layout", [{}, pytest.param({"attn_dp_size": 2}, marks=slow)])
-def test_two_ranks_swap_at_the_same_step_and_keep_the_text(tiny_model, plain_tokens, layout):
+def test_two_ranks_swap_at_the_same_step_and_keep_the_text(tiny_model, tiny_draft, plain_tokens, layout):
     fields = {"speculative_learn": True, "speculative_learn_share": 1, "tp_size": 2} | layout
-    with LearningRanks(tiny_model, prepare=[_tell_news], **fields) as llm:
+    with LearningRanks(tiny_model, tiny_draft, prepare=[_tell_news], **fields) as llm:
         llm.checksums = []
         llm.generate(random_prompts(*[6] * 24), greedy(72))
         llm.checksums.clear()
