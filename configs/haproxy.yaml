@@ -1,8 +1,8 @@
 # Many fast streams: the default model on one GPU, with four API replicas behind HAProxy.
-# Ray must be started with this variable on every node. HAProxy and the replicas then listen on every interface.
+# Ray must be started with this variable on every node. HAProxy's metrics port then listens on every interface.
 #   RAY_SERVE_ENABLE_HA_PROXY=1 serve run configs/haproxy.yaml
 http_options:
-  host: 127.0.0.1
+  host: 127.0.0.1  # with several nodes, 0.0.0.0
   port: 8000
 
 logging_config:

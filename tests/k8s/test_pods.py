@@ -1,6 +1,6 @@
 """The CPU overlay on a real Ray cluster, with a node on this machine for each pod.
 
-HAProxy listens on every interface whatever it is told, so it is left out. Requests go where it would send them: to the
+HAProxy has a port on every interface, so it is left out. Requests go where it would send them: to the
 port that Serve opens in the API replica.
 """
 
