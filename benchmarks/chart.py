@@ -1,4 +1,4 @@
-"""Draw docs/rounds.svg from the table of round times in docs/performance.md. Needs matplotlib.
+"""Draw docs/loads.svg from the table of serving loads in docs/performance.md. Needs matplotlib.
 
 python -m benchmarks.chart
 """
@@ -9,26 +9,28 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parents[1] / "docs"
-BATCHES = ("1", "8", "32", "128")
-RATIO = re.compile(r"[\d.]+ / [\d.]+ = \**([\d.]+)")
+ROW = re.compile(r"^\| (\w+) \| `(\w+)` \|.*\| \**([\d.]+)\** \| [\d.]+ \|$", re.MULTILINE)  # shape, load, ratio
+BAR_WIDTH = 0.38
 
 
 def main() -> None:
-    section = (DOCS / "performance.md").read_text().partition("## Rounds")[2].partition("\n## ")[0]
-    cases = {line.split("|")[1].strip(): RATIO.findall(line) for line in section.splitlines() if RATIO.search(line)}
+    section = (DOCS / "performance.md").read_text().partition("## Serving loads")[2].partition("\n## ")[0]
+    ratios: dict[str, dict[str, float]] = {}
+    for shape, load, ratio in ROW.findall(section):
+        ratios.setdefault(shape, {})[load] = float(ratio)
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "outrider", "font.family": "sans-serif"})
     figure, axes = plt.subplots(figsize=(8, 3.2), layout="constrained")
-    ratios = {f"batch {batch}": [float(row[index]) for row in cases.values()] for index, batch in enumerate(BATCHES)}
-    for index, (label, heights) in enumerate(ratios.items()):
-        positions = [case + (index - 1.5) * 0.2 for case in range(len(cases))]
-        bars = axes.bar(positions, heights, 0.18, label=label, color=plt.colormaps["Blues"](0.35 + 0.2 * index))
-        axes.bar_label(bars, fmt="%.2f", label_type="center", fontsize=7, color="white" if index > 1 else "black")
-    axes.axhline(1, color="grey", linestyle="--", label="vLLM")
-    axes.set_xticks(range(len(cases)), [name.replace(", ", ",\n", 1) for name in cases])
-    axes.set_ylabel("Round time as a share of vLLM's")
+    for index, (shape, by_load) in enumerate(ratios.items()):
+        positions = [load + (index - 0.5) * BAR_WIDTH for load in range(len(by_load))]
+        color = plt.colormaps["Blues"](0.45 + 0.4 * index)
+        bars = axes.bar(positions, list(by_load.values()), BAR_WIDTH, label=shape, color=color)
+        axes.bar_label(bars, fmt="%.2f", label_type="center", fontsize=9, color="white" if index else "black")
+        axes.set_xticks(range(len(by_load)), list(by_load))
+    axes.axhline(1, color="grey", linestyle="--", zorder=0, label="The better of SGLang and vLLM")
+    axes.set_ylabel("Tokens a second, over the peer's")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=5, frameon=False)
-    figure.savefig(DOCS / "rounds.svg", metadata={"Date": None, "Creator": None})
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(DOCS / "loads.svg", metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":
