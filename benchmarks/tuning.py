@@ -61,6 +61,10 @@ def run(
     return tokens, elapsed
 
 
+def _until_tokens(wanted: int) -> Callable[[int, float], bool]:
+    return lambda tokens, _: tokens >= wanted
+
+
 def load(config: EngineConfig, bench: TuningConfig) -> tuple[LLM, dict[str, LLM]]:
     """The tuned engine, and the fixed ones by name."""
     tuned = LLM(config)
@@ -95,7 +99,7 @@ def compare(tuned: LLM, fixed: dict[str, LLM], bench: TuningConfig) -> None:
         tuned_rate = wanted / seconds
         rates = {}
         for name, llm in fixed.items():
-            tokens, seconds = run(llm, prompts, params, running, lambda tokens, _, wanted=wanted: tokens >= wanted)
+            tokens, seconds = run(llm, prompts, params, running, _until_tokens(wanted))
             rates[name] = tokens / seconds
         figures = ", ".join(f"{name} {rate:.0f}" for name, rate in rates.items())
         share = tuned_rate / max(rates.values())

@@ -64,7 +64,8 @@ class CostModel:
         return seconds + self._attention(load, drafts_per_request)
 
     def _attention(self, load: Load, drafts_per_request: np.ndarray | int) -> np.ndarray:
-        return load.context_tokens * np.interp(1 + drafts_per_request, self._context_rows, self._context_seconds)
+        per_token = np.interp(1 + drafts_per_request, self._context_rows, self._context_seconds)
+        return np.asarray(load.context_tokens * per_token)
 
     def _at_size(self, load: Load, cost: Callable[[int], np.ndarray | float]) -> np.ndarray:
         """`cost` takes an index into the timed sizes. Uses the round's own graph, or interpolates if there are none."""

@@ -7,6 +7,7 @@ takes any.
 
 from array import array
 from collections import OrderedDict
+from collections.abc import Sequence
 
 from engine.scheduler.pages import namespace_hash
 
@@ -22,7 +23,7 @@ class ReplyHistory:
         self._by_salt: OrderedDict[bytes, array[int]] = OrderedDict()
         self._num_tokens = 0
 
-    def remember(self, cache_salt: str | None, reply: list[int]) -> None:
+    def remember(self, cache_salt: str | None, reply: Sequence[int]) -> None:
         if not (self._capacity and cache_salt and reply):
             return
         key = namespace_hash(cache_salt)

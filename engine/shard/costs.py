@@ -150,8 +150,9 @@ class CostMeter:
             if tables is not None:
                 tables.page_ids[1:num_slots, :width] = 1 + pages % pool_size
         if self._device.type == "cpu":  # a GPU's pools start as zeros
-            for model in filter(None, (step.target, step.drafter)):
-                model.kv_pool.clear(1 + pages.numel())
+            step.target.kv_pool.clear(1 + pages.numel())
+            if step.drafter is not None:
+                step.drafter.kv_pool.clear(1 + pages.numel())
         step.target.state_pool.clear(num_slots)
         futures.speculating[1:] = 1
         futures.last_tokens[1:] = torch.linspace(0, self._report.vocab_size - 1, len(futures.last_tokens) - 1)
