@@ -27,7 +27,7 @@ class Budget:
 
 def describe_setup(config: EngineConfig) -> ShardSetup:
     """Rank 0 on a GPU. Raises `ConfigError` if the model is not supported. Downloads no weights."""
-    sources = preflight(replace(config, device="cuda"), weights=False)
+    sources = preflight(config, weights=False)
     return ShardSetup(config, sources.target, sources.draft, _ranks(config), "cuda")
 
 

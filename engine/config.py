@@ -140,7 +140,7 @@ class EngineConfig(Settings):
     speculative_algorithm: str | None = setting(
         None,
         "Speculative decoding method. eagle without a draft model uses the model's MTP head. "
-        "Default: the draft model's method; else mtp if the model has an MTP head; eagle3 for the default model.",
+        "Default: the draft model's method; else mtp if the model has an MTP head; dflash for the default model.",
         choices=tuple(ALGORITHM_NAMES),
     )
     speculative_draft_model_path: str | None = setting(

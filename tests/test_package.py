@@ -100,7 +100,7 @@ def test_the_wheel_holds_both_packages_whole_and_the_licence(wheel, repository):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("source", "flags"), [("wheel", []), ("git_url", ["--speculative-algorithm", "dflash"])])
+@pytest.mark.parametrize(("source", "flags"), [("wheel", []), ("git_url", ["--speculative-algorithm", "eagle3"])])
 def test_an_installed_copy_chats_with_its_bundled_draft(source, flags, request, tmp_path, monkeypatch):
     prefix = tmp_path / "environment"
     venv.create(prefix, symlinks=True)

@@ -21,8 +21,6 @@ from engine.layers.attention import AttentionSpec
 from engine.models import TargetSource
 
 BUNDLED = Path(__file__).parent / "bundled"
-# By device, the faster of the bundled drafts in `benchmarks/speedup.py`.
-_FASTEST_BUNDLED = {"cuda": "eagle3", "cpu": "eagle3"}
 _DEFAULT_MODEL_FINGERPRINT = "f31c210454bc31ec"
 
 
@@ -44,12 +42,12 @@ def bundled_draft(algorithm: str) -> Path | None:
 
 
 def _default_method(config: EngineConfig) -> str:
-    """Lengths and tree sizes that come without a method are EAGLE-3's, on any device."""
-    if config.asks_for_speculation or not config.speculative_adaptive:
-        return "eagle3"
-    # Unlike `is_available`, counting does not start CUDA in a process that only checks the settings.
-    has_gpu = torch.cuda.device_count() > 0 if config.device == "auto" else config.device == "cuda"
-    return _FASTEST_BUNDLED["cuda" if has_gpu else "cpu"]
+    """The block draft is the faster in `benchmarks/speedup.py`, on a GPU and on a CPU.
+
+    Lengths, tree sizes and layers that come without a method are EAGLE-3's, since they may not fit a block.
+    """
+    sets_length = config.speculative_num_steps or config.speculative_num_draft_tokens
+    return "eagle3" if sets_length or config.speculative_eagle_topk > 1 or config.speculative_taps else "dflash"
 
 
 def _find_method(config: EngineConfig, target: TargetSource) -> DraftSource | None:

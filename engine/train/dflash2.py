@@ -24,7 +24,7 @@ _DEFAULT_SELECTOR_RANK = 256
 
 # Above temperature 0, a draft's scores compete with the noise that the target will add to its own. A draft is less sure
 # than its target, so its scores are flatter, and the noise sways it too easily. They are saved this much steeper.
-SHARPENING = 1.3
+SHARPENING = 1.45
 _SMOOTHING = 0.5  # the least chance that D-PACE gives a draft, so that those after a wrong one still learn
 
 

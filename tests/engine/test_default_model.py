@@ -3,9 +3,11 @@
 import pytest
 import torch
 
-from engine import SamplingParams
+from engine import EngineConfig, SamplingParams
 from engine.checkpoints.hub import resolve
 from engine.config import DEFAULT_MODEL
+from engine.drafts import BUNDLED as BUNDLED_FOLDER
+from engine.preflight import preflight
 from engine.text import Tokenizer
 from tests.engine.support import (
     accepted,
@@ -23,6 +25,7 @@ DRAFTS = {
     "eagle3": {"speculative_algorithm": "eagle3"},
     "eagle3 tree": {"speculative_algorithm": "eagle3", "speculative_eagle_topk": 3, "speculative_num_draft_tokens": 10},
     "dflash": {"speculative_algorithm": "dflash"},
+    "dflash tree": {"speculative_algorithm": "dflash", "speculative_eagle_topk": 4, "speculative_num_draft_tokens": 16},
     "ngram": {"speculative_algorithm": "ngram"},
 }
 METHODS = {"none": {"speculative_algorithm": "none"}} | DRAFTS
@@ -73,6 +76,25 @@ def seeded(max_tokens, count):
     return [SamplingParams(max_tokens=max_tokens, seed=n, ignore_eos=True, **options[n % 3]) for n in range(count)]
 
 
+@pytest.mark.parametrize(
+    ("fields", "algorithm"),
+    [
+        ({}, "dflash2"),
+        ({"speculative_algorithm": "dflash"}, "dflash2"),
+        ({"speculative_algorithm": "dflash2"}, "dflash2"),
+        ({"speculative_suffix_min_match": 8}, "dflash2"),
+        ({"speculative_num_steps": 10}, "eagle3"),
+        ({"speculative_eagle_topk": 4}, "eagle3"),
+    ],
+)
+def test_the_settings_choose_a_bundled_draft(fields, algorithm):
+    assert preflight(EngineConfig(**fields)).draft.algorithm == algorithm
+
+
+def test_each_bundled_draft_is_under_16_mib():
+    assert max(path.stat().st_size for path in BUNDLED_FOLDER.rglob("*.safetensors")) < 16 << 20
+
+
 @pytest.mark.parametrize("method", ["none", *BUNDLED])
 def test_greedy_tokens_equal_transformers_cold_warm_chunked_and_preempted(oracle, prompts, method):
     llm = llm_with(method, chunked_prefill_size=23, page_size=4, max_total_tokens=120)
@@ -117,7 +139,7 @@ def test_in_bfloat16_answers_leave_the_oracle_only_at_near_ties(oracle, prompts,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("method", "least"), [("none", None), ("eagle3", 2.2), ("dflash", 2.0)])
+@pytest.mark.parametrize(("method", "least"), [("none", None), ("eagle3", 2.2), ("dflash", 2.5)])
 def test_twenty_long_answers_equal_transformers_and_the_bundled_drafts_pay(oracle, prompts, method, least):
     completions = llm_with(method).generate(prompts, greedy(256, ignore_eos=False))
     assert_greedy_in_transformers(oracle, prompts, completions)

@@ -114,6 +114,6 @@ def test_512_long_requests_at_once_all_finish_through_preemption():
             assert status == 200
             assert '"completion_tokens":1000' in text
         engine = server.engine()
-        assert (engine["restarts"], engine["report"]["algorithm"]) == (0, "eagle3")
+        assert (engine["restarts"], engine["report"]["algorithm"]) == (0, "dflash2")
         assert engine["scheduler"]["preemptions"] > 0
         assert_pool_is_whole(server)
