@@ -134,7 +134,7 @@ def test_a_run_starts_from_the_weights_of_an_earlier_draft(train, out, monkeypat
     # The narrower MLP must drop these neurons.
     before["layers.0.mlp.up_proj.weight"][80:] = 0
     edit_checkpoint(earlier, tensors=before)
-    monkeypatch.setattr(fit, "_LEARNING_RATE", 0)
+    monkeypatch.setattr(fit, "LEARNING_RATE", 0)
     settings = DFLASH2 | {"init_draft": str(earlier), "intermediate_size": 80, "block_size": 6, "seed": 1}
     train(2, **settings)
     shutil.rmtree(earlier)  # a run that has begun no longer needs it
