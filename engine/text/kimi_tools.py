@@ -75,7 +75,7 @@ class _Function:
             return " | ".join(f'"{each}"' if isinstance(each, str) else str(each) for each in schema["enum"])
         kind = schema["type"]
         if isinstance(kind, list):
-            return " | ".join(_IN_UNION.get(each, each) for each in kind)
+            return " | ".join(_IN_UNION.get(each) or each for each in kind)
         if kind == "object":
             return self._object(schema, indent)
         if kind == "array":
