@@ -14,7 +14,7 @@ class ExpertTilings(NamedTuple):
     down: VectorTiling
 
 
-MEASURED = {(2048, 1536, 4): ExpertTilings(VectorTiling(2, 2), VectorTiling(2, 2))}
+MEASURED = {(2048, 1536, 4): ExpertTilings(VectorTiling(4, 8), VectorTiling(4, 8))}
 """By hidden size, intermediate size and top-k. This one is GLM-4.7-Flash's."""
 
 

@@ -15,6 +15,7 @@ from engine.kernels.backend import Value, follow, launch, tl, triton, twins
 from engine.kernels.latent.heads import LatentQueries, project_heads_torch, project_parts
 from engine.kernels.latent.store import plane_entries
 from engine.kernels.latent.tiles import (
+    SHORT_CONTEXT,
     allocate_parts,
     attend_tile,
     latent_tiling,
@@ -112,7 +113,8 @@ def latent_attention_triton(
     rows, heads, _ = queries.latent.shape
     segments = len(metadata.slots)
     page_ids = metadata.page_tables.page_ids
-    tiling = latent_tiling(segments, metadata.typical_query_len * heads, queries.latent.itemsize)
+    short = page_ids.shape[1] * metadata.page_tables.page_size < SHORT_CONTEXT
+    tiling = latent_tiling(segments, metadata.typical_query_len * heads, queries.latent.itemsize, short)
     tiles_per_segment = ceil_div(metadata.query_len * heads, tiling.rows)
     if metadata.query_len:
         tiles = segments * tiles_per_segment

@@ -14,12 +14,15 @@ from engine.kernels.e4m3 import has_fp8_arithmetic
 from engine.kernels.latent.heads import LatentQueries
 from engine.kernels.tilings import AttentionTiling
 
+SHORT_CONTEXT = 4096
 _MAX_SPLITS = 32
 _FEW_TILES = 16
 
 
-def latent_tiling(streams: int, queries_per_stream: int, itemsize: int) -> AttentionTiling:
+def latent_tiling(streams: int, queries_per_stream: int, itemsize: int, short: bool = False) -> AttentionTiling:
     """A stream is the queries that read the same entries. `queries_per_stream` is 0 in a step that prefills.
+
+    `short` says that no context reaches `SHORT_CONTEXT` tokens, so the most splits would mostly be empty.
 
     Hopper's tiles for rounds were timed in GLM-4.7-Flash, at 540 tokens and 1, 8 and 32 requests. The others only fit
     in shared memory at a latent of 512.
@@ -34,8 +37,9 @@ def latent_tiling(streams: int, queries_per_stream: int, itemsize: int) -> Atten
     if not large:
         return AttentionTiling(rows, 64 // itemsize, splits, 8, 1)
     # A split with few tiles of keys gains less from a deep pipeline than it loses in filling it.
-    stages = 2 if splits == _MAX_SPLITS else 3 if is_small_step else 5
-    return AttentionTiling(rows, 64, splits, 8, stages)
+    if splits == _MAX_SPLITS:
+        return AttentionTiling(rows, 64, splits // 2 if short else splits, 8, 2)
+    return AttentionTiling(rows, 64, splits, 8, 3 if is_small_step else 5)
 
 
 def tile_options(tiling: AttentionTiling, queries: LatentQueries) -> dict[str, int]:

@@ -20,7 +20,7 @@ def test_one_rows_experts_match_their_twin_when_another_rank_holds_one(slot, add
     weights = random_experts(4, 300, 22, dtype)
     for unread in (*(each[1::2] for each in weights), *[x] * (slot == 0)):
         unread.fill_(torch.nan)
-    tilings = ExpertTilings(VectorTiling(8, 1), VectorTiling(64, 1))
+    tilings = ExpertTilings(VectorTiling(8, 1), VectorTiling(64, 8))
     actual = vector_experts(tilings, x, *routes, *weights, residual.clone() if add else None)
     expected = fused_experts_torch(x, routes, *weights, residual if add else None)
     assert expected.isfinite().all()
