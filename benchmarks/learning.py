@@ -77,7 +77,13 @@ class Traffic:
         while self._running:
             self._advance()
 
-    def tokens_per_round(self, messages: list[str]) -> float:
+    def tokens_per_round(self, messages: list[str], flush: bool) -> float:
+        """Without `flush`, an earlier test may have left these prompts in the cache, with an older draft's KV."""
+        if flush:
+            self.drain()
+            while not self.llm.scheduler.idle:
+                self.llm.step()
+            self.llm.scheduler.flush_cache()
         ends: list[Output] = []
         for message in messages:
             self._answer(message, 0, False, lambda _, output: ends.append(output))
@@ -136,7 +142,7 @@ def curve(traffic: Traffic, arguments: argparse.Namespace) -> None:
     messages = traffic.reserve(arguments.test_prompts)
     learner = traffic.llm.shard.learner
     assert learner is not None
-    print(f"at the start: {traffic.tokens_per_round(messages):.3f} tokens a round", flush=True)
+    print(f"at the start: {traffic.tokens_per_round(messages, arguments.flush):.3f} tokens a round", flush=True)
     start = time.monotonic()
     period = arguments.seconds / arguments.points
     for point in range(1, 1 + arguments.points):
@@ -148,8 +154,9 @@ def curve(traffic: Traffic, arguments: argparse.Namespace) -> None:
         seconds = time.monotonic() - start
         stats = learner.stats()
         version = learner.version
+        tokens_per_round = traffic.tokens_per_round(messages, arguments.flush)
         print(
-            f"{seconds:.0f} s: {traffic.tokens_per_round(messages):.3f} tokens a round; version {version}, "
+            f"{seconds:.0f} s: {tokens_per_round:.3f} tokens a round; version {version}, "
             f"{traffic.num_tokens:,} tokens served; {stats}; {describe_memory()}",
             flush=True,
         )
@@ -206,6 +213,7 @@ def parse(words: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--share", type=float)
     parser.add_argument("--sample-tokens", type=int)
     parser.add_argument("--idle", type=float, default=0, help="share of the time without requests")
+    parser.add_argument("--flush", action="store_true", help="empty the prefix cache before each test")
     parser.add_argument("--temperature", type=float, default=0.7, help="of the traffic")
     parser.add_argument("--reply-tokens", type=int, default=256)
     parser.add_argument("--test-prompts", type=int, default=64)

@@ -185,6 +185,9 @@ class EngineConfig(Settings):
     speculative_learn_dir: str | None = setting(
         None, "Directory in which learned drafts are saved, and from which engines start. Default: none is saved."
     )
+    speculative_learn_inherit: bool = setting(
+        False, "Start from the saved draft even if it was learned from other weights, as a weight update does."
+    )
     speculative_learn_share: float | None = setting(
         None,
         "Share of the time that learning may take while requests run. 1 is no limit. "
@@ -329,6 +332,10 @@ class EngineConfig(Settings):
             raise ConfigError("--speculative-learn trains a draft, which --speculative-algorithm none turns off")
         if self.speculative_learn_dir is not None and not self.speculative_learn_dir.strip():
             raise ConfigError("--speculative-learn-dir is empty; give a directory, or drop the flag")
+        if self.speculative_learn_inherit and self.speculative_learn_dir is None:
+            raise ConfigError("--speculative-learn-inherit needs --speculative-learn-dir; add it")
+        if self.speculative_learn_dir is not None and self.load_format == "dummy":
+            raise ConfigError("a draft for --load-format dummy is not worth saving; drop --speculative-learn-dir")
         if self.speculative_learn_share is not None and not 0 <= self.speculative_learn_share <= 1:
             raise ConfigError(f"--speculative-learn-share must be from 0 to 1, not {self.speculative_learn_share}")
 

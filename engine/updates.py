@@ -7,16 +7,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from engine.checkpoints.fingerprint import fingerprint
-from engine.checkpoints.hub import resolve, weight_files
+from engine.checkpoints.hub import weight_files
 from engine.config import EngineConfig
 from engine.drafts import bundled_draft, is_default_model
-from engine.drafts.learnable import LATEST
 from engine.errors import ConfigError
 from engine.models import find_target
 from engine.preflight import preflight
 from engine.text.tokenizer import Tokenizer, TokenizerDigest
-
-_UPDATE_PREFIX = "weights-"
 
 Shapes = dict[str, list[int]]
 
@@ -69,16 +66,6 @@ class LoadedCheckpoint:
         draft = self._config.speculative_draft_model_path
         if draft is None and self._runs_bundled_draft:
             draft = str(bundled_draft(self._algorithm))
-        directory = self._config.speculative_learn_dir
-        if directory is not None:
-            # Drafts are saved by the weights that they learned from, and the new ones' first is the old ones' last.
-            if (latest := Path(directory, LATEST).expanduser()).exists():
-                draft = str(latest)
-            own_name = _UPDATE_PREFIX + fingerprint(weight_files(resolve(path, weights=True)))
-            root = Path(directory).parent if Path(directory).name.startswith(_UPDATE_PREFIX) else Path(directory)
-            if (root / own_name / LATEST).expanduser().exists():
-                draft = None
-            directory = str(root / own_name)
         return replace(
             self._config,
             model=path,
@@ -86,7 +73,7 @@ class LoadedCheckpoint:
             load_format="auto",
             speculative_algorithm=self._algorithm,
             speculative_draft_model_path=draft,
-            speculative_learn_dir=directory,
+            speculative_learn_inherit=self._config.speculative_learn_dir is not None,
         )
 
     def _check_tensors(self, path: str, shapes: Shapes) -> None:

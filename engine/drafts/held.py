@@ -82,13 +82,8 @@ class HeldDraft(DraftFiles):
 
     def read_head(self, weights: Weights, hidden_size: int, target: Decoder) -> tuple[Tensor, Tensor | None]:
         if self.content.shortlist is not None:
-            return shortlisted_head(self.content.shortlist, target)
+            token_ids = self.content.shortlist.to(weights.device, torch.int32)
+            return target.vocab_shard.embed(target.lm_head.weight, token_ids), token_ids
         if "lm_head.weight" in weights:
             return super().read_head(weights, hidden_size, target)
         return target.vocab_shard.gather_matrix(target.lm_head.weight), None
-
-
-def shortlisted_head(shortlist: Tensor, target: Decoder) -> tuple[Tensor, Tensor]:
-    """The target's head for those tokens, and their ids. All ranks of an attention group must call it together."""
-    token_ids = shortlist.to(target.embedding.device, torch.int32)
-    return target.vocab_shard.embed(target.lm_head.weight, token_ids), token_ids

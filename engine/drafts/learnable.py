@@ -1,6 +1,8 @@
 """The draft that `--speculative-learn` starts from: the last one that it saved, the given one, or a blank one."""
 
 import os
+from collections.abc import Sequence
+from hashlib import blake2b
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,13 +27,14 @@ BLANK_WINDOW = 512
 """A blank draft attends no further than its samples are long, so that long contexts are nothing new to it."""
 
 _LEARNABLE = ("eagle3", "dflash", "dflash2")
+_MAX_LATER_MARKS = 32
 _BLANK_SHORTLIST_SIZE = 16384
 _FROM_NOTHING = "or give --speculative-algorithm eagle3 and no draft, to learn one from nothing"
 
 
 class History(NamedTuple):
-    target: str = ""
-    """The fingerprint of the weights that it learned from."""
+    targets: Sequence[str] = ()
+    """The `target_marks` of the weights that it has learned from, oldest first."""
     version: int = 0
     updates: int | None = None
     """Optimizer steps since it was blank. `None` if it began as a trained draft."""
@@ -41,13 +44,22 @@ class History(NamedTuple):
         section = files.section(HISTORY_KEY)
         history = cls(**{name: section[name] for name in cls._fields if name in section})
         counts = (history.version, history.updates or 0)
-        if not all(type(count) is int and count >= 0 for count in counts):
+        has_marks = isinstance(history.targets, list | tuple) and all(type(mark) is str for mark in history.targets)
+        if not has_marks or not all(type(count) is int and count >= 0 for count in counts):
             raise ConfigError(f"{HISTORY_KEY} in the config of {files.name} is damaged")
         return history
 
 
-def target_fingerprint(target: TargetSource) -> str:
-    return fingerprint(weight_files(target.folder) if target.has_weights else [target.folder / "config.json"])
+def target_marks(target: TargetSource) -> list[str]:
+    """Of its weights and of its folder. Either one identifies it, since a trainer may write over the weights."""
+    files = weight_files(target.folder) if target.has_weights else []
+    return [fingerprint(files), blake2b(bytes(target.folder.resolve()), digest_size=8).hexdigest()]
+
+
+def lineage(history: History, target: TargetSource) -> list[str]:
+    """The `targets` of a draft that now learns from this one. The first stay, as those of the deployed model."""
+    marks = list(dict.fromkeys([*history.targets, *target_marks(target)]))
+    return marks[:2] + marks[2:][-_MAX_LATER_MARKS:]
 
 
 def starting_draft(config: EngineConfig, target: TargetSource, given: Path | None) -> DraftFiles:
@@ -67,9 +79,11 @@ def starting_draft(config: EngineConfig, target: TargetSource, given: Path | Non
             raise ConfigError("with --load-format dummy, --speculative-learn can only start from nothing")
         return DraftFiles(folder, dummy=True)
     draft = HeldDraft.of(DraftFiles(folder), target.spec.vocab_size)
-    if saved is not None and History.of(draft).target != target_fingerprint(target):
+    must_match = saved is not None and not config.speculative_learn_inherit
+    if must_match and set(History.of(draft).targets).isdisjoint(target_marks(target)):
         raise ConfigError(
-            f"{draft.name} was learned from another model than {target.name}; use another --speculative-learn-dir"
+            f"{draft.name} was learned from another model than {target.name}; use another --speculative-learn-dir, "
+            "or for a fine-tune of that model add --speculative-learn-inherit"
         )
     return draft
 

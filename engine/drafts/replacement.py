@@ -17,7 +17,7 @@ from engine.cache import KVPool
 from engine.checkpoints.weights import Weights
 from engine.drafts.base import DraftContext, Drafter, DraftSource
 from engine.drafts.checkpoint import DraftFiles
-from engine.drafts.held import DraftContent, HeldDraft, shortlisted_head
+from engine.drafts.held import DraftContent, HeldDraft
 from engine.errors import ConfigError
 from engine.kernels.gemm.cpu import Deferred, Fp16Packed
 from engine.layers.context import BuildContext, BuildOptions
@@ -35,13 +35,18 @@ class Replacement(HeldDraft):
     """New weights for the `running` draft. It lends them its RoPE table, and any embedding and head that they lack."""
 
     def __init__(self, files: DraftFiles, content: DraftContent, running: Any, target: Decoder) -> None:
-        """Holds the only collective of a replacement, so that a rank which fails later leaves no other waiting."""
         super().__init__(files.folder, "the new draft", files.config, content)
         self._running = running
         self._target = target
         self._head = running.lm_head.weight, running.vocabulary
         if content.shortlist is not None:
-            self._head = shortlisted_head(content.shortlist, target)
+            token_ids = content.shortlist.to(target.embedding.device, torch.int32)
+            self._head = target.vocab_shard.own_rows(target.lm_head.weight, token_ids), token_ids
+
+    def gather_head(self) -> None:
+        """Call before `prepare`. It is the only collective, and allocates nothing, so no rank is left waiting."""
+        if self.content.shortlist is not None:
+            self._target.vocab_shard.group.all_reduce(self._head[0])
 
     @contextmanager
     def open(self, options: BuildOptions) -> Iterator[BuildContext]:

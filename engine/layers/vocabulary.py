@@ -29,12 +29,16 @@ class VocabShard:
         return torch.nn.functional.pad(matrix, (0, 0, 0, missing)) if missing else matrix
 
     def embed(self, matrix: Tensor, tokens: Tensor) -> Tensor:
+        return self.group.all_reduce(self.own_rows(matrix, tokens))
+
+    def own_rows(self, matrix: Tensor, tokens: Tensor) -> Tensor:
+        """With zeros for the tokens of other ranks."""
         if self.group.size == 1:
             return matrix.index_select(0, tokens)
         index = tokens - self.start
         clamped = index.clamp(0, self.num_rows - 1)
         elsewhere = clamped != index
-        return self.group.all_reduce(matrix.index_select(0, clamped).masked_fill_(elsewhere[:, None], 0))
+        return matrix.index_select(0, clamped).masked_fill_(elsewhere[:, None], 0)
 
     def gather_logits(self, logits: Tensor) -> Tensor:
         if self.group.size == 1:

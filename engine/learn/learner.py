@@ -6,12 +6,13 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from engine.drafts.held import DraftContent, HeldDraft
-from engine.drafts.learnable import History, target_fingerprint
+from engine.drafts.learnable import History, lineage
 from engine.drafts.replacement import unwrapped
 from engine.learn.directory import DraftDirectory
 from engine.learn.recorder import Recorder
@@ -65,12 +66,16 @@ class Learner:
         history = History.of(self._base)
         self.version = history.version
         self._num_updates = history.updates
-        self._fingerprint = target_fingerprint(setup.target)
+        # A given draft may have learned elsewhere, from weights that are nothing to this directory.
+        is_saved = self._base.folder.parent == Path(config.speculative_learn_dir or "").expanduser().resolve()
+        self._targets = lineage(history if is_saved else History(), setup.target)
         self._peak_rate = LEARNING_RATE * source.layers.hidden_size**-0.5
         self.directory = DraftDirectory(config.speculative_learn_dir) if config.speculative_learn_dir else None
+        share = config.speculative_learn_share
+        share = _DEFAULT_SHARE[device.type] if share is None else share
         with _training_mode():
             self.samples = Samples(sizes, step.target.lm_head.norm, device)
-            self._recorder = Recorder(sizes, step.futures.page_tables.kv_lens, self.samples)
+            self._recorder = Recorder(sizes, step.futures.page_tables.kv_lens, self.samples, share)
             self.training = Training(source, unwrapped(step.drafter), step.target, head, self.samples, sizes)
             if history.updates == 0:
                 self.training.go_back()
@@ -78,8 +83,7 @@ class Learner:
                 self.training.load(self._base.content.trainable)
         self.tapes = self._recorder.tapes
 
-        share = config.speculative_learn_share
-        self._budget = Budget(_DEFAULT_SHARE[device.type] if share is None else share)
+        self._budget = Budget(share)
         self._device = device
         self._unfinished: deque[Stopwatch] = deque()  # of the slices that were queued behind steps
         self._recording_seconds = 0.0
@@ -135,8 +139,12 @@ class Learner:
         self._work = None
         self._num_failures = 0
         with _training_mode():
-            self.training.load(draft.content.trainable)
-        self._save(draft.content.trainable)
+            try:
+                self._save(draft.content.trainable)
+                self.training.load(draft.content.trainable)
+            except Exception as error:
+                self._num_failures = _MAX_FAILURES  # there is no whole draft to go back to
+                self._recover_from(error)
 
     def _charge_slice(self) -> None:
         seconds = self._unfinished.popleft().wait()
@@ -154,7 +162,13 @@ class Learner:
         if self._work is None and self._num_failures < _MAX_FAILURES:
             sizes = self._sizes
             fewest_rows = _WARM_UP_UPDATES * sizes.slices_per_update * sizes.slice_rows * sizes.row_length
-            if self.samples.held_out.num_reply_rows >= _MIN_HELD_OUT_ROWS and self._rows_due() >= fewest_rows:
+            training = self.samples.training
+            held_out = self.samples.held_out
+            # Long prompts with short replies can fill a ring before it holds that much.
+            if training.has_wrapped:
+                fewest_rows = min(fewest_rows, _MAX_EPOCHS * training.num_reply_rows // 2)
+            can_try = held_out.has_wrapped or held_out.num_reply_rows >= _MIN_HELD_OUT_ROWS
+            if can_try and self._rows_due() >= fewest_rows:
                 self._work = self._train_and_try()
         return self._work is not None
 
@@ -260,7 +274,7 @@ class Learner:
 
     def _save(self, content: DraftContent) -> None:
         if self.directory is not None:
-            self.directory.save(self._base, content, History(self._fingerprint, self.version, self._num_updates))
+            self.directory.save(self._base, content, History(self._targets, self.version, self._num_updates))
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 Only the device knows how long a request is. So the host asks now and then, and acts when the answer has arrived.
 """
 
+import time
 from collections import deque
 from dataclasses import dataclass
 
@@ -18,6 +19,9 @@ from engine.transfer import Download, upload
 _HELD_OUT_EVERY = 8  # requests
 _STEPS_BETWEEN_SURVEYS = 16
 _MIN_REPLY_ROWS = 4
+# Each recording costs the host some time, so no more begin than training can use at its share.
+_RECORDINGS_PER_TRAINING_SECOND = 400
+_MIN_RECORDINGS_PER_SECOND = 10
 
 
 @dataclass(eq=False)
@@ -31,7 +35,7 @@ class _Recording:
 
 
 class Recorder:
-    def __init__(self, sizes: LearningSizes, kv_lens: Tensor, samples: Samples) -> None:
+    def __init__(self, sizes: LearningSizes, kv_lens: Tensor, samples: Samples, share: float) -> None:
         device = kv_lens.device
         shape = (sizes.num_tapes, sizes.row_length)
         self.tapes = Tapes(
@@ -46,6 +50,8 @@ class Recorder:
         self._by_slot: dict[int, _Recording] = {}
         # How many rows each slot's tape has, and the recordings that this was asked for, with whether each had ended.
         self._surveys: deque[tuple[Download, list[tuple[_Recording, bool]]]] = deque()
+        self._interval = 1 / max(share * _RECORDINGS_PER_TRAINING_SECOND, _MIN_RECORDINGS_PER_SECOND)
+        self._next_due = 0.0
         self._num_requests = 0
         self._num_steps = 0
 
@@ -61,7 +67,7 @@ class Recorder:
             going_on = [slot for slot in self._by_slot if slot in running]
         entries = self._survey(ended, going_on)
         for admission in plan.admissions:
-            if admission.reply_start and self._free_tapes:
+            if admission.reply_start and self._free_tapes and self._take_turn():
                 entries[admission.slot] = self._begin(admission)
         self._write(entries)
 
@@ -71,6 +77,15 @@ class Recorder:
         for download, _ in self._surveys:
             download.wait()
         self._collect()
+
+    def _take_turn(self) -> bool:
+        """Whether a recording may begin. After a quiet time, one may begin on every tape at once."""
+        now = time.monotonic()
+        if now < self._next_due:
+            return False
+        earliest = now - (len(self.tapes.tokens) - 1) * self._interval
+        self._next_due = max(self._next_due, earliest) + self._interval
+        return True
 
     def _begin(self, admission: Admission) -> tuple[int, int]:
         """Of a long prompt, only the end is recorded."""

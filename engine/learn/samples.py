@@ -36,6 +36,7 @@ class Ring:
     def __init__(self, first_row: int, num_rows: int) -> None:
         self.spans: deque[Span] = deque()
         self.num_reply_rows = 0
+        self.has_wrapped = False
         self._first_row = first_row
         self._end = first_row + num_rows
         self._next_row = first_row
@@ -44,6 +45,7 @@ class Ring:
         if self._next_row + length > self._end:
             self._evict(self._end)
             self._next_row = self._first_row
+            self.has_wrapped = True
         self._evict(self._next_row + length)
         span = Span(self._next_row, length, num_prompt_rows, from_start)
         self.spans.append(span)

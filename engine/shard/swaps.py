@@ -5,9 +5,10 @@ No token depends on the draft, so running requests go on. The draft KV that they
 
 import logging
 import time
+from collections.abc import Callable
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from msgspec.structs import replace
@@ -27,8 +28,14 @@ from engine.shard.step import Step
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _NEWS_PERIOD_S = 0.25
 _INCIDENTAL_KEYS = (HISTORY_KEY, "_name_or_path", "transformers_version", "dtype", "torch_dtype")
+
+
+class _SwapError(ConfigError):
+    pass
 
 
 class DraftSwapper:
@@ -38,6 +45,7 @@ class DraftSwapper:
         self._context = DraftContext(step.target, step.sampler, options)
         self._learner = learner
         self._ranks = setup.ranks.tp_group
+        self._num_failed = torch.zeros((), dtype=torch.int32, device=options.device)
         self._staged: dict[str, HeldDraft] = {}
         self._status = DraftStatus()
         self._told: DraftStatus | None = None
@@ -99,22 +107,26 @@ class DraftSwapper:
             self._apply_learned()
             return
         draft = self._staged.pop(swap)
-        error = self._swap_in(draft.content)
-        version = self._status.version
-        if error is None:
-            version = 1 + max(version, self._learner.version if self._learner else 0)
-            if self._learner is not None:
-                self._learner.restart_from(draft, version)
-            logger.info("%s is being served, as version %d", draft.name, version)
-        self._status = replace(self._status, version=version, last_load=swap, load_error=error)
+        try:
+            self._swap_in(draft.content)
+        except _SwapError as error:
+            self._status = replace(self._status, last_load=swap, load_error=str(error))
+            return
+        version = 1 + max(self._status.version, self._learner.version if self._learner else 0)
+        if self._learner is not None:
+            self._learner.restart_from(draft, version)
+        logger.info("%s is being served, as version %d", draft.name, version)
+        self._status = replace(self._status, version=version, last_load=swap, load_error=None)
 
     def _apply_learned(self) -> None:
         learner = self._learner
-        if learner is not None:
-            learner.export(self._in_transit)
-        if error := self._swap_in(self._broadcast()):
+        try:
+            self._together(lambda: learner is None or learner.export(self._in_transit))
+            self._swap_in(self._broadcast())
+        except _SwapError as error:
             logger.warning("the learned draft could not be loaded, so the last one stays: %s", error)
-        elif learner is not None:
+            return
+        if learner is not None:
             self._status = replace(self._status, version=learner.version, best_version=learner.version)
 
     def _broadcast(self) -> DraftContent:
@@ -122,24 +134,27 @@ class DraftSwapper:
             self._ranks.broadcast(each)
         return self._in_transit
 
-    def _swap_in(self, content: DraftContent) -> str | None:
-        """Returns the reason if nothing was changed."""
+    def _swap_in(self, content: DraftContent) -> None:
+        """Raises `_SwapError` on every rank, with nothing changed, if any rank cannot."""
         assert self._step.drafter is not None
-        replacement = Replacement(self._source.files, content, unwrapped(self._step.drafter), self._step.target)
-        writes = []
-        error = None
+        running = unwrapped(self._step.drafter)
+        replacement = self._together(lambda: Replacement(self._source.files, content, running, self._step.target))
+        replacement.gather_head()
+        for write in self._together(lambda: replacement.prepare(self._source, self._context)):
+            write()
+
+    def _together(self, work: Callable[[], T]) -> T:
+        """`work` has no collective. With several ranks, the host then waits to hear whether it failed on any."""
+        failure = None
         try:
-            writes = replacement.prepare(self._source, self._context)
-        except (ConfigError, torch.OutOfMemoryError) as cause:
-            error = str(cause)
-        if self._ranks.size > 1:
-            failures = torch.full((), int(error is not None), device=self._context.options.device)
-            if self._ranks.all_reduce(failures).item():
-                error = error or "another rank could not load it"
-        if error is None:
-            for write in writes:
-                write()
-        return error
+            result = work()
+        except Exception as error:
+            failure = str(error).partition("\n")[0] or type(error).__name__
+        if self._ranks.size > 1 and self._ranks.all_reduce(self._num_failed.fill_(failure is not None)).item():
+            failure = failure or "another rank could not load it"
+        if failure is not None:
+            raise _SwapError(failure)
+        return result
 
     def _content_of(self, files: DraftFiles) -> DraftContent:
         is_held = isinstance(files, HeldDraft)

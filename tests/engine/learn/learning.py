@@ -1,11 +1,12 @@
 """Engines that learn, and traffic for them."""
 
-from engine.learn import learner, training
+from engine.learn import learner, recorder, training
 from tests.engine.support import accepted, greedy, make_llm, random_prompts
 
 
 def hurry(patch=setattr):
     patch(learner, "_UPDATES_PER_TRIAL", {"cpu": 3, "cuda": 8})
+    patch(recorder, "_MIN_RECORDINGS_PER_SECOND", 1e6)  # so that the sample does not depend on the machine's speed
     patch(training, "_AVERAGE_WEIGHT", 0.5)
     patch(learner, "_MAX_TRIAL_BATCHES", {"cpu": 2, "cuda": 2})
 

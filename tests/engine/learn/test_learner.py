@@ -1,12 +1,15 @@
 import json
 import logging
+import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from engine import EngineConfig, SamplingParams
 from engine.budget import describe_setup, plan_budget
-from engine.learn import learner
+from engine.drafts.replacement import Replacement
+from engine.learn import learner, recorder
 from engine.protocol import Request
 from engine.shard.learning import learning_bytes
 from tests.engine.conftest import TREE
@@ -62,6 +65,43 @@ def test_only_the_last_few_drafts_are_on_disk_and_nothing_else(taught):
 def test_a_draft_that_was_learned_from_other_weights_is_refused(taught, tiny_model, tmp_path):
     with refusal("learned from another model", "--speculative-learn-dir"):
         make_learner(fine_tune(tiny_model, tmp_path), speculative_learn_dir=taught[0].config.speculative_learn_dir)
+
+
+def test_a_saved_draft_follows_its_model_through_weight_updates(taught, tiny_model, tmp_path, monkeypatch):
+    swap_often(monkeypatch.setattr)
+    directory = str(shutil.copytree(taught[0].config.speculative_learn_dir, tmp_path / "drafts", symlinks=True))
+    tuned = fine_tune(tiny_model, tmp_path / "tuned")
+    updated = make_learner(tuned, speculative_learn_dir=directory, speculative_learn_inherit=True)
+    run_trials(updated, 1)
+    updated.shard.learner.directory.flush()
+    version = updated.shard.learner.version
+    assert version > taught[0].shard.learner.version
+    written_over = fine_tune(tiny_model, tuned, seed=1)
+    for model in (tiny_model, written_over):
+        assert make_learner(model, speculative_learn_dir=directory).shard.learner.version == version
+
+
+@pytest.mark.parametrize("stage", ["__init__", "prepare"])
+def test_a_swap_that_runs_out_of_memory_leaves_the_last_draft(tiny_model, tiny_draft, stage, monkeypatch, caplog):
+    def fail(*_):
+        raise RuntimeError("can't allocate memory")
+
+    swap_often(monkeypatch.setattr)
+    llm = make_learner(tiny_model, tiny_draft)
+    before = unseen(llm)
+    monkeypatch.setattr(Replacement, stage, fail)
+    assert run_trials(llm, 1).accepted
+    assert (unseen(llm), llm.scheduler.stats().draft.version) == (before, 0)
+    assert "can't allocate memory" in caplog.text
+
+
+def test_long_prompts_with_short_replies_are_learned_from_once_they_fill_the_sample(tiny_model):
+    llm = make_learner(tiny_model, speculative_learn_tokens=8192)
+    length = llm.shard.learner.tapes.tokens.shape[1] // 2
+    for seed in range(12):
+        llm.generate(random_prompts(*[length] * 4, seed=seed), greedy(6))
+        llm.learn(0.01)
+    assert llm.learn(60).trained_tokens
 
 
 @pytest.mark.parametrize("fault", ["worse", "diverges", "out of memory"])
@@ -182,6 +222,16 @@ def test_a_long_request_is_sampled_from_near_its_prompts_end_and_then_again_and_
         start for start in range(3 * length // 2, 2 * length) if text[start:-1] == second[: len(text) - 1 - start]
     ]
     assert starts[0] < 3 * length // 2 + 40
+
+
+def test_a_flood_of_requests_is_only_sampled(tiny_model, monkeypatch):
+    monkeypatch.setattr(recorder, "_MIN_RECORDINGS_PER_SECOND", 1e-2)
+    monkeypatch.setattr(recorder, "time", SimpleNamespace(monotonic=lambda: 1e6))
+    llm = make_learner(tiny_model, speculative_learn_share=0, max_running_requests=4)
+    llm.generate(random_prompts(*[6] * 24), greedy(8))
+    llm.learn(1)
+    samples = llm.shard.learner.samples
+    assert len(samples.training.spans) + len(samples.held_out.spans) == 4
 
 
 def test_salted_and_opted_out_requests_leave_no_trace_even_in_a_sampled_requests_slot(tiny_model):

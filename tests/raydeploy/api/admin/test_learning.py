@@ -34,6 +34,10 @@ def status(server):
     return (engines and engines[0]["scheduler"]["draft"]) or {"version": -1}
 
 
+def saved_version(directory):
+    return int((directory / "latest").readlink().name.split("-")[1])
+
+
 def send_traffic(server):
     body = {"prompt": random_prompts(*[6] * 16), "max_tokens": 100, "temperature": 0, "ignore_eos": True}
     server.http.post("/v1/completions", json=body, timeout=START_S).raise_for_status()
@@ -54,16 +58,16 @@ class TestLearning:
         for route, body in bodies.items():
             for private in ({"learn": False}, {"cache_salt": "tenant"}):
                 server.http.post(route, json=body | private).raise_for_status()
-        server.http.post("/v1/completions", json=bodies["/v1/completions"]).raise_for_status()
-        wait_for(lambda: status(server)["learning"]["sample_tokens"])
-        assert 15 <= status(server)["learning"]["sample_tokens"] < 30
+        server.http.post("/v1/completions", json=bodies["/v1/completions"] | {"max_tokens": 200}).raise_for_status()
+        wait_for(lambda: status(server)["learning"]["sample_tokens"] >= 199)
+        assert status(server)["learning"]["sample_tokens"] < 199 + 15
 
     def test_a_stream_keeps_its_text_through_swaps_and_a_failover(self, server, tiny_model, directory):
         send_traffic(server)
         stream = Stream(server.http, LONG)
         first = status(server)["version"]
         wait_for(lambda: status(server)["version"] >= first + 2, START_S)
-        wait_for(lambda: int((directory / "latest").readlink().name.split("-")[1]) >= first + 2)
+        wait_for(lambda: saved_version(directory) >= first + 2)
         assert stream.reasons == [None]
         os.kill(server.engine()["shards"][0]["pid"], signal.SIGKILL)
         assert stream.finish() == [text_of(tiny_model, LONG)]
@@ -91,8 +95,9 @@ class TestLearning:
         assert status(server)["version"] > before
         assert stream.finish() == [text_of(tiny_model, 400)]
 
-    def test_learning_goes_on_after_a_weight_update(self, server, tiny_model, tmp_path):
+    def test_learning_goes_on_after_a_weight_update(self, server, tiny_model, directory, tmp_path):
         tuned = fine_tune(tiny_model, tmp_path / "tuned")
+        saved = saved_version(directory)
         assert update(server.http, tuned).json()["success"]
         assert complete(server.http) == text_of(tuned, 40)
-        wait_for(lambda: status(server)["version"] > 0)
+        wait_for(lambda: status(server)["version"] >= saved)
