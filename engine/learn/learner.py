@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from engine.drafts.held import DraftContent, HeldDraft
+from engine.drafts.held import FROZEN_TENSORS, DraftContent, HeldDraft
 from engine.drafts.learnable import History, lineage
 from engine.drafts.replacement import unwrapped
 from engine.learn.directory import DraftDirectory
@@ -71,6 +71,10 @@ class Learner:
         self._targets = lineage(history if is_saved else History(), setup.target)
         self._peak_rate = LEARNING_RATE * source.layers.hidden_size**-0.5
         self.directory = DraftDirectory(config.speculative_learn_dir) if config.speculative_learn_dir else None
+        if self.directory is not None:
+            # Every save includes these, and the file that they are mapped from may be written over.
+            tensors = self._base.content.tensors
+            tensors |= {name: tensors[name].clone() for name in FROZEN_TENSORS if name in tensors}
         share = config.speculative_learn_share
         share = _DEFAULT_SHARE[device.type] if share is None else share
         with _training_mode():

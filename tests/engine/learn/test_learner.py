@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from engine import EngineConfig, SamplingParams
 from engine.budget import describe_setup, plan_budget
@@ -98,7 +99,7 @@ def test_a_swap_that_runs_out_of_memory_leaves_the_last_draft(tiny_model, tiny_d
 def test_long_prompts_with_short_replies_are_learned_from_once_they_fill_the_sample(tiny_model):
     llm = make_learner(tiny_model, speculative_learn_tokens=8192)
     length = llm.shard.learner.tapes.tokens.shape[1] // 2
-    for seed in range(12):
+    for seed in range(16):
         llm.generate(random_prompts(*[length] * 4, seed=seed), greedy(6))
         llm.learn(0.01)
     assert llm.learn(60).trained_tokens
@@ -320,6 +321,18 @@ def test_what_cannot_be_learned_is_refused_with_the_way_out(tiny_model, tiny_dra
         EngineConfig(speculative_learn=True, speculative_learn_share=float("nan"))
     with refusal("--speculative-algorithm none"):
         EngineConfig(speculative_learn=True, speculative_algorithm="none")
+
+
+def test_writing_over_the_given_draft_does_not_reach_a_saved_one(tiny_model, tiny_draft, tmp_path, monkeypatch):
+    swap_often(monkeypatch.setattr)
+    draft = shutil.copytree(tiny_draft, tmp_path / "given")
+    llm = make_learner(tiny_model, draft, speculative_learn_dir=str(tmp_path / "learned"))
+    file = draft / "model.safetensors"
+    file.write_bytes(bytes(file.stat().st_size))
+    run_trials(llm, 1)
+    llm.shard.learner.directory.flush()
+    saved, given = (load_file(each / file.name) for each in (tmp_path / "learned" / "latest", tiny_draft))
+    assert torch.equal(saved["lm_head.weight"], given["lm_head.weight"])
 
 
 def test_a_failed_save_is_logged_and_learning_goes_on(tiny_model, tmp_path, caplog):
