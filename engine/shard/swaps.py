@@ -121,7 +121,7 @@ class DraftSwapper:
     def _apply_learned(self) -> None:
         learner = self._learner
         try:
-            self._together(lambda: learner is None or learner.export(self._in_transit))
+            self._together(lambda: None if learner is None else learner.export(self._in_transit))
             self._swap_in(self._broadcast())
         except _SwapError as error:
             logger.warning("the learned draft could not be loaded, so the last one stays: %s", error)
