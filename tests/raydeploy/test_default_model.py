@@ -78,7 +78,7 @@ def test_the_key_guards_everything_but_health_and_metrics(server):
     ]
     assert {path for _, path, guarded in routes if not guarded} == {"/health", "/metrics"}
     routes += [("get", path, True) for path in ("/docs", "/openapi.json", "/absent", "/health/more")]
-    admin_routes = ("/pause_generation", "/continue_generation", "/update_weights_from_disk")
+    admin_routes = ("/pause_generation", "/continue_generation", "/update_weights_from_disk", "/update_draft_from_disk")
     for wrong in (None, "Bearer", f"Bearer {KEY[:-1]}", f"Bearer {KEY}x", f"Basic {KEY}", KEY, b"Bearer \xff"):
         for method, path, guarded in routes:
             response = server.http.request(method, path, headers={"Authorization": wrong} if wrong else {})

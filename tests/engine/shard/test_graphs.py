@@ -54,8 +54,9 @@ def test_a_step_with_its_kernels_skipped_names_them_and_leaves_no_trace(speculat
             skipping_kernels(lambda kernel, *args, **options: met.add(kernel.fn.__name__)),
         ):
             for shape in (Shape.for_decode(3, llm.shard.report.draft_length), Shape.for_prefill(32, 6)):
+                llm.shard._run_padding(shape)
                 llm.shard._run_padding(shape._replace(needs_logits_processing=True))
-    assert {"_linear", "_attention", "_process_logits", "_accept"} < met
+    assert {"_linear", "_attention", "_attend_items", "_process_logits", "_accept"} < met
     assert mixed_load(llm, (1, 12), 20) == mixed_load(drafted, (1, 12), 20)
 
 
