@@ -82,7 +82,11 @@ class Command:
             *self.temp.glob("ray/session_latest/logs/worker-*"),
             *self.temp.glob("ray/session_latest/logs/serve/*"),
         ]
-        return "".join(file.read_text(errors="replace") for file in files)
+        texts = []
+        for file in files:
+            with contextlib.suppress(FileNotFoundError):  # Ray may move a log between the listing and the read
+                texts.append(file.read_text(errors="replace"))
+        return "".join(texts)
 
     def wait_for_line(self, text):
         wait_for(lambda: text in self.output or self.process.poll() is not None, START_S)
