@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import os
+import random
 import shutil
 import signal
 import socket
@@ -21,8 +22,11 @@ START_S = 300
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Above Ray's worker ports and below the kernel's ephemeral ones, so that neither takes it while a server loads."""
+    for port in random.SystemRandom().sample(range(20000, 32768), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no free port")
 
 
 def wait_for(condition, seconds=60):
