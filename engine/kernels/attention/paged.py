@@ -288,8 +288,8 @@ def suits_prefill_kernel(queries: Tensor, metadata: BatchMetadata, kv: KVCache, 
     """Whether `prefill.py` can take the step's long segments."""
     is_causal = not metadata.span or metadata.ancestors is not None  # a tree's span is in short segments alone
     is_16_bit = queries.element_size() == 2 and kv.scales is None
-    gains = kv.keys.shape[3] in (128, 256)  # narrower heads are bound by the softmax in either kernel
-    return has_wgmma() and is_causal and is_16_bit and gains and params.sinks is None
+    has_wide_heads = kv.keys.shape[3] in (128, 256)  # narrower ones are bound by the softmax in either kernel
+    return has_wgmma() and is_causal and is_16_bit and has_wide_heads and params.sinks is None
 
 
 def attention_tiled(
