@@ -4,20 +4,16 @@ A step is planned while the one before it still runs, so a request's pages must 
 """
 
 from collections.abc import Iterable, Sequence
-from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
 
 from engine.config import EngineConfig
 from engine.integers import ceil_div
 from engine.protocol import (
-    FROM_DEVICE,
     SCRATCH_SLOT,
     STEPS_IN_FLIGHT,
     FinishReason,
     Output,
-    Segment,
-    SegmentKind,
     ShardReport,
     StepPlan,
     StepResult,
@@ -26,6 +22,7 @@ from engine.protocol import (
 from engine.scheduler.deadlines import Deadlines
 from engine.scheduler.grammars import GrammarTable
 from engine.scheduler.pages import PagePool
+from engine.scheduler.prefills import Prefills, Running
 from engine.scheduler.prefix_cache import Demand, PrefixCache
 from engine.scheduler.replies import ReplyHistory
 from engine.scheduler.sharing import SharedPrefixes, is_skewed
@@ -33,14 +30,6 @@ from engine.scheduler.state import Allocation, RequestState
 from engine.scheduler.waiting import WaitingQueue
 from engine.scheduler.window import WindowPages
 
-_Running = tuple[RequestState, Allocation]
-
-_QUEUE_LOOKAHEAD = 64
-"""How many waiting requests are considered for a part of a long prompt's step. Each costs a prefix match."""
-_CHUNK_UNIT = 1024
-"""A shortened chunk is a multiple of this, which fills the GPU's waves of tiles."""
-_MIN_CHUNK_UNITS = 2
-"""Smaller chunks would cost throughput."""
 _SKEW_INTERVAL = 16
 """Contexts grow slowly, so they are compared only once in so many steps, and when a request is admitted."""
 
@@ -50,20 +39,9 @@ class ScheduledBatch(NamedTuple):
 
     plan: StepPlan
     sampling: dict[RequestState, Allocation]  # the requests that sample a token, in the order of the plan's segments
-    partial_prefills: list[_Running]  # the requests of the remaining segments, which leave some prompt for later
+    partial_prefills: list[Running]  # the requests of the remaining segments, which leave some prompt for later
     num_speculating: int
     decode_slots: list[int]  # their segments are added to the plan once the step's draft length is chosen
-
-
-class _Prompt(NamedTuple):
-    """A request, running or waiting, and how many tokens it has left to prefill."""
-
-    state: RequestState
-    num_tokens: int
-
-    def rank(self) -> tuple[int, int]:
-        """Sorts the highest priority first, and then the shortest."""
-        return -self.state.priority, self.num_tokens
 
 
 class Group:
@@ -83,7 +61,7 @@ class Group:
         self._deadlines = deadlines
         self._replies = replies
         self._waiting = WaitingQueue()
-        self._prefilling: dict[RequestState, Allocation] = {}  # those of `running` whose prefill is under way
+        self._prefills = Prefills(report, self.prefix_cache, self._waiting, self._admit, self._has_room)
         self._shared_prefixes = SharedPrefixes(config.page_size)
         self._is_skewed = False
         # Requests that want logprobs, logits processing or no drafts. Without any, planning skips those checks.
@@ -138,7 +116,7 @@ class Group:
         decode_slots = [allocation.slot for allocation in sampling.values()]
         ran_out_of_pages = self.preemptions > preemptions_before
         partial_prefills = []
-        for state, allocation in self._schedule_prefills(plan, not ran_out_of_pages, only):
+        for state, allocation in self._prefills.schedule(plan, not ran_out_of_pages, only):
             if allocation.prefilling:
                 partial_prefills.append((state, allocation))
             else:
@@ -211,8 +189,9 @@ class Group:
         allocation = state.allocation
         if allocation is None:
             return False
-        if state in self._prefilling:
-            self._slide_window(state, allocation, allocation.planned, self._next_chunk_end(allocation), plan)
+        if state in self._prefills.under_way:
+            chunk_end = self._prefills.next_chunk_end(allocation)
+            self._slide_window(state, allocation, allocation.planned, chunk_end, plan)
             return False
         length = len(state.tokens)
         self.prefix_cache.share(state, allocation, length)
@@ -252,91 +231,6 @@ class Group:
                 return False
         return True
 
-    def _next_chunk_end(self, allocation: Allocation) -> int:
-        """The furthest that a prefill can get in one step."""
-        return min(allocation.planned + self.report.chunk_size, allocation.prefill_end)
-
-    def _schedule_prefills(self, plan: StepPlan, may_admit: bool, only: RequestState | None) -> list[_Running]:
-        """Add prefill chunks up to the step's token budget. Returns their requests, those that sample first.
-
-        Prompts go in order of arrival. One that a whole step cannot finish lends up to half of its share to others.
-        """
-        scheduled: list[_Running] = []
-        budget = self.report.chunk_size
-        while budget:
-            running = next(iter(self._prefilling.items()), None)
-            if running is None and may_admit:
-                running = self._admit(plan, only or self._waiting.first())
-            if running is None:
-                break
-            state, allocation = running
-            longest = self._longest_chunk(allocation)
-            if allocation.unplanned > longest:
-                budget = min(budget, longest)
-            if allocation.unplanned > longest and only is None:
-                borrowers = self._find_borrowers(state, allocation, may_admit)
-                budget -= self._lend(plan, borrowers, budget // 2, scheduled)
-            budget -= self._add_chunk(plan, state, allocation, budget)
-            scheduled.append(running)
-        # Only now: a request that is admitted in this step cannot start from a state that this step saves.
-        for _, allocation in scheduled:
-            self.prefix_cache.publish_states(allocation)
-        return scheduled
-
-    def _longest_chunk(self, allocation: Allocation) -> int:
-        """A token costs more the longer its context, so a long prompt's chunks shrink to keep its steps short."""
-        cost = self.report.prefill_cost
-        if cost is None:
-            return self.report.chunk_size
-        units = max(int(cost.affordable_tokens(allocation.planned)) // _CHUNK_UNIT, _MIN_CHUNK_UNITS)
-        return min(units * _CHUNK_UNIT, self.report.chunk_size)
-
-    def _find_borrowers(self, lender: RequestState, allocation: Allocation, may_admit: bool) -> list[_Prompt]:
-        """The prompts that rank above the lender's, best first."""
-        prompts = [_Prompt(state, other.unplanned) for state, other in self._prefilling.items()]
-        for state in islice(self._waiting, _QUEUE_LOOKAHEAD if may_admit else 0):
-            if self._awaits_prefix(state):
-                continue
-            if not self._has_room(state):
-                break  # those behind it would take the room that it waits for
-            prompts.append(_Prompt(state, self.prefix_cache.demand(state).num_tokens))
-        lender_rank = _Prompt(lender, allocation.unplanned).rank()
-        return sorted([prompt for prompt in prompts if prompt.rank() < lender_rank], key=_Prompt.rank)
-
-    def _lend(self, plan: StepPlan, borrowers: list[_Prompt], loan: int, scheduled: list[_Running]) -> int:
-        """Add chunks of up to `loan` tokens in all, and their requests to `scheduled`. Returns the tokens used."""
-        left = loan
-        for state, num_tokens in borrowers:
-            if not left:
-                break
-            # A prompt passes others in the queue only if it ends in this step, so it cannot hold them up later.
-            if state.allocation is None and (num_tokens <= left or state is self._waiting.first()):
-                self._admit(plan, state)
-            if state.allocation is not None:
-                left -= self._add_chunk(plan, state, state.allocation, left)
-                scheduled.append((state, state.allocation))
-        return loan - left
-
-    def _awaits_prefix(self, state: RequestState) -> bool:
-        """Whether a prefill under way is about to compute pages that this waiting request can reuse."""
-        return any(self.prefix_cache.will_share(*running, state) for running in self._prefilling.items())
-
-    def _add_chunk(self, plan: StepPlan, state: RequestState, allocation: Allocation, budget: int) -> int:
-        """Plan the next chunk of a request's prefill, and return its length."""
-        start = allocation.planned
-        end = min(start + budget, allocation.prefill_end)
-        allocation.planned = end
-        if not allocation.prefilling:
-            del self._prefilling[state]
-        tokens = state.tokens[start:end].tolist()
-        next_token = state.tokens[end] if allocation.prefilling else FROM_DEVICE
-        plan.segments.append(Segment(SegmentKind.PREFILL, allocation.slot, len(tokens), tokens, next_token))
-        # The pages can be shared before they are written: whoever finds them reads them in this step or a later one.
-        num_known_tokens = end + 1 if allocation.prefilling else end
-        self.prefix_cache.share(state, allocation, num_known_tokens)
-        self.prefix_cache.doubt_demands()
-        return len(tokens)
-
     def _plan_options(self, plan: StepPlan, states: Iterable[RequestState], num_decoding: int) -> None:
         """Note in the plan which segments want logprobs, and whether any needs the logits processor."""
         for index, state in enumerate(states):
@@ -356,9 +250,9 @@ class Group:
         has_filter = params.top_k > 0 or params.top_p < 1 or params.min_p > 0
         return has_filter and params.temperature > 0 and self.config.group_size > 1
 
-    def _admit(self, plan: StepPlan, state: RequestState | None) -> _Running | None:
+    def _admit(self, plan: StepPlan, state: RequestState | None) -> Running | None:
         """Give a waiting request a slot and the pages for its prompt, if there is room."""
-        if state is None or state not in self._waiting or self._awaits_prefix(state):
+        if state is None or state not in self._waiting or self._prefills.awaits_prefix(state):
             return None
         reused = self._find_room(state)
         if reused is None or self.prefix_cache.will_reach_further(state, len(reused)):
@@ -377,7 +271,7 @@ class Group:
         state.allocation = allocation
         self.running[state] = allocation
         self.running_ids.add(state.id)
-        self._prefilling[state] = allocation
+        self._prefills.under_way[state] = allocation
         self.prefix_cache.plan_states(state, allocation)
         for page in reused:
             self.pool.hold(page)
@@ -388,7 +282,7 @@ class Group:
         if self.window:
             self.prefix_cache.plan_windows(state, allocation)
             self.window.admit(allocation, state.page_hashes[: len(reused)], plan)
-            self.window.extend(allocation, self._next_chunk_end(allocation), plan)
+            self.window.extend(allocation, self._prefills.next_chunk_end(allocation), plan)
         if state.prompt_logprobs:
             state.prompt_logprobs.clear()  # it was preempted during its prefill, which now starts again
         if state.cached_tokens is None:
@@ -474,5 +368,5 @@ class Group:
         self._free_slots.append(allocation.slot)
         del self.running[state]
         self.running_ids.remove(state.id)
-        self._prefilling.pop(state, None)
+        self._prefills.under_way.pop(state, None)
         state.allocation = None

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from engine.protocol import STEPS_IN_FLIGHT, PrefillCost
-from engine.scheduler import group
+from engine.scheduler import prefills
 from engine.scheduler.prefix_cache import PrefixCache
 from tests.engine.scheduler.scripted import ScriptedEngine, answer_to
 
@@ -194,8 +194,8 @@ def test_a_blocked_request_starts_once_it_can_share_enough_pages():
 
 
 def test_a_long_prompts_chunks_shrink_with_its_context_and_short_prompts_keep_whole_steps(monkeypatch):
-    monkeypatch.setattr(group, "_CHUNK_UNIT", 4)
-    monkeypatch.setattr(group, "_MIN_CHUNK_UNITS", 1)
+    monkeypatch.setattr(prefills, "_CHUNK_UNIT", 4)
+    monkeypatch.setattr(prefills, "_MIN_CHUNK_UNITS", 1)
     cost = PrefillCost(per_token=1 / 28, per_key=1 / 28 / 200)
     engine = engine_with_a_long_prompt(prefill_cost=cost, running=16)
     engine.drain()
@@ -213,8 +213,8 @@ def test_a_long_prompts_chunks_shrink_with_its_context_and_short_prompts_keep_wh
 
 
 def test_a_short_prompt_joins_the_shortened_steps_at_a_long_prompts_end(monkeypatch):
-    monkeypatch.setattr(group, "_CHUNK_UNIT", 4)
-    monkeypatch.setattr(group, "_MIN_CHUNK_UNITS", 1)
+    monkeypatch.setattr(prefills, "_CHUNK_UNIT", 4)
+    monkeypatch.setattr(prefills, "_MIN_CHUNK_UNITS", 1)
     engine = engine_with_a_long_prompt(prefill_cost=PrefillCost(per_token=1, per_key=0))
     engine.run_until(lambda: prefilled_tokens(engine) >= len(LONG) - CHUNK + 4)
     engine.launch()
