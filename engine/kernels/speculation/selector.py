@@ -98,6 +98,13 @@ def select_tree_torch(
 
 
 @triton.jit
+def _request(seeds: Value, settings: Value, slot_pointer: Value, kv_lens: Value) -> tuple[Value, Value, Value]:
+    """A request's temperature, its seed and the position of its root."""
+    slot = tl.load(slot_pointer)
+    return tl.load(settings + slot * 4), tl.load(seeds + slot), tl.load(kv_lens + slot)
+
+
+@triton.jit
 def _score(
     logits: Value, candidates: Value, predecessor: Value, successor: Value, projected: Value, row: Value,
     previous: Value, temperature: Value, seed: Value, position: Value,
@@ -133,10 +140,7 @@ def _select_path(
     """One program for each request."""
     follow(PDL)
     segment = tl.program_id(0)
-    slot = tl.load(slots + segment)
-    temperature = tl.load(settings + slot * 4)
-    seed = tl.load(seeds + slot)
-    root_position = tl.load(kv_lens + slot)
+    temperature, seed, root_position = _request(seeds, settings, slots + segment, kv_lens)
     previous = tl.load(roots + segment)
     for step in range(max_depth):
         row = segment * max_depth + step
@@ -160,10 +164,7 @@ def _select_tree(
     """One program for each request. Each turn scores the newest node's children, and takes the best child left."""
     follow(PDL)
     segment = tl.program_id(0)
-    slot = tl.load(slots + segment)
-    temperature = tl.load(settings + slot * 4)
-    seed = tl.load(seeds + slot)
-    root_position = tl.load(kv_lens + slot)
+    temperature, seed, root_position = _request(seeds, settings, slots + segment, kv_lens)
     nodes = tl.arange(0, BLOCK_NODES)
     choices = tl.arange(0, BLOCK_K)
     depths = tl.zeros([BLOCK_NODES], tl.int32)
