@@ -13,7 +13,7 @@ from engine.models.spec import ModelSpec
 from engine.train.batch import TrainingBatch
 from engine.train.config import TrainConfig
 from engine.train.dflash import DFlashStudent
-from engine.train.dflash2 import DFlash2Student
+from engine.train.dflash2 import SHARPENING, DFlash2Student
 from engine.train.eagle3 import Eagle3Student
 from engine.train.shape import ModelShape
 from engine.train.student import Student
@@ -108,6 +108,8 @@ def load_weights(student: Student, tensors: dict[str, Tensor]) -> None:
         weight = student.fc.weight
         student.tap_scale.copy_((weight.square().mean(0).sqrt() / _FC_RMS).clamp(min=1e-12))
         weight /= student.tap_scale
+    if isinstance(student, DFlash2Student):
+        student.norm.weight /= SHARPENING
 
 
 @torch.no_grad()
@@ -115,8 +117,12 @@ def store_weights(student: Student, tensors: dict[str, Tensor]) -> None:
     """The inverse of `load_weights`."""
     for stored, tensor in tensors.items():
         parameter = student.get_parameter(_parameter_name(student, stored))
-        is_scaled = stored == "fc.weight" and isinstance(student, DFlashStudent)
-        tensor.copy_(parameter * student.get_buffer("tap_scale") if is_scaled else parameter)
+        if stored == "fc.weight" and isinstance(student, DFlashStudent):
+            tensor.copy_(parameter * student.tap_scale)
+        elif stored == "norm.weight" and isinstance(student, DFlash2Student):
+            tensor.copy_(parameter * SHARPENING)
+        else:
+            tensor.copy_(parameter)
 
 
 @torch.no_grad()

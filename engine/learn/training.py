@@ -165,7 +165,7 @@ class Training:
         with self._autocast():
             predictions = student.predict(batch, self._drafter.embedding)
         yield
-        labels = Labels(batch, self._labels_head)
+        labels = Labels(batch, self._labels_head, student.label_temperature)
         if self._has_own_head:
             own = self._drafter.lm_head.weight
             labels.use_draft_head(own[labels.tokens] if self._drafter.vocabulary is None else own)
@@ -198,6 +198,7 @@ class Training:
             if contender.shortlist is not None:
                 head = self._target_head[contender.shortlist]
                 vocabulary = contender.shortlist
+            head = head.to(self._samples.compute_dtype)  # or autocast would convert it for each draft position
             with self._autocast():
                 scores += count_accepted(contender.student, batch, self._drafter.embedding, head, vocabulary)
             yield
