@@ -4,9 +4,9 @@
     python -m benchmarks.learning cost [--model NAME] [--seconds N] [--streams N]
 
 The model writes every prompt itself, in requests that are not learned from, by finishing one of a field's openings.
-`curve` prints the greedy tokens a round, at draft length 4, on prompts that are never learned from. With `--idle`, the
-engine serves for one part of the time and is idle for the rest. `cost` compares an engine that learns at the default
-share with one that does not, both under full load at a fixed draft length.
+The draft's length is pinned to its default. `curve` prints the greedy tokens a round on prompts that are never learned
+from. With `--idle`, the engine serves for one part of the time and is idle for the rest. `cost` compares an engine that
+learns at the default share with one that does not, both under full load.
 """
 
 import argparse
@@ -56,12 +56,16 @@ class Traffic:
     def reserve(self, count: int) -> list[str]:
         """Messages that the traffic will never hold."""
         while len(self._reserved) < count:
-            for _ in range(count - len(self._reserved)):
-                self._write_message()
-            self.drain()
+            self.write_ahead(count - len(self._reserved))
             self._reserved.update(self._messages)
             self._messages.clear()
         return sorted(self._reserved)
+
+    def write_ahead(self, count: int) -> None:
+        """Once these messages are used up, the streams spend part of their time writing more."""
+        for _ in range(count):
+            self._write_message()
+        self.drain()
 
     def step(self) -> None:
         # Requests start in waves, so that most steps are rounds.
@@ -126,10 +130,10 @@ def make_traffic(arguments: argparse.Namespace, **fields: Any) -> Traffic:
     num_requests = max(arguments.streams, arguments.test_prompts)
     llm = LLM(
         model=arguments.model,
-        speculative_algorithm="eagle3",
+        speculative_algorithm=arguments.algorithm,
         speculative_adaptive=False,
         max_running_requests=num_requests,
-        max_total_tokens=num_requests * (arguments.reply_tokens + 64),
+        max_total_tokens=1024 + num_requests * (arguments.reply_tokens + 96),
         context_length=1024,
         chunked_prefill_size=1024,
         **fields,
@@ -140,6 +144,8 @@ def make_traffic(arguments: argparse.Namespace, **fields: Any) -> Traffic:
 def curve(traffic: Traffic, arguments: argparse.Namespace) -> None:
     """Each line's time includes that of the tests before it, in which learning goes on too."""
     messages = traffic.reserve(arguments.test_prompts)
+    traffic.write_ahead(arguments.prompts_ahead)
+    traffic.num_tokens = 0
     learner = traffic.llm.shard.learner
     assert learner is not None
     print(f"at the start: {traffic.tokens_per_round(messages, arguments.flush):.3f} tokens a round", flush=True)
@@ -206,6 +212,7 @@ def parse(words: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=("curve", "cost"))
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--algorithm", help="default: the model's bundled draft, or a blank one")
     parser.add_argument("--field", default="general", choices=("general", *FIELDS))
     parser.add_argument("--seconds", type=float, default=360)
     parser.add_argument("--points", type=int, default=6)
@@ -217,6 +224,7 @@ def parse(words: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--temperature", type=float, default=0.7, help="of the traffic")
     parser.add_argument("--reply-tokens", type=int, default=256)
     parser.add_argument("--test-prompts", type=int, default=64)
+    parser.add_argument("--prompts-ahead", type=int, default=0, help="prompts to write before the clock starts")
     return parser.parse_args(words)
 
 
