@@ -41,21 +41,29 @@ class Ring:
         self._end = first_row + num_rows
         self._next_row = first_row
 
-    def add(self, length: int, num_prompt_rows: int, from_start: bool) -> Span:
+    def make_room(self, length: int) -> list[Span]:
+        """Returns the spans that this displaces. Their rows stay whole until the next span is written."""
+        displaced = []
         if self._next_row + length > self._end:
-            self._evict(self._end)
+            displaced += self._evict(self._end)
             self._next_row = self._first_row
             self.has_wrapped = True
-        self._evict(self._next_row + length)
+        return displaced + self._evict(self._next_row + length)
+
+    def add(self, length: int, num_prompt_rows: int, from_start: bool) -> Span:
+        self.make_room(length)
         span = Span(self._next_row, length, num_prompt_rows, from_start)
         self.spans.append(span)
         self.num_reply_rows += span.num_reply_rows
         self._next_row += length
         return span
 
-    def _evict(self, end: int) -> None:
+    def _evict(self, end: int) -> list[Span]:
+        evicted = []
         while self.spans and self._next_row <= self.spans[0].first_row < end:
-            self.num_reply_rows -= self.spans.popleft().num_reply_rows
+            evicted.append(self.spans.popleft())
+            self.num_reply_rows -= evicted[-1].num_reply_rows
+        return evicted
 
 
 class Samples:
@@ -78,6 +86,10 @@ class Samples:
         self._rng = random.Random(0)
 
     def add(self, tokens: Tensor, states: Tensor, num_prompt_rows: int, from_start: bool, held_out: bool) -> None:
+        """Text that has been displaced from the held-out rows is in no further trial, so it goes on to training."""
+        for old in self.held_out.make_room(len(tokens)) if held_out else ():
+            rows = slice(old.first_row, old.first_row + old.length)
+            self.add(self._tokens[rows], self._states[rows], old.num_prompt_rows, old.from_start, held_out=False)
         span = (self.held_out if held_out else self.training).add(len(tokens), num_prompt_rows, from_start)
         self._write(span.first_row, tokens, states)
         if not held_out:

@@ -1,8 +1,10 @@
 import random
+from types import SimpleNamespace
 
 import pytest
+import torch
 
-from engine.learn.samples import Ring
+from engine.learn.samples import Ring, Samples
 from engine.learn.slices import Budget
 
 
@@ -16,6 +18,25 @@ def test_a_rings_spans_never_overlap_or_leave_it_and_are_the_newest():
         assert len(rows) == len(set(rows)) and set(rows) <= set(range(10, 310))
         assert list(ring.spans) == added[-len(ring.spans) :]
         assert ring.num_reply_rows == sum(span.length - 3 for span in ring.spans)
+
+
+def test_held_out_text_is_trained_on_only_once_it_has_left_the_trials():
+    sizes = SimpleNamespace(training_tokens=4000, held_out_tokens=200, state_size=4, slice_rows=1, row_length=64)
+    samples = Samples(sizes, None, torch.device("cpu"))
+
+    def texts(ring):
+        rows = [slice(span.first_row, span.first_row + span.length) for span in ring.spans]
+        assert all(torch.equal(samples._states[each, 0].int(), samples._tokens[each]) for each in rows)
+        return [samples._tokens[each].tolist() for each in rows]
+
+    rng = random.Random(0)
+    added = []
+    for number in range(40):
+        tokens = torch.full((rng.randint(8, 64),), number, dtype=torch.int32)
+        samples.add(tokens, tokens[:, None].expand(-1, 4).bfloat16(), 2, False, held_out=True)
+        added.append(tokens.tolist())
+        assert texts(samples.training) + texts(samples.held_out) == added
+    assert len(samples.training.spans) > 30
 
 
 @pytest.mark.parametrize("share", [0, 0.05, 0.3])
