@@ -28,6 +28,7 @@ _STEPS_PER_TAUGHT_BATCH = 4
 LEARNING_RATE = 0.07  # over the square root of the hidden size
 TABLE_RATE_FACTOR = 10  # a table's entries are near 1, and most of its rows get a gradient only now and then
 WEIGHT_DECAY = 0.05
+_INIT_DRAFT_RATE = 0.4  # of the peak, with `--init-draft`: the whole rate would undo much of what that draft knows
 _WARM_UP_STEPS = 20
 _DECAY_FRACTION = 0.8  # the learning rate falls linearly over this last part of the time
 
@@ -74,6 +75,7 @@ class Fit:
             self.student.calibrate(first)
         replay = ReplayBuffer(first, _replay_bytes(self._device), epoch_batches)
         update = Replayed(lambda: self._update(replay.draw()), self._device)
+        peak = _INIT_DRAFT_RATE if store.config.init_draft else 1
         start = time.monotonic() - self.seconds
         last_save = self.seconds
         last_shown = 0.0
@@ -85,7 +87,7 @@ class Fit:
                     warm_up = (self.steps + 1) / _WARM_UP_STEPS
                     decay = (1 - self.seconds / seconds) / _DECAY_FRACTION
                     was_warm = update.is_warm
-                    self._learn(update, min(warm_up, 1, decay))
+                    self._learn(update, peak * min(warm_up, 1, decay))
                     self.steps += 1
                     if not was_warm:
                         start = time.monotonic() - self.seconds
