@@ -277,7 +277,9 @@ class Scheduler:
     def _shape_step(self, batches: list[ScheduledBatch]) -> Choice:
         """Fill in what the groups must agree on, and add the running requests' segments."""
         load = self._load(batches)
-        choice = self.tuner.choose(load)
+        # While the host sets the pace, drafts cost nothing, and the tuner would try even a blank draft.
+        is_blank = self.report.starts_blank and not self.swaps.version
+        choice = NO_DRAFTS if is_blank and self.report.adaptive else self.tuner.choose(load)
         draft_length = choice.draft_length
         bucket, row_bucket = self._choose_buckets(load, choice)
         # Of the even rounds' graphs, only those that process logits have planned attention, which saves a third set.

@@ -12,6 +12,11 @@ class DraftSwaps:
         self.due: deque[str] = deque()
         self._ordered_version = 0
 
+    @property
+    def version(self) -> int:
+        """Of the draft that the shards run, as far as they have said."""
+        return 0 if self.status is None else self.status.version
+
     def hear(self, status: DraftStatus) -> None:
         self.status = status
         if status.best_version > max(status.version, self._ordered_version):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.drafts.held import DraftContent, HeldDraft
-from engine.drafts.learnable import BLANK_WINDOW
+from engine.drafts.learnable import BLANK_WINDOW, History
 from engine.drafts.replacement import unwrapped
 from engine.integers import ceil_div
 from engine.kernels.speculation.record import Tapes
@@ -119,6 +119,12 @@ class LearningSizes:
 def learning_bytes(setup: ShardSetup) -> int:
     """Only the first rank needs this much, but all ranks' KV pools are as small as its own."""
     return LearningSizes.of(setup).total_bytes if setup.config.speculative_learn else 0
+
+
+def starts_blank(setup: ShardSetup) -> bool:
+    if setup.draft is None or not setup.config.speculative_learn:
+        return False
+    return History.of(unwrapped(setup.draft).files).updates == 0
 
 
 def start_learner(setup: ShardSetup, step: Step) -> Learner | None:

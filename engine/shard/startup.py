@@ -24,6 +24,7 @@ from engine.shard.device import pick_attention
 from engine.shard.fitting import describe_lowering, fit
 from engine.shard.futures import FutureMap
 from engine.shard.graphs import Captured, CapturedDeal, Eager, Launcher
+from engine.shard.learning import starts_blank
 from engine.shard.memory import MemoryPlan
 from engine.shard.setup import ShardSetup
 from engine.shard.step import Stage, Step
@@ -132,6 +133,7 @@ def make_report(setup: ShardSetup, plan: MemoryPlan, device: torch.device) -> Sh
         algorithm=setup.draft.algorithm if setup.draft else "none",
         draft_lengths=draft_lengths,
         tree_length=setup.tree_length,
+        starts_blank=starts_blank(setup),
         max_round_rows=setup.max_round_rows,
         aux_layers=setup.aux_layers,
         kv_lookahead=setup.draft.kv_lookahead if setup.draft else 0,

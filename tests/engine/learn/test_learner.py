@@ -11,8 +11,10 @@ from engine import EngineConfig, SamplingParams
 from engine.budget import describe_setup, plan_budget
 from engine.drafts.replacement import Replacement
 from engine.learn import learner, recorder
+from engine.learn.students import store_weights
 from engine.protocol import Request
 from engine.shard.learning import learning_bytes
+from engine.train.dflash2 import SHARPENING
 from tests.engine.conftest import TREE
 from tests.engine.drafts.variants import save_draft
 from tests.engine.learn.learning import hurry, make_learner, run_trials, serve, swap_often, unseen
@@ -141,6 +143,7 @@ def test_streams_across_many_swaps_have_the_text_of_plain_decoding(
     tiny_model, tiny_draft, plain_tokens, options, monkeypatch
 ):
     swap_often(monkeypatch.setattr)
+    monkeypatch.setattr(learner, "_MAX_EPOCHS", 1000)  # a GPU's larger updates would wear out the sample
     llm = make_learner(tiny_model, tiny_draft, speculative_learn_share=1, **options)
     serve(llm)
     before = llm.shard.learner.version
@@ -285,6 +288,16 @@ def test_a_given_draft_improves_and_its_folder_is_left_alone(tiny_model, tmp_pat
     assert {path: path.read_bytes() for path in draft.iterdir()} == files
 
 
+def test_a_dflash2_draft_learns_at_the_scale_of_train_draft_and_is_served_at_its_own(tiny_model, tmp_path):
+    draft = save_draft(tmp_path / "given", tiny_model, "dflash2")
+    served = load_file(draft / "model.safetensors")["norm.weight"]
+    student = make_learner(tiny_model, draft).shard.learner.training.best.student
+    torch.testing.assert_close(student.norm.weight.cpu(), served / SHARPENING)
+    stored = {"norm.weight": torch.zeros_like(served)}
+    store_weights(student, stored)
+    torch.testing.assert_close(stored["norm.weight"], served)
+
+
 @slow
 @pytest.mark.parametrize("family", [QWEN3_NEXT, DEEPSEEK_V3], ids=["hybrid", "latent"])
 def test_any_kind_of_model_learns_from_nothing(tmp_path, family):
@@ -295,11 +308,16 @@ def test_any_kind_of_model_learns_from_nothing(tmp_path, family):
     assert unseen(llm)[1] > at_first
 
 
-def test_self_tuning_all_but_never_uses_a_blank_draft_and_does_not_blame_it(tiny_model, caplog):
+def test_self_tuning_uses_a_blank_draft_only_once_it_has_learned_and_does_not_blame_it(tiny_model, caplog):
     llm = make_learner(tiny_model, speculative_adaptive=True)
     llm.generate(random_prompts(*[5] * 8), greedy(150, learn=False))
     rounds = llm.scheduler.meter.rounds
-    assert rounds[0] > 0.7 * sum(rounds.values())
+    assert rounds[0] == sum(rounds.values()) > 0
+    for _ in range(30):
+        if run_trials(llm, 1).accepted:
+            break
+    unseen(llm)
+    assert rounds[0] < sum(rounds.values())
     assert "almost never" not in caplog.text
 
 
