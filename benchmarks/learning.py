@@ -64,6 +64,8 @@ class Traffic:
     def write_ahead(self, count: int) -> None:
         """Once these messages are used up, the streams spend part of their time writing more."""
         for _ in range(count):
+            if len(self._running) == self.llm.config.capacity:
+                self.drain()
             self._write_message()
         self.drain()
 

@@ -4,13 +4,16 @@
 
 Give files of code and of prose prompts, which are shuffled together. Every setting answers the same prompts in the same
 order, greedy, keeping a number of requests running, until it has as many tokens as the tuned engine made in the time
-given. One tuner serves all the loads in turn. Each setting is an engine of its own, so set --max-total-tokens.
+given. Further passes, each in another order, compare the tuned engine with the two fastest fixed settings. One tuner
+serves all the loads in turn. If the flags give a tree, an engine that tunes chains alone is compared with the fixed
+chains too. Each setting is an engine of its own, so set --max-total-tokens.
 """
 
 import argparse
 import gc
 import itertools
 import random
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,6 +25,11 @@ from engine.text import read_prompts
 from raydeploy.launch import add_flags
 from raydeploy.settings import pick
 
+_CHAIN = {"speculative_num_draft_tokens": None, "speculative_eagle_topk": 1}
+_TUNED_CHAINS = "tuned chains"
+_TREE = "tree"
+_NUM_FINALISTS = 2
+
 
 @dataclass(frozen=True, kw_only=True)
 class TuningConfig(Settings):
@@ -29,6 +37,7 @@ class TuningConfig(Settings):
     concurrency: tuple[int, ...] = setting((1, 8, 64, 256), "Requests running at once.")
     draft_lengths: tuple[int, ...] = setting((1, 2, 3, 5, 7), "Fixed chains to try, besides the draft's own size.")
     seconds: float = setting(1.0, "Length of each tuned run.")
+    passes: int = setting(3, "Runs to average at each load.", minimum=1)
 
 
 def run(
@@ -65,48 +74,62 @@ def _until_tokens(wanted: int) -> Callable[[int, float], bool]:
     return lambda tokens, _: tokens >= wanted
 
 
-def load(config: EngineConfig, bench: TuningConfig) -> tuple[LLM, dict[str, LLM]]:
-    """The tuned engine, and the fixed ones by name."""
-    tuned = LLM(config)
-    report = tuned.shard.report
-    chain = {"speculative_num_draft_tokens": None, "speculative_eagle_topk": 1}
+def load_tuned(config: EngineConfig) -> dict[str, LLM]:
+    """Each times its rounds as it starts, so the device must be quiet."""
+    tuned = {"tuned": LLM(config)}
+    if tuned["tuned"].shard.report.tree_length:
+        tuned[_TUNED_CHAINS] = LLM(config, **_CHAIN)
+    return tuned
+
+
+def load_fixed(config: EngineConfig, bench: TuningConfig) -> dict[str, LLM]:
     no_draft = {"speculative_algorithm": "none", "speculative_draft_model_path": None, "speculative_num_steps": None}
-    fixed = {"none": LLM(config, **chain, **no_draft)}
-    longest = report.mixed_draft_length
-    for length in sorted({min(length, longest) for length in (*bench.draft_lengths, longest)}):
-        fixed[f"chain of {length}"] = LLM(config, **chain, speculative_num_steps=length, speculative_adaptive=False)
-    if report.tree_length:
-        fixed[f"tree of {report.tree_length}"] = LLM(config, speculative_adaptive=False)
-    return tuned, fixed
+    fixed = {"none": LLM(config, **_CHAIN, **no_draft)}
+    whole = LLM(config, **_CHAIN, speculative_adaptive=False)
+    longest = whole.shard.report.draft_length
+    for length in sorted(length for length in bench.draft_lengths if length < longest):
+        fixed[f"chain of {length}"] = LLM(config, **_CHAIN, speculative_num_steps=length, speculative_adaptive=False)
+    fixed[f"chain of {longest}"] = whole
+    if (config.speculative_eagle_topk or 1) > 1:
+        fixed[_TREE] = LLM(config, speculative_adaptive=False)
+    return fixed
 
 
-def compare(tuned: LLM, fixed: dict[str, LLM], bench: TuningConfig) -> None:
+def compare(tuned: dict[str, LLM], fixed: dict[str, LLM], bench: TuningConfig) -> None:
     rng = random.Random(0)
+    first = tuned["tuned"]
     messages = [message for file in bench.prompts for message in read_prompts(file)]
-    prompts = [tuned.tokenizer.encode_chat([{"role": "user", "content": message}]) for message in messages]
-    rng.shuffle(prompts)
-    vocabulary = range(tuned.shard.report.vocab_size)
+    prompts = [first.tokenizer.encode_chat([{"role": "user", "content": message}]) for message in messages]
+    vocabulary = range(first.shard.report.vocab_size)
     prompts = prompts or [rng.choices(vocabulary, k=512) for _ in range(max(bench.concurrency))]
     params = SamplingParams(temperature=0, max_tokens=256, ignore_eos=not bench.prompts)
-    meter = tuned.scheduler.meter
     # As in a server. Otherwise a full collection, which takes a hundred rounds, would fall into some runs.
     gc.freeze()
     gc.set_threshold(100_000)
-    for running in bench.concurrency:
-        rounds_before = dict(meter.rounds)
-        lengths_before = list(meter.lengths)
-        wanted, seconds = run(tuned, prompts, params, running, lambda _, seconds: seconds >= bench.seconds)
-        tuned_rate = wanted / seconds
-        rates = {}
-        for name, llm in fixed.items():
-            tokens, seconds = run(llm, prompts, params, running, _until_tokens(wanted))
+
+    def run_pass(engines: dict[str, LLM], running: int) -> dict[str, float]:
+        """Each engine's tokens a second. The first one sets how many tokens all make."""
+        rng.shuffle(prompts)
+        rates: dict[str, float] = {}
+        wanted = 0
+        for name, llm in engines.items():
+            is_done = _until_tokens(wanted) if wanted else lambda _, seconds: seconds >= bench.seconds
+            tokens, seconds = run(llm, prompts, params, running, is_done)
+            wanted = wanted or tokens
             rates[name] = tokens / seconds
-        figures = ", ".join(f"{name} {rate:.0f}" for name, rate in rates.items())
-        share = tuned_rate / max(rates.values())
-        print(f"{running} running: {figures}; tuned {tuned_rate:.0f}, which is {share:.3f} of the best fixed")
-        proposed = {length: count - rounds_before[length] for length, count in meter.rounds.items()}
-        verified = [count - before for count, before in zip(meter.lengths, lengths_before, strict=True)]
-        print(f"  steps by drafts proposed: {proposed}; requests by drafts verified, from 0: {verified}", flush=True)
+        print(f"{running} running: " + ", ".join(f"{name} {rate:.0f}" for name, rate in rates.items()), flush=True)
+        return rates
+
+    for running in bench.concurrency:
+        passes = [run_pass(tuned | fixed, running)]
+        fastest = sorted(fixed, key=passes[0].__getitem__)[-_NUM_FINALISTS:]
+        finalists = tuned | {name: fixed[name] for name in fastest}
+        passes += [run_pass(finalists, running) for _ in range(bench.passes - 1)]
+        means = {name: statistics.mean(rates[name] for rates in passes) for name in finalists}
+        for name in tuned:
+            rivals = [each for each in fastest if (name, each) != (_TUNED_CHAINS, _TREE)]
+            best = max(rivals, key=means.__getitem__)
+            print(f"  {name}: {means[name]:.0f} tokens/s, {means[name] / means[best]:.3f} of {best}", flush=True)
 
 
 def main() -> None:
@@ -115,7 +138,8 @@ def main() -> None:
     add_flags(parser, TuningConfig, "benchmark")
     given = vars(parser.parse_args())
     bench = pick(TuningConfig, given)
-    compare(*load(pick(EngineConfig, given), bench), bench)
+    config = pick(EngineConfig, given)
+    compare(load_tuned(config), load_fixed(config, bench), bench)
 
 
 if __name__ == "__main__":
