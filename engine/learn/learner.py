@@ -24,7 +24,7 @@ from engine.protocol import LearningStats, StepPlan
 from engine.shard.learning import LearningSizes
 from engine.shard.setup import ShardSetup
 from engine.shard.step import Step
-from engine.train.fit import LEARNING_RATE
+from engine.train.fit import LEARNING_RATE, WEIGHT_DECAY
 from engine.train.fusion import unfused
 from engine.transfer import Download
 
@@ -45,6 +45,7 @@ _BLANK_RATE = 0.7
 _TRAINED_RATE = {"cuda": 0.25, "cpu": 0.1}
 _WARM_UP_UPDATES = 8
 _UPDATES_AT_BLANK_RATE = 1000
+_BLANK_WEIGHT_DECAY = 0.5  # a draft that began blank has seen little text, many times, and would learn it by heart
 
 
 class DivergenceError(ArithmeticError):
@@ -211,7 +212,8 @@ class Learner:
                 self._rows_spent += num_rows
                 self._totals["trained_tokens"] += num_rows
                 yield from training.accumulate()
-            yield from training.update(self._next_rate())
+            weight_decay = WEIGHT_DECAY if self._num_updates is None else _BLANK_WEIGHT_DECAY
+            yield from training.update(self._next_rate(), weight_decay)
             if self._rows_due() <= 0:
                 break
         yield from self._trial()

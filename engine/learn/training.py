@@ -14,7 +14,7 @@ from engine.learn.slices import Slicer, Work
 from engine.learn.students import count_accepted, load_weights, make_student
 from engine.models.decoder import Decoder
 from engine.shard.learning import LearningSizes
-from engine.train.fit import TABLE_RATE_FACTOR, WEIGHT_DECAY
+from engine.train.fit import TABLE_RATE_FACTOR
 from engine.train.labels import Labels, SampledHead
 from engine.train.muon import Muon
 from engine.train.student import Student
@@ -78,6 +78,7 @@ class Training:
 
         self._rate = torch.zeros((), device=device)
         self._table_rate = torch.zeros((), device=device)
+        self._weight_decay = torch.zeros((), device=device)
         self._adam, self._muons = self._make_optimizers()
         for parameter in student.parameters():
             parameter.grad = torch.zeros_like(parameter)
@@ -108,7 +109,7 @@ class Training:
         ]
         on_gpu = self._device.type == "cuda"
         adam = torch.optim.AdamW(adam_groups, betas=(0.9, 0.95), weight_decay=0, fused=on_gpu, capturable=on_gpu)
-        return adam, [Muon(group, self._rate, WEIGHT_DECAY) for group in groups]
+        return adam, [Muon(group, self._rate, self._weight_decay) for group in groups]
 
     @torch.no_grad()
     def load(self, content: DraftContent) -> None:
@@ -142,10 +143,11 @@ class Training:
         if self.candidate.shortlist is not None:
             self.candidate.shortlist.copy_(frequent)
 
-    def update(self, rate: float) -> Work:
+    def update(self, rate: float, weight_decay: float) -> Work:
         """Take one step along the accumulated gradient."""
         self._rate.fill_(rate)
         self._table_rate.fill_(rate * TABLE_RATE_FACTOR)
+        self._weight_decay.fill_(weight_decay)
         for part in self._update_parts:
             yield from part()
 

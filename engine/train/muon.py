@@ -13,7 +13,7 @@ _ADAMW_RMS = 0.2  # updates are scaled to this root mean square, so that both op
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, matrices: list[Tensor], lr: Tensor, weight_decay: float) -> None:
+    def __init__(self, matrices: list[Tensor], lr: Tensor, weight_decay: float | Tensor) -> None:
         super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay})
 
     @torch.no_grad()
