@@ -42,7 +42,7 @@ _NOISE = 0.01  # while a draft gets next to nothing right, its score is chance
 _MAX_FAILURES = 3  # in a row
 # As shares of `train-draft`'s learning rate, whose batches are larger.
 _BLANK_RATE = 0.7
-_TRAINED_RATE = {"cuda": 0.25, "cpu": 0.1}
+_TRAINED_RATE = {"cuda": 0.25, "cpu": 0.05}
 _WARM_UP_UPDATES = 8
 _UPDATES_AT_BLANK_RATE = 1000
 _BLANK_WEIGHT_DECAY = 0.5  # a draft that began blank has seen little text, many times, and would learn it by heart

@@ -109,7 +109,7 @@ def load_weights(student: Student, tensors: dict[str, Tensor]) -> None:
         student.tap_scale.copy_((weight.square().mean(0).sqrt() / _FC_RMS).clamp(min=1e-12))
         weight /= student.tap_scale
     if isinstance(student, DFlash2Student):
-        student.norm.weight /= SHARPENING
+        student.norm.weight.div_(SHARPENING)
 
 
 @torch.no_grad()

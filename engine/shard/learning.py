@@ -22,13 +22,13 @@ _LEARNER = "engine.learn.learner:Learner"
 
 SAMPLE_DTYPE = torch.bfloat16
 _ROW_LENGTH = {"cuda": BLANK_WINDOW, "cpu": 256}
-_DEFAULT_TOKENS = {"cuda": 1 << 18, "cpu": 1 << 15}
+_DEFAULT_TOKENS = {"cuda": 1 << 18, "cpu": 1 << 16}
 _MAX_DEFAULT_SAMPLE_BYTES = 2 << 30
 _MIN_ROWS = 16
 _MAX_SLICE_ROWS = 4
 _SLICE_WEIGHT_TOKENS = 1 << 35  # weights times tokens in one slice: about 8 ms on an H200
 _UPDATE_TOKENS = {"cuda": 4096, "cpu": 512}
-_MAX_LABEL_TOKENS = 16384
+_MAX_LABEL_TOKENS = {"cuda": 16384, "cpu": 4096}
 _UNROLLED_STEPS = 4
 # In float32: the student, its gradient, momentum and average, and the best draft. Then the optimizer's temporaries, and
 # in 16 bits a draft in transit and its loaded form.
@@ -93,11 +93,13 @@ class LearningSizes:
         slice_rows = min(max(_SLICE_WEIGHT_TOKENS // (num_weights * row_length), 1), _MAX_SLICE_ROWS)
         slice_rows = slice_rows if device_type == "cuda" else 1
         slice_tokens = slice_rows * row_length
-        label_tokens = min(_MAX_LABEL_TOKENS, spec.vocab_size)
+        label_tokens = min(_MAX_LABEL_TOKENS[device_type], spec.vocab_size)
 
         layers = source.layers
         per_token = len(layers.attention) * _UNROLLED_STEPS * (40 * spec.hidden_size + 5 * layers.mlp.intermediate_size)
-        columns = own_head_rows if 0 < own_head_rows < spec.vocab_size else 2 * label_tokens
+        # A draft with a shortlist learns over all of it, whatever `label_tokens` is.
+        most_sampled = 2 * min(max(_MAX_LABEL_TOKENS.values()), spec.vocab_size)
+        columns = own_head_rows if 0 < own_head_rows < spec.vocab_size else most_sampled
         activation_bytes = 2 * slice_tokens * (per_token + 4 * columns + spec.vocab_size)
         head_bytes = 6 * columns * spec.hidden_size
         if setup.ranks.attn_tp_group.size > 1:
