@@ -1,3 +1,5 @@
+import gc
+import itertools
 import json
 import logging
 import shutil
@@ -149,6 +151,32 @@ def test_streams_across_many_swaps_have_the_text_of_plain_decoding(
     before = llm.shard.learner.version
     assert tokens_of(llm.generate(LONG_PROMPTS, LONG_PARAMS)) == plain_tokens(LONG_PROMPTS, LONG_PARAMS)
     assert llm.scheduler.stats().draft.version >= before + 4
+
+
+@slow
+def test_memory_stays_flat_over_hundreds_of_swaps(tiny_model, tiny_draft, tmp_path, monkeypatch):
+    swap_often(monkeypatch.setattr)
+    fields = {"speculative_learn_share": 1, "speculative_learn_tokens": 8192, "speculative_learn_dir": str(tmp_path)}
+    llm = make_learner(tiny_model, tiny_draft, **fields)
+    seeds = itertools.count()
+
+    def soak(num_swaps):
+        """Afterwards: the bytes of all tensors, and the number of other objects."""
+        goal = llm.shard.learner.version + num_swaps
+        while llm.shard.learner.version < goal:
+            serve(llm, seed=next(seeds))
+        llm.learn(60)
+        llm.step()
+        llm.shard.learner.directory.flush()
+        llm.scheduler.flush_cache()
+        gc.collect()
+        objects = gc.get_objects()
+        return sum(each.nbytes for each in objects if type(each) is torch.Tensor), len(objects)
+
+    tensor_bytes, num_objects = soak(150)
+    later_bytes, later_objects = soak(300)
+    assert later_bytes - tensor_bytes < 4096
+    assert later_objects - num_objects < 300
 
 
 class _Telling:
