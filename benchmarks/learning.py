@@ -4,9 +4,9 @@
     python -m benchmarks.learning cost [--model NAME] [--seconds N] [--streams N]
 
 The model writes every prompt itself, in requests that are not learned from, by finishing one of a field's openings.
-The draft's length is pinned to its default. `curve` prints the greedy tokens a round on prompts that are never learned
-from. With `--idle`, the engine serves for one part of the time and is idle for the rest. `cost` compares an engine that
-learns at the default share with one that does not, both under full load.
+The draft's length is pinned to its default; with `--self-tuned`, only in the tests. `curve` prints the greedy tokens a
+round on prompts that are never learned from. With `--idle`, the engine serves for one part of the time and is idle for
+the rest. `cost` compares an engine that learns at the default share with one that does not, both under full load.
 """
 
 import argparse
@@ -17,6 +17,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -24,6 +25,8 @@ import torch
 from engine import LLM, SamplingParams
 from engine.config import DEFAULT_MODEL
 from engine.protocol import Output, Request
+from engine.scheduler.buckets import Load
+from engine.scheduler.tuner import Choice
 from engine.train.openings import draw_opening
 
 FIELDS = {
@@ -93,9 +96,14 @@ class Traffic:
         ends: list[Output] = []
         for message in messages:
             self._answer(message, 0, False, lambda _, output: ends.append(output))
-        while len(ends) < len(messages):
-            self._advance()
+        with patch.object(self.llm.scheduler.tuner, "choose", self._choose_every_draft):
+            while len(ends) < len(messages):
+                self._advance()
         return 1 + sum(each.accepted for each in ends) / sum(each.rounds for each in ends)
+
+    def _choose_every_draft(self, load: Load) -> Choice:
+        length = self.llm.shard.report.draft_length if load.num_requests else 0
+        return Choice(length, load.num_requests * length)
 
     def _advance(self) -> None:
         for output in self.llm.step():
@@ -133,7 +141,7 @@ def make_traffic(arguments: argparse.Namespace, **fields: Any) -> Traffic:
     llm = LLM(
         model=arguments.model,
         speculative_algorithm=arguments.algorithm,
-        speculative_adaptive=False,
+        speculative_adaptive=arguments.self_tuned,
         max_running_requests=num_requests,
         max_total_tokens=1024 + num_requests * (arguments.reply_tokens + 96),
         context_length=1024,
@@ -222,6 +230,7 @@ def parse(words: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--share", type=float)
     parser.add_argument("--sample-tokens", type=int)
     parser.add_argument("--idle", type=float, default=0, help="share of the time without requests")
+    parser.add_argument("--self-tuned", action="store_true", help="serve the traffic at tuned draft lengths")
     parser.add_argument("--flush", action="store_true", help="empty the prefix cache before each test")
     parser.add_argument("--temperature", type=float, default=0.7, help="of the traffic")
     parser.add_argument("--reply-tokens", type=int, default=256)

@@ -23,6 +23,7 @@ def methods(draft: str | None) -> dict[str, dict[str, Any]]:
         "none": {"speculative_algorithm": "none"},
         **({} if draft else {"eagle3": {"speculative_algorithm": "eagle3"}}),
         "chain": block,
+        "tree of 16 rows": block | BLOCK_TREE | {"speculative_num_draft_tokens": 16},
         "tree": block | BLOCK_TREE,
         "tree, suffix matches": block | BLOCK_TREE | SUFFIX_MATCHES,
     }
