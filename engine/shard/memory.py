@@ -19,6 +19,7 @@ from engine.kernels.quantized.linear import MAX_EXPANDED_BYTES
 from engine.layers.linear.dense import DenseMethod
 from engine.layers.moe import MoeSpec
 from engine.layers.sparse_attention import SparseAttentionSpec
+from engine.protocol import reserved_rows
 from engine.sampling import LogitsProcessor
 from engine.sampling.logprobs import LOGPROB_CHUNK_ROWS
 from engine.shard.learning import learning_bytes
@@ -192,8 +193,10 @@ def _pool_pages(setup: ShardSetup, pool_bytes: Callable[[int], int], available: 
     config = setup.config
     page_size = config.page_size
     asked_tokens = config.max_total_tokens
-    min_pages = ceil_div((config.context_length or 2) + setup.reserved_rows, page_size)
-    if asked_tokens is not None and asked_tokens // page_size < min_pages:
+    context_length = config.context_length or 2
+    min_pages = ceil_div(context_length + setup.reserved_rows, page_size)
+    # A pool that lacks only the rows for drafts is given them, so that a size stays valid if the default draft grows.
+    if asked_tokens is not None and asked_tokens // page_size * page_size < context_length + reserved_rows(1):
         raise ConfigError(
             f"--max-total-tokens {asked_tokens} is too little memory for one request, which needs "
             f"{min_pages * page_size} with its drafts; raise it"
@@ -201,7 +204,7 @@ def _pool_pages(setup: ShardSetup, pool_bytes: Callable[[int], int], available: 
         )
     room = max(available - set_aside, 0)
     pages_that_fit = bisect_right(range(room), room, key=pool_bytes) - 1
-    needed_pages = min_pages if asked_tokens is None else asked_tokens // page_size
+    needed_pages = max(min_pages, (asked_tokens or 0) // page_size)
     if needed_pages > pages_that_fit:
         tokens = needed_pages * page_size
         need = (

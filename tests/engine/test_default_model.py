@@ -91,6 +91,11 @@ def test_the_settings_choose_a_bundled_draft(fields, algorithm):
     assert preflight(EngineConfig(**fields)).draft.algorithm == algorithm
 
 
+def test_a_pool_that_fitted_a_shorter_default_draft_still_holds_the_whole_context():
+    report = make_llm(DEFAULT_MODEL, context_length=256, max_total_tokens=272).shard.report
+    assert (report.draft_length, report.context_length) == (11, 256)
+
+
 def test_each_bundled_draft_is_under_16_mib():
     assert max(path.stat().st_size for path in BUNDLED_FOLDER.rglob("*.safetensors")) < 16 << 20
 
