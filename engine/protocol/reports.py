@@ -68,7 +68,7 @@ class ShardReport(Struct, frozen=True, kw_only=True):
     tree_length: int = 0
     """The draft length at which the drafts form a tree, or 0 if all are chains."""
     starts_blank: bool = False
-    """Whether the draft is one of zeros, until learning or a load first replaces it."""
+    """Whether the only source of drafts is a draft of zeros, until learning or a load first replaces it."""
     max_round_rows: int = field(name="reach")
     """The most KV rows that a round writes past a request's length."""
     aux_layers: tuple[int, ...] = field(name="taps")

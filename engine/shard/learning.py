@@ -124,7 +124,8 @@ def learning_bytes(setup: ShardSetup) -> int:
 
 
 def starts_blank(setup: ShardSetup) -> bool:
-    if setup.draft is None or not setup.config.speculative_learn:
+    """Whether nothing of use can be drafted at first. A suffix match can stand in even for a blank draft."""
+    if setup.draft is None or not setup.config.speculative_learn or setup.config.speculative_suffix_min_match:
         return False
     return History.of(unwrapped(setup.draft).files).updates == 0
 

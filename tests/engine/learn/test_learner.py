@@ -349,6 +349,12 @@ def test_self_tuning_uses_a_blank_draft_only_once_it_has_learned_and_does_not_bl
     assert "almost never" not in caplog.text
 
 
+def test_suffix_matches_are_drafted_even_while_the_draft_is_blank(tiny_model):
+    llm = make_learner(tiny_model, speculative_adaptive=True, speculative_suffix_min_match=2)
+    (completion,) = llm.generate([[7] * 40], greedy(100, learn=False, logit_bias={7: 100}))
+    assert completion.accepted_drafts
+
+
 def test_what_cannot_be_learned_is_refused_with_the_way_out(tiny_model, tiny_draft, tmp_path):
     with refusal("not ngram", "--speculative-algorithm eagle3"):
         make_learner(tiny_model, speculative_algorithm="ngram")
