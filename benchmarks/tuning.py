@@ -16,10 +16,11 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engine import LLM, EngineConfig, SamplingParams
 from engine.config import Settings, setting
+from engine.preflight import preflight
 from engine.protocol import Request
 from engine.text import read_prompts
 from raydeploy.launch import add_flags
@@ -139,6 +140,11 @@ def main() -> None:
     given = vars(parser.parse_args())
     bench = pick(TuningConfig, given)
     config = pick(EngineConfig, given)
+    draft = preflight(config).draft
+    if draft is None:
+        parser.error("the model has no draft to tune; give one")
+    # Left open, the default model's draft would change with each setting's length.
+    config = replace(config, speculative_algorithm=draft.algorithm)
     compare(load_tuned(config), load_fixed(config, bench), bench)
 
 
