@@ -196,7 +196,7 @@ class EngineConfig(Settings):
     speculative_learn_tokens: int | None = setting(
         None,
         "Recent tokens that learning keeps, with their hidden states. "
-        "Default: 262144 on a GPU and 32768 on a CPU, or what fits in 2 GiB.",
+        "Default: 262144 on a GPU and 65536 on a CPU, or what fits in 2 GiB.",
         minimum=8192,
     )
 

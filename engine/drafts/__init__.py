@@ -42,7 +42,7 @@ def bundled_draft(algorithm: str) -> Path | None:
 
 
 def _default_method(config: EngineConfig) -> str:
-    """The block draft is the faster in `benchmarks/speedup.py`, on a GPU and on a CPU.
+    """The block draft is the faster on a GPU, and narrowly on a CPU. `docs/speculation.md` has the timings.
 
     Lengths, tree sizes and layers that come without a method are EAGLE-3's, since they may not fit a block.
     """

@@ -228,7 +228,7 @@ class Learner:
         return self._peak_rate * share * self._warmth
 
     def _trial(self) -> Work:
-        """Both drafts are scored on the same batches, of requests that neither was trained on."""
+        """Both drafts are scored on the same batches, of text that neither was trained on."""
         training = self.training
         held_out = self.samples.held_out
         training.follow_traffic()
