@@ -91,7 +91,7 @@ def load_fixed(config: EngineConfig, bench: TuningConfig) -> dict[str, LLM]:
     for length in sorted(length for length in bench.draft_lengths if length < longest):
         fixed[f"chain of {length}"] = LLM(config, **_CHAIN, speculative_num_steps=length, speculative_adaptive=False)
     fixed[f"chain of {longest}"] = whole
-    if (config.speculative_eagle_topk or 1) > 1:
+    if config.speculative_eagle_topk > 1:
         fixed[_TREE] = LLM(config, speculative_adaptive=False)
     return fixed
 

@@ -86,10 +86,8 @@ class Samples:
         self._rng = random.Random(0)
 
     def add(self, tokens: Tensor, states: Tensor, num_prompt_rows: int, from_start: bool, held_out: bool) -> None:
-        """Text that has been displaced from the held-out rows is in no further trial, so it goes on to training."""
-        for old in self.held_out.make_room(len(tokens)) if held_out else ():
-            rows = slice(old.first_row, old.first_row + old.length)
-            self.add(self._tokens[rows], self._states[rows], old.num_prompt_rows, old.from_start, held_out=False)
+        if held_out:
+            self._move_to_training(self.held_out.make_room(len(tokens)))
         span = (self.held_out if held_out else self.training).add(len(tokens), num_prompt_rows, from_start)
         self._write(span.first_row, tokens, states)
         if not held_out:
@@ -97,6 +95,12 @@ class Samples:
             if from_start and len(tokens) >= _OPENING_LENGTH:
                 self._write(0, tokens[:_OPENING_LENGTH], states[:_OPENING_LENGTH])
                 self._has_opening = True
+
+    def _move_to_training(self, displaced: list[Span]) -> None:
+        """Text that has left the held-out rows is in no further trial, so it may be trained on."""
+        for span in displaced:
+            rows = slice(span.first_row, span.first_row + span.length)
+            self.add(self._tokens[rows], self._states[rows], span.num_prompt_rows, span.from_start, held_out=False)
 
     def _write(self, first_row: int, tokens: Tensor, states: Tensor) -> None:
         self._tokens.narrow(0, first_row, len(tokens)).copy_(tokens)

@@ -277,7 +277,7 @@ class Scheduler:
     def _shape_step(self, batches: list[ScheduledBatch]) -> Choice:
         """Fill in what the groups must agree on, and add the running requests' segments."""
         load = self._load(batches)
-        # While the host sets the pace, drafts cost nothing, and the tuner would try even a blank draft.
+        # When steps are CPU-bound, verifying drafts costs no time, so the tuner would use even a blank draft.
         is_blank = self.report.starts_blank and not self.swaps.version
         choice = NO_DRAFTS if is_blank and self.report.adaptive else self.tuner.choose(load)
         draft_length = choice.draft_length
